@@ -1,0 +1,55 @@
+# Works with the make 3.81 that macOS ships.
+BIN := .venv/bin
+PYTEST := -m pytest -q -n 2
+SUPPORTED := import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
+CANDIDATES := $(if $(PYTHON),$(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 \
+	/opt/homebrew/bin/python3 /usr/local/bin/python3)
+
+.PHONY: run install test test-slow lint format bench
+
+# The first sweep, on the best device here.
+run: .venv/with-core
+	$(BIN)/python -m runner model=resnet18 device=auto -m batch=32,64,128
+
+install: .venv/with-core
+
+test: .venv/with-test
+	$(BIN)/python $(PYTEST)
+	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and not slow"
+
+test-slow: .venv/with-dev
+	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and slow"
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/with-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: .venv/with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/with-core: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install -e .
+	@touch $@
+
+.venv/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install -e ".[$*]"
+	@touch $@
+
+$(BIN)/pip:
+	@for python in $(CANDIDATES); do \
+		if "$$python" -c '$(SUPPORTED)' 2>/dev/null; then \
+			echo "Making .venv with $$("$$python" --version)"; exec "$$python" -m venv .venv; \
+		fi; \
+	done; \
+	echo "runner needs Python 3.11 to 3.14 with venv, and none was found." >&2; \
+	echo "  macOS:           brew install python@3.13, or the installer at python.org" >&2; \
+	echo "  Debian, Ubuntu:  sudo apt install python3 python3-venv" >&2; \
+	echo "  Have one?        make PYTHON=/path/to/python3" >&2; \
+	exit 1

@@ -1,0 +1,76 @@
+# Every setting and its default. docs/settings.md explains them.
+defaults:
+  - model: resnet18
+  - dataset: digits
+  - optimizer: adamw
+  - scheduler: cosine
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+device: auto        # auto, mps, cuda, cuda:N, cpu
+precision: fp32     # fp32, bf16, fp16
+tf32: false         # let CUDA round fp32 products to TF32
+batch: 64           # samples per forward pass
+accumulation: 1     # passes per optimizer step
+
+lr: ${oc.select:optimizer.lr,0.001}
+clip: null          # largest gradient norm
+augment: none       # none, crop, flip, crop_flip
+epochs: 4
+steps: null         # optimizer steps; when set, decides the length
+seed: 0
+shuffle: true
+drop_last: false
+data_dir: null      # $RUNNER_DATA, else the user's cache folder
+
+eval_every: null    # also evaluate every N steps
+log_every: null     # steps per point of the loss curve
+target_accuracy: null
+stop_at_target: false
+untimed_steps: 3    # first steps that count as warm-up
+
+engine: fast        # fast, plain
+compile: false
+speedups:           # null follows `engine`
+  resident_data: null
+  batched_transforms: null
+  fused_optimizer: null
+  deferred_loss: null
+  channels_last: null
+  cuda_graph: null
+  cudnn_benchmark: null
+workers: null       # DataLoader processes, where a loader is used
+threads: null       # CPU threads
+
+timeout: null       # seconds per trial
+stall_timeout: 1800 # seconds without a sign of life
+
+mps:
+  memory_fraction: 1.0  # cap, as a share of Metal's recommended maximum
+  fallback: false       # run operators that MPS lacks on the CPU
+
+tracking:
+  uri: null         # $MLFLOW_TRACKING_URI, else SQLite in outputs/
+  experiment: runner
+
+hydra:
+  job:
+    name: runner
+  output_subdir: null
+  help:
+    template: |
+      runner trains PyTorch models on MPS, CUDA and CPU, and measures their speed and memory.
+
+      == Commands ==
+      python -m runner [key=value ...]    train; a,b,c or range(1,4) as a value makes a sweep
+      python -m runner ui [SWEEP]         open a sweep in MLflow
+      python -m runner list               show the models, datasets and recipes
+
+      Example: python -m runner model=resnet18 device=mps -m batch=32,64,128
+
+      == Groups (group=option) ==
+      $APP_CONFIG_GROUPS
+      == Settings (key=value) ==
+      $CONFIG
+      Hydra's flags work in any position: --cfg job prints the settings, --hydra-help lists the rest.

@@ -1,0 +1,7 @@
+# scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI), enlarged to 3x32x32. No download.
+_target_: runner.training.data.builtin.digits
+size: null       # pixels; null keeps the stored size, or the least that the model takes
+limit: null      # training samples
+val_limit: null  # validation samples
+mean: [0.305]
+std: [0.315]

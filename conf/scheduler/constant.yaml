@@ -1,0 +1,3 @@
+# The same rate throughout.
+_target_: runner.training.schedules.constant
+warmup_steps: 0

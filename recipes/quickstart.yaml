@@ -1,0 +1,11 @@
+# ResNet-18 on the built-in digits at three batch sizes. No download.
+defaults:
+  - config
+  - override model: resnet18
+  - override dataset: digits
+  - _self_
+
+hydra:
+  sweeper:
+    params:
+      batch: 32,64,128

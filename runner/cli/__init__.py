@@ -1,0 +1,1 @@
+"""The command line: a small module per command, and the terminal output."""

@@ -1,0 +1,42 @@
+"""`python -m runner list`: the options that can be chosen by name."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.cli.flags import Parser
+from runner.config.locations import recipe_files, search_folders
+from runner.config.zoo import CLASSIFIERS
+from runner.spec import GROUPS
+
+_INDENT = 18
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("list", "Show the models, datasets, optimizers, schedulers and recipes.")
+    parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
+    settings, recipes = search_folders(parser.parse_args(arguments).config_dir)
+    for group in GROUPS:
+        files = {file.stem: file for folder in reversed(settings) for file in folder.glob(f"{group}/*.yaml")}
+        _print_options(group, files)
+        if group == "model":
+            _print_entry("torchvision's", " ".join(sorted(CLASSIFIERS.keys() - files.keys())))
+        print()
+    _print_options("recipe", recipe_files(recipes))
+    return 0
+
+
+def _print_options(group: str, files: dict[str, Path]) -> None:
+    print(f"{group}=")
+    for name in sorted(files):
+        _print_entry(name, _first_comment(files[name]))
+
+
+def _print_entry(name: str, text: str) -> None:
+    heading = f"  {name} ".ljust(_INDENT)
+    print(textwrap.fill(text, 80, initial_indent=heading, subsequent_indent=" " * _INDENT) or f"  {name}")
+
+
+def _first_comment(file: Path) -> str:
+    line = file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+    return line.lstrip("# ") if line.startswith("#") and "@package" not in line else ""

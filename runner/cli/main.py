@@ -1,0 +1,48 @@
+"""Choosing the command, and turning its end into an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from runner.errors import RequestError
+from runner.text import did_you_mean
+
+# Each is a module here with a `main(arguments)`, imported only when it is asked for.
+COMMANDS = {"list": "listing", "ui": "ui"}
+
+STARTED = time.monotonic()
+
+
+def main(arguments: Sequence[str]) -> int:
+    for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(request_to_stop) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(request_to_stop, signal.default_int_handler)
+    try:
+        status = _dispatch(list(arguments))
+        sys.stdout.flush()
+        return status
+    except RequestError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again while it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    module = "train"
+    if arguments and arguments[0].isalpha() and arguments[1:2] != ["="]:
+        word = arguments.pop(0)
+        if word not in COMMANDS:
+            raise RequestError(
+                f"There is no command '{word}'.{did_you_mean(word, COMMANDS)} The commands are "
+                f"{', '.join(COMMANDS)}; to train, give key=value settings."
+            )
+        module = COMMANDS[word]
+    return int(importlib.import_module(f"runner.cli.{module}").main(arguments))

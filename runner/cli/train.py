@@ -1,0 +1,74 @@
+"""`python -m runner [overrides]`: train one trial or a sweep."""
+
+import argparse
+import time
+from collections.abc import Iterable, Sequence
+
+from runner.cli import main as entry
+from runner.cli.flags import hydra_parser, parse_hydra_flags
+from runner.config.composer import Composer, explaining, without_hydra
+from runner.config.plan import Plan
+from runner.errors import RequestError
+from runner.result import Result
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = parse_hydra_flags(arguments)
+    composer = Composer(flags.overrides, flags.config_name, flags.config_dir)
+    if _only_shows(flags):
+        _show(flags, composer)
+        return 0
+    return exit_status(_train(Plan(composer), arguments, entry.STARTED, quiet=False))
+
+
+def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
+    started = time.monotonic()
+    flags = parse_hydra_flags(arguments)
+    if _only_shows(flags):
+        raise RequestError("runner.run() only trains. Use --help, --cfg and --info on the command line.")
+    plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
+    return _train(plan, arguments, started, quiet)
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    """Settings that do not fit or do not run here are findings, provided that something ran."""
+    statuses = {result.status for result in results}
+    return 0 if "ok" in statuses and statuses <= {"ok", "oom", "unsupported"} else 1
+
+
+def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) -> list[Result]:
+    # Late: help and a mistyped key need none of this.
+    from runner.cli.console import make_console
+    from runner.cli.ending import print_ending
+    from runner.cli.progress import Screen
+    from runner.sweep.execute import execute
+
+    console = make_console(quiet)
+    with Screen(console) as screen:
+        outcome = execute(plan, arguments, screen, started)
+    print_ending(console, outcome)
+    if outcome.sweep.status == "interrupted":
+        raise KeyboardInterrupt
+    return list(outcome.results.values())
+
+
+def _only_shows(flags: argparse.Namespace) -> bool:
+    return bool(flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion)
+
+
+def _show(flags: argparse.Namespace, composer: Composer) -> None:
+    hydra, name = composer.hydra, composer.config_name
+    with explaining():
+        if flags.shell_completion:
+            hydra.shell_completion(name, composer.overrides)
+        elif flags.hydra_help:
+            hydra.hydra_help(name, hydra_parser(), flags)
+        elif flags.help:
+            config = composer.master
+            print(hydra.get_help(config.hydra.help, without_hydra(config), hydra_parser(), flags.resolve))
+        elif flags.info:
+            hydra.show_info(flags.info, name, Plan(composer).trial_overrides()[0])
+        else:
+            for number, overrides in enumerate(Plan(composer).trial_overrides()):
+                print("---\n" if number else "", end="")
+                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)

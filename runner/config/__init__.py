@@ -1,0 +1,1 @@
+"""Finding and composing conf/ and recipes/: the only code that composes."""

@@ -1,0 +1,72 @@
+"""Short messages for what Hydra, OmegaConf, YAML and pydantic raise."""
+
+import re
+from collections.abc import Callable, Iterable
+
+import yaml
+from hydra.errors import MissingConfigException, OverrideParseException
+from pydantic import ValidationError
+
+from runner.errors import RequestError
+from runner.result import spell
+from runner.spec import GROUPS
+from runner.text import did_you_mean, first_line, hide_passwords
+
+Keys = Callable[[], Iterable[str]]
+
+
+def composition_error(error: Exception, keys: Keys) -> RequestError:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.options is not None:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        hint = did_you_mean(option, error.options)
+        if len(error.options) > 12:
+            return RequestError(f"There is no {group} '{option}'.{hint} See them with: python -m runner list")
+        return RequestError(f"There is no {group} '{option}'.{hint} Choose from {', '.join(error.options)}.")
+    if isinstance(error, OverrideParseException):
+        override = hide_passwords(error.override)
+        key, _, value = override.partition("=")
+        if "while evaluating" in text:
+            return RequestError(f"Cannot read '{override}': {first_line(error).rpartition(': ')[2]}.")
+        return RequestError(
+            f"Cannot read '{override}'. Write key=value or key=a,b,c; quote other text: \"{key}='{value}'\""
+        )
+    if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
+        return RequestError(_unknown_key(unknown[1], keys))
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        return RequestError(f"{mark.name}, line {mark.line + 1}: {error.problem}. Correct the YAML there.")
+    if isinstance(error, UnicodeDecodeError):
+        return RequestError("A YAML file in conf/ or recipes/ is not UTF-8. Save it as UTF-8.")
+    cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
+    summary = text.strip().partition("\n\n")[0].partition("\n    full_key")[0]
+    return RequestError(hide_passwords(f"{summary or 'The settings do not compose'}{cause}"))
+
+
+def validation_error(error: ValidationError, keys: Keys) -> RequestError:
+    problem = error.errors()[0]
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        return RequestError(_unknown_key(key, keys))
+    if problem["type"] == "missing":
+        return RequestError(
+            f"The setting '{key}' is missing. Add it; a file that takes the place of a built-in one, such as "
+            "conf/config.yaml, must hold all of its keys."
+        )
+    if not key:
+        return RequestError(message)
+    if problem["type"] in ("model_type", "dict_type"):
+        message = f"should hold keys, as in {key}.<key>=<value>"
+    message = re.sub(r"^\w+ should", "should", message).partition(", unable to")[0].replace("'", "")
+    return RequestError(hide_passwords(f"{key}={spell(problem['input'])}: {key} {message}."))
+
+
+def _unknown_key(key: str, keys: Keys) -> str:
+    known = list(keys())
+    # `momentum` is nowhere near `optimizer.momentum` by spelling.
+    nested = [name for name in known if name.endswith(f".{key}")]
+    hint = f" Did you mean '{nested[0]}'?" if nested else did_you_mean(key, known)
+    group = key.partition(".")[0]
+    if not hint and group in GROUPS:
+        hint = f" To pass a new argument to the {group}, write +{key}=..."
+    return f"There is no setting '{key}'.{hint or ' See them all with: python -m runner --help'}"

@@ -1,0 +1,112 @@
+"""The trials that a request asks for, checked before any starts, and their launch through Hydra."""
+
+import math
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+
+from runner.config.composer import Composer, explaining, to_spec
+from runner.config.overrides import quote
+from runner.errors import RequestError
+from runner.spec import Spec
+
+MOST_TRIALS = 10_000
+
+# Runs the trial of this number, and returns what a searching sweeper optimises.
+Task = Callable[[int, Spec], float]
+
+
+class Plan:
+    def __init__(self, composer: Composer) -> None:
+        self._composer = composer
+        hydra = composer.master.hydra
+        # A searching sweeper picks each trial from the results so far.
+        self.is_search = not hydra.sweeper._target_.endswith(".BasicSweeper")
+        self.is_local = hydra.launcher._target_.endswith(".BasicLauncher")
+        self._hydra_overrides: list[str] = list(hydra.overrides.hydra)
+        with explaining():
+            declared = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
+            parser = OverridesParser.create(config_loader=composer.hydra.config_loader)
+            parsed = parser.parse_overrides([*declared, *hydra.overrides.task])
+            axes = list({override.key_or_group: override for override in parsed}.values())
+            self.keys = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
+            self.jobs = [[_first_value(axis) for axis in axes]] if self.is_search else _grid(axes)
+        # For a search, one sample of its trials.
+        self.specs = [composer.spec(overrides) for overrides in self.trial_overrides()]
+        if len({spec.tracking for spec in self.specs}) > 1:
+            raise RequestError("A sweep is tracked in one place. Give tracking.* one value each.")
+
+    def trial_overrides(self) -> list[list[str]]:
+        return [[*self._hydra_overrides, *job] for job in self.jobs]
+
+    def chosen_folder(self) -> Path | None:
+        """Where the user told Hydra to write, if anywhere."""
+        for name in ("sweep", "run"):
+            if any(override.startswith(f"hydra.{name}.dir=") for override in self._hydra_overrides):
+                with explaining():
+                    return Path(self._composer.master.hydra[name].dir)
+        return None
+
+    def launch(self, folder: Path, task: Task) -> None:
+        hydra, name = self._composer.hydra, self._composer.config_name
+        overrides = [
+            *self._composer.overrides,
+            "hydra.mode=MULTIRUN",
+            f"hydra.sweep.dir={quote(str(folder))}",
+            "hydra.sweep.subdir=${hydra.job.num}",
+        ]
+        job = _Job(task)
+        if self.is_search:
+            with explaining():
+                hydra.multirun(name, job, overrides, with_log_configuration=False)
+            return
+        config = self._composer.compose(overrides, RunMode.MULTIRUN)
+        with explaining():
+            context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
+            launcher = Plugins.instance().instantiate_launcher(context, job, config)
+        context.callbacks.on_multirun_start(config=config, config_name=name)
+        for outcome in launcher.launch(self.jobs, initial_job_idx=0):
+            _ = outcome.return_value  # raises if the job did
+        context.callbacks.on_multirun_end(config=config, config_name=name)
+
+
+class _Job:
+    """Hydra's task function. A class, so that launchers can pickle it."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __call__(self, config: DictConfig) -> float:
+        return self._task(int(HydraConfig.get().job.num), to_spec(config))
+
+
+def _grid(axes: list[Override]) -> list[list[str]]:
+    swept = [axis for axis in axes if axis.is_discrete_sweep()]
+    counts = [sum(1 for _ in islice(axis.sweep_string_iterator(), MOST_TRIALS + 1)) for axis in swept]
+    if 0 in counts:
+        raise RequestError(f"'{swept[counts.index(0)].input_line}' has no values. Widen it.")
+    if math.prod(counts) > MOST_TRIALS:
+        raise RequestError(f"The sweep has more than {MOST_TRIALS:,} trials. Sweep fewer values.")
+    if continuous := [axis for axis in axes if axis.is_interval_sweep()]:
+        raise RequestError(
+            f"'{continuous[0].input_line}' needs a searching sweeper, such as hydra/sweeper=optuna. "
+            "Or list the values: a,b,c."
+        )
+    return BasicSweeper.split_arguments(axes, max_batch_size=None)[0]
+
+
+def _first_value(axis: Override) -> str:
+    if not axis.is_sweep_override():
+        return str(axis.input_line)
+    if axis.is_interval_sweep():
+        return f"{axis.get_key_element()}={axis.value().start}"  # type: ignore[union-attr]
+    return f"{axis.get_key_element()}={next(iter(axis.sweep_string_iterator()), '')}"

@@ -1,0 +1,72 @@
+"""torchvision's classifiers as options of the `model` group, listed here so that no torch is imported."""
+
+from typing import Any
+
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+
+# Names by the least side, in pixels, that their strides and pooling leave anything of.
+_BY_LEAST_SIZE = {
+    1: """
+        efficientnet_b0 efficientnet_b1 efficientnet_b2 efficientnet_b3 efficientnet_b4 efficientnet_b5
+        efficientnet_b6 efficientnet_b7 efficientnet_v2_l efficientnet_v2_m efficientnet_v2_s
+        mnasnet0_5 mnasnet0_75 mnasnet1_0 mnasnet1_3 mobilenet_v2 mobilenet_v3_large mobilenet_v3_small
+        regnet_x_16gf regnet_x_1_6gf regnet_x_32gf regnet_x_3_2gf regnet_x_400mf regnet_x_800mf regnet_x_8gf
+        regnet_y_128gf regnet_y_16gf regnet_y_1_6gf regnet_y_32gf regnet_y_3_2gf regnet_y_400mf
+        regnet_y_800mf regnet_y_8gf resnet101 resnet152 resnet18 resnet34 resnet50 resnext101_32x8d
+        resnext101_64x4d resnext50_32x4d shufflenet_v2_x0_5 shufflenet_v2_x1_0 shufflenet_v2_x1_5
+        shufflenet_v2_x2_0 wide_resnet101_2 wide_resnet50_2
+    """,
+    4: "swin_b swin_s swin_t swin_v2_b swin_v2_s swin_v2_t",
+    15: "googlenet",
+    17: "squeezenet1_1",
+    21: "squeezenet1_0",
+    29: "densenet121 densenet161 densenet169 densenet201",
+    32: """
+        convnext_base convnext_large convnext_small convnext_tiny
+        vgg11 vgg11_bn vgg13 vgg13_bn vgg16 vgg16_bn vgg19 vgg19_bn
+    """,
+    63: "alexnet",
+    75: "inception_v3",
+}
+# These cut the image into whole patches or windows.
+_BY_SIZE_MULTIPLE = {14: "vit_h_14", 16: "vit_b_16 vit_l_16", 32: "vit_b_32 vit_l_32", 224: "maxvit_t"}
+
+CLASSIFIERS: dict[str, dict[str, int]] = {
+    name: {key: size}
+    for key, table in (("min_size", _BY_LEAST_SIZE), ("size_multiple", _BY_SIZE_MULTIPLE))
+    for size, names in table.items()
+    for name in names.split()
+}
+
+
+class TorchvisionSource(ConfigSource):
+    """To Hydra, a folder with a file `model/<name>.yaml` for each classifier."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "torchvision"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path.rstrip("/") in ("", "model")
+
+    def is_config(self, config_path: str) -> bool:
+        group, _, name = config_path.removesuffix(".yaml").partition("/")
+        return group == "model" and name in CLASSIFIERS
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if not self.is_config(config_path):
+            raise ConfigLoadError(f"Config not found: {config_path}")
+        name = config_path.removesuffix(".yaml").removeprefix("model/")
+        factory = "runner.training.models.zoo.torchvision_classifier"
+        settings: dict[str, Any] = {"_target_": factory, "architecture": name, **CLASSIFIERS[name]}
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(settings), {"package": None})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        if config_path == "":
+            return [] if results_filter is ObjectType.CONFIG else ["model"]
+        return [] if results_filter is ObjectType.GROUP else sorted(CLASSIFIERS)

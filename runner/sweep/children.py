@@ -1,0 +1,122 @@
+"""Starting child processes. runner/training/worker.py is the other end."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from runner.errors import RequestError
+
+# torch reads these while it loads, so a child that needs other values cannot be forked.
+_AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
+
+
+class _Worker:
+    def __init__(self, forking: bool, environment: Mapping[str, str], folder: Path) -> None:
+        self.forking = forking
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "runner.training.worker", *["--fork"] * forking],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.errors,
+            bufsize=0,
+            cwd=folder,
+            env={**os.environ, **_finding_runner(), **_AT_IMPORT, **environment},
+            # Ctrl-C then reaches the parent alone, which ends the child and records why.
+            start_new_session=True,
+        )
+        assert self.process.stdin and self.process.stdout  # noqa: PT018
+        self.jobs, self.answers = self.process.stdin, self.process.stdout
+
+    def close(self) -> None:
+        self.jobs.close()
+        self.process.kill()
+        self.process.wait()
+        self.answers.close()
+        self.errors.close()
+
+
+class Child:
+    def __init__(self, worker: _Worker, job: Mapping[str, object]) -> None:
+        self._worker = worker
+        self._code: int | None = None
+        with suppress(BrokenPipeError):
+            worker.jobs.write(json.dumps(job).encode() + b"\n")
+        answer = worker.answers.readline()
+        if not answer:
+            worker.errors.seek(0)
+            last = worker.errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise RequestError(f"The training process did not start: {last} Check the install of torch.")
+        self.pid = int(answer)
+
+    def wait(self, seconds: float | None = None) -> int | None:
+        """The exit code, negative for a signal; None if it still runs after `seconds`."""
+        worker = self._worker
+        if self._code is None and not worker.forking:
+            with suppress(subprocess.TimeoutExpired):
+                self._code = worker.process.wait(seconds)
+        elif self._code is None and select.select([worker.answers], [], [], seconds)[0]:
+            # No answer means that the fork server itself was killed.
+            self._code = int(worker.answers.readline() or worker.process.wait())
+        return self._code
+
+    def kill(self) -> None:
+        """The child and all that it started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+
+
+class Children:
+    """A fresh process per job: forked from one that has imported torch, or else started from nothing."""
+
+    def __init__(self, reuse_imports: bool) -> None:
+        # On macOS, Metal and Objective-C hang or abort after a fork.
+        self._forking = reuse_imports and sys.platform == "linux"
+        self._folder = Path.cwd()
+        self._server: _Worker | None = None
+
+    def warm_up(self) -> None:
+        """Have torch imported in the background, while this process does other work."""
+        if self._forking and (self._server is None or self._server.process.poll() is not None):
+            self.close()
+            self._server = _Worker(True, {}, self._folder)
+
+    @contextmanager
+    def start(
+        self, function: str, arguments: Sequence[object], log: Path, environment: Mapping[str, str]
+    ) -> Iterator[Child]:
+        """Call a function of the worker module in a child, which does not outlive the block."""
+        with ExitStack() as cleanup:
+            self.warm_up()
+            worker = self._server
+            if worker is None or any(
+                environment.get(name, same) != same for name, same in _AT_IMPORT.items()
+            ):
+                worker = _Worker(False, environment, self._folder)
+                cleanup.callback(worker.close)
+            job = {"function": function, "arguments": arguments, "log": str(log), "environment": environment}
+            child = Child(worker, job)
+            cleanup.callback(child.kill)
+            yield child
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+
+def _finding_runner() -> dict[str, str]:
+    """In a bare checkout, the child needs to be told where this package is."""
+    root = Path(__file__).resolve().parents[2]
+    if root == Path(sysconfig.get_path("purelib")).resolve():
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(root)]))}

@@ -1,0 +1,69 @@
+"""Following a sweep's files as they grow.
+
+The terminal and MLflow learn of a trial only this way, so it is all the same to them which launcher
+runs it, and where.
+"""
+
+import threading
+from types import TracebackType
+from typing import Protocol, Self
+
+from runner.outputs import SweepFolder, TrialFolder
+from runner.result import Event, Result
+
+
+class Observer(Protocol):
+    def started(self, trial: TrialFolder) -> None: ...
+
+    def progressed(self, trial: TrialFolder, events: list[Event]) -> None: ...
+
+    def finished(self, trial: TrialFolder, result: Result) -> None: ...
+
+
+class Watcher:
+    """Tells an observer what is new: every so often from a thread, and once more at the end."""
+
+    def __init__(self, folder: SweepFolder, observer: Observer, every_seconds: float) -> None:
+        self._folder, self._observer, self._every_seconds = folder, observer, every_seconds
+        self._offsets: dict[int, int] = {}
+        self._finished: set[int] = set()
+        self._wake = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+        self.catch_up()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def _follow(self) -> None:
+        while not self._stopping:
+            self._wake.wait(self._every_seconds)
+            self._wake.clear()
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        for number in self._folder.numbers():
+            if number not in self._finished and (self._folder.path / str(number) / "metrics.jsonl").exists():
+                self._catch_up_on(self._folder.trial(number))
+
+    def _catch_up_on(self, trial: TrialFolder) -> None:
+        if trial.number not in self._offsets:
+            self._offsets[trial.number] = 0
+            self._observer.started(trial)
+        # The result first: once it is there, the events are complete.
+        result = trial.read_result()
+        events, self._offsets[trial.number] = trial.read_events(self._offsets[trial.number])
+        if events:
+            self._observer.progressed(trial, events)
+        if result:
+            self._finished.add(trial.number)
+            self._observer.finished(trial, result)

@@ -1,0 +1,40 @@
+"""Small helpers for what people read."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Iterable
+
+_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s]*@")
+
+
+def format_bytes(count: float) -> str:
+    """Decimal units, as `8GB` is written in settings."""
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size * 0.9995:
+            return f"{format_number(count / size)} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_number(value: float) -> str:
+    """Three significant digits for small numbers, thousands separators for large ones."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def format_command(arguments: Iterable[str]) -> str:
+    """A command that can be pasted into a shell."""
+    return shlex.join(["python", "-m", "runner", *arguments])
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """A question naming the nearest option, with a space before it; empty if none is near."""
+    nearest = difflib.get_close_matches(word.lower(), list(options), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def hide_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1***@", text)

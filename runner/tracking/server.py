@@ -1,0 +1,113 @@
+"""MLflow's own UI, served on loopback."""
+
+import importlib.util
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+
+import psutil
+
+from runner.errors import RequestError
+from runner.outputs import OUTPUTS
+from runner.tracking.locations import ARTIFACTS, DATABASE, sqlite_uri
+
+_HOST = "127.0.0.1"
+# Clear of MLflow's usual 5000, which AirPlay holds on a Mac, and of the ports that browsers block.
+_PORTS = range(5100, 5900)
+_RUNNING = OUTPUTS / ".ui.json"
+_LOG = OUTPUTS / "ui.log"
+_START_SECONDS = 180
+
+
+def address(port: int) -> str:
+    return f"http://{_HOST}:{port}"
+
+
+def running_port(uri: str | None) -> int | None:
+    """The port of a UI that already serves this store."""
+    with suppress(OSError, ValueError, KeyError, psutil.Error):
+        running = json.loads(_RUNNING.read_text())
+        if running["store"] == _fingerprint(uri) and "mlflow" in psutil.Process(running["pid"]).cmdline():
+            return int(running["port"])
+    return None
+
+
+def next_port(uri: str | None) -> int:
+    """A store keeps its port while that is free, so a link printed earlier works once the UI is up."""
+    first = _fingerprint(uri) % len(_PORTS)
+    for port in chain(_PORTS[first:], _PORTS[:first]):
+        if _is_free(port):
+            return port
+    raise RequestError(f"Ports {_PORTS[0]} to {_PORTS[-1]} are all taken. Choose another with --port.")
+
+
+@contextmanager
+def serving(uri: str | None, port: int) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields once the UI answers."""
+    if importlib.util.find_spec("flask") is None:
+        raise RequestError("The UI is not part of mlflow-skinny. Install it: pip install mlflow")
+    if not _is_free(port):
+        raise RequestError(f"Port {port} is taken. Choose another, or leave --port out.")
+    # One worker and no job runner: two processes instead of sixteen.
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "mlflow",
+        "server",
+        "--workers=1",
+        f"--host={_HOST}",
+        f"--port={port}",
+    ]
+    command += [f"--default-artifact-root={ARTIFACTS.absolute().as_uri()}", "--no-serve-artifacts"]
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": _store(uri)}
+    OUTPUTS.mkdir(exist_ok=True)
+    with _LOG.open("wb") as log:
+        server = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | settings, start_new_session=True
+        )
+    try:
+        _wait_until_up(server, port)
+        _RUNNING.write_text(json.dumps({"store": _fingerprint(uri), "pid": server.pid, "port": port}))
+        yield server
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(server.pid, signal.SIGTERM)
+        server.wait()
+        _RUNNING.unlink(missing_ok=True)
+
+
+def _wait_until_up(server: subprocess.Popen[bytes], port: int) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((_HOST, port), timeout=1):
+            return
+        time.sleep(0.2)
+    raise RequestError(f"MLflow's server did not start. {_LOG} says why.")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        # As the server will, so that a port it has only just left counts as free.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((_HOST, port))
+        except (OSError, OverflowError):
+            return False
+    return True
+
+
+def _store(uri: str | None) -> str:
+    return uri or sqlite_uri(DATABASE)
+
+
+def _fingerprint(uri: str | None) -> int:
+    return zlib.crc32(_store(uri).encode())

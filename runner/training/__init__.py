@@ -1,0 +1,1 @@
+"""The child process of a trial: the only code that imports torch."""

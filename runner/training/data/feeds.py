@@ -1,0 +1,136 @@
+"""Three ways to get batches to the model: from the device, streamed as bytes, or sample by sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from runner.training.data.images import Split
+from runner.training.data.order import INDEX, Order
+from runner.training.data.transforms import BatchTransform, SampleTransform
+from runner.training.devices import Device
+
+# Tensors whose first dimension is the samples. Only the feed that made a batch knows what they hold.
+Batch = tuple[Tensor, ...]
+
+_PREFETCH_PER_WORKER = 2
+
+
+class Feed(ABC):
+    order: Order
+    resident_bytes = 0
+    # How many batches a loader may have ready before they are asked for.
+    prefetched = 0
+
+    @abstractmethod
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        """The host's part of the work."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        """The device's part: from a batch on the device to inputs and targets. A CUDA graph can hold it."""
+
+
+class ResidentFeed(Feed):
+    """The data lies on the device as bytes, and a batch is only the rows that pick from it."""
+
+    def __init__(self, split: Split, order: Order, transform: SampleTransform, device: Device) -> None:
+        self.order = order
+        self.resident_bytes = split.nbytes
+        self._device = device
+        self._pixels, self._labels = split.pixels.to(device.torch), split.labels.to(device.torch)
+        self._transform = BatchTransform(transform, device)
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        rows = self.order.rows(epoch).to(self._device.torch)
+        for start in range(0, len(rows), self.order.batch):
+            yield (rows[start : start + self.order.batch],)
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        (rows,) = batch
+        index = rows[:, INDEX]
+        inputs = self._transform(self._pixels.index_select(0, index), rows, layout)
+        return inputs, self._labels.index_select(0, index)
+
+
+class _Rows(Sampler[Any]):
+    """Hands a loader the rows of the current epoch: one at a time, or a batch of them."""
+
+    def __init__(self, order: Order, batched: bool) -> None:
+        self.epoch = 0
+        self._order, self._batched = order, batched
+
+    def __iter__(self) -> Iterator[Any]:
+        rows, batch = self._order.rows(self.epoch).numpy(), self._order.batch
+        if self._batched:
+            return (rows[start : start + batch] for start in range(0, len(rows), batch))
+        return (row.tolist() for row in rows)
+
+
+class _LoaderFeed(Feed):
+    def __init__(self, data: Dataset[Any], order: Order, batched: bool, workers: int, pinned: bool) -> None:
+        self.order = order
+        self.prefetched = workers * _PREFETCH_PER_WORKER
+        self._rows = _Rows(order, batched)
+        self._loader = DataLoader(
+            data,
+            batch_size=None if batched else order.batch,
+            sampler=self._rows,
+            num_workers=workers,
+            prefetch_factor=_PREFETCH_PER_WORKER if workers else None,
+            persistent_workers=workers > 0,
+            pin_memory=pinned,
+            # Its own generator: a draw from the global one would change dropout on the CPU.
+            generator=torch.Generator(),
+        )
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        self._rows.epoch = epoch
+        for batch in self._loader:
+            yield tuple(batch)
+
+
+class _RawBatches(Dataset[Batch]):
+    def __init__(self, split: Split) -> None:
+        self._split = split
+
+    def __getitem__(self, rows: Any) -> Batch:
+        rows = torch.from_numpy(rows)
+        index = rows[:, INDEX]
+        return self._split.pixels.index_select(0, index), self._split.labels[index], rows
+
+
+class StreamedFeed(_LoaderFeed):
+    """Workers gather batches as bytes, a quarter the size of floats; the device does the rest."""
+
+    def __init__(
+        self, split: Split, order: Order, transform: SampleTransform, device: Device, workers: int
+    ) -> None:
+        super().__init__(_RawBatches(split), order, True, workers, pinned=device.pins_memory)
+        self._transform = BatchTransform(transform, device)
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        pixels, labels, rows = batch
+        return self._transform(pixels, rows, layout), labels
+
+
+class _Samples(Dataset[Batch]):
+    def __init__(self, split: Split, transform: SampleTransform) -> None:
+        self._split, self._transform = split, transform
+
+    def __getitem__(self, row: Any) -> Batch:
+        return self._transform(self._split.pixels[row[INDEX]], row), self._split.labels[row[INDEX]]
+
+
+class PlainFeed(_LoaderFeed):
+    """The textbook DataLoader: each sample is transformed on the CPU, then they are stacked."""
+
+    def __init__(self, split: Split, order: Order, transform: SampleTransform, workers: int) -> None:
+        super().__init__(_Samples(split, transform), order, False, workers, pinned=False)
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        inputs, labels = batch
+        return inputs.contiguous(memory_format=layout), labels

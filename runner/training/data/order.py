@@ -1,0 +1,52 @@
+"""Which samples each step gets, and how each is augmented.
+
+Both engines follow the same draws, so they see the same batches. The draws depend on the seed and the
+epoch alone, never on the batch size or the device.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The columns of an epoch's rows. Without augmentation there is only the first.
+INDEX, TOP, LEFT, FLIP = range(4)
+CROP_PADDING = 4
+
+# The samples in each forward pass of one optimizer step.
+Sizes = tuple[int, ...]
+
+
+@dataclass
+class Order:
+    samples: int
+    used: int  # of those, how many an epoch visits
+    batch: int
+    accumulation: int = 1
+    seed: int = 0
+    shuffle: bool = False
+    augment: str = "none"
+
+    @property
+    def steps(self) -> int:
+        return -(-self.used // (self.batch * self.accumulation))
+
+    def sizes(self, step: int) -> Sizes:
+        """An epoch's last step takes what is left; nothing carries over to the next epoch."""
+        group = self.batch * self.accumulation
+        full, rest = divmod(min(group, self.used - step * group), self.batch)
+        return (self.batch,) * full + ((rest,) if rest else ())
+
+    def rows(self, epoch: int) -> Tensor:
+        random = np.random.default_rng([self.seed, epoch])
+        index = random.permutation(self.samples) if self.shuffle else np.arange(self.samples)
+        if self.augment == "none":
+            return torch.from_numpy(index[: self.used, None])
+        rows = np.empty((self.samples, 4), dtype=np.int64)
+        rows[:, INDEX] = index
+        shifts = (self.samples, 2)
+        crop = random.integers(0, 2 * CROP_PADDING + 1, shifts) if "crop" in self.augment else CROP_PADDING
+        rows[:, TOP : LEFT + 1] = crop
+        rows[:, FLIP] = random.integers(0, 2, self.samples) if "flip" in self.augment else 0
+        return torch.from_numpy(rows[: self.used])

@@ -1,0 +1,144 @@
+"""The interface that each device fills in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch as pytorch
+from torch import Tensor, nn
+
+from runner.errors import UnsupportedError
+from runner.result import Status
+from runner.spec import Spec
+
+DTYPES = {"fp32": pytorch.float32, "bf16": pytorch.bfloat16, "fp16": pytorch.float16}
+
+# Work on the batches of one step, each a tuple of tensors.
+Group = Sequence[tuple[Tensor, ...]]
+Work = Callable[[Group], None]
+
+
+@dataclass(frozen=True)
+class Peak:
+    bytes: int
+    method: str
+    is_lower_bound: bool = False
+
+
+class Replayer(Protocol):
+    """Records work once and replays it. `key` names the work and its shapes."""
+
+    def is_ready(self, key: Hashable) -> bool: ...
+
+    def run(self, key: Hashable, work: Work, group: Group) -> None: ...
+
+
+class Device(ABC):
+    kind: ClassVar[str]
+    pins_memory: ClassVar[bool] = False
+    tf32 = False
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        if reason := self.why_missing(index):
+            raise UnsupportedError(reason)
+        self.spec = spec
+        self.dtype = DTYPES[spec.precision]
+        self.torch = pytorch.device(self.kind) if self.kind == "cpu" else pytorch.device(self.kind, index)
+
+    # What it is
+
+    @classmethod
+    @abstractmethod
+    def why_missing(cls, index: int) -> str | None: ...
+
+    @abstractmethod
+    def chip(self) -> str: ...
+
+    @abstractmethod
+    def total_memory(self) -> int: ...
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+    def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
+        """The status and advice for a failure that is the device's own."""
+        return None
+
+    # Computing
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all queued work is done."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype == pytorch.float32 else pytorch.autocast(self.kind, self.dtype)
+
+    def scaler(self) -> pytorch.amp.GradScaler:
+        needed = self.dtype == pytorch.float16
+        scaler = pytorch.amp.GradScaler(self.kind, enabled=needed)
+        if needed and not scaler.is_enabled():
+            raise UnsupportedError(f"This torch has no loss scaler for {self.kind}. Use precision=bf16.")
+        return scaler
+
+    def place(self, model: nn.Module) -> None:
+        model.to(self.torch)
+
+    def receive(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.torch)
+
+    def normalise(
+        self, images: Tensor, scale: Tensor, shift: Tensor, layout: pytorch.memory_format
+    ) -> Tensor:
+        """`images * scale + shift` as float32. May overwrite `images`."""
+        return images.to(pytorch.float32, memory_format=layout).mul_(scale).add_(shift)
+
+    def rng_state(self) -> list[Tensor]:
+        return [pytorch.get_rng_state()]
+
+    def set_rng_state(self, state: list[Tensor]) -> None:
+        pytorch.set_rng_state(state[0])
+
+    # Speed-ups
+
+    def fast_defaults(self) -> set[str]:
+        """What `engine=fast` turns on."""
+        return {"resident_data", "batched_transforms", "fused_optimizer", "deferred_loss"}
+
+    def refused_speedups(self) -> dict[str, str]:
+        return dict.fromkeys(("cuda_graph", "cudnn_benchmark"), "it exists only on CUDA")
+
+    def apply_speedups(self, on: dict[str, bool]) -> None:  # noqa: B027
+        """Set the process-wide options among the speed-ups."""
+
+    def replayer(self, on_failure: Callable[[str], None]) -> Replayer | None:
+        return None
+
+    @abstractmethod
+    def has_room_for(self, data_bytes: int) -> bool:
+        """Whether a dataset can stay on the device and leave most of it to training."""
+
+    # Memory and energy
+
+    @abstractmethod
+    def start_peak(self) -> None:
+        """Measure the peak above what is held now."""
+
+    @abstractmethod
+    def peak(self) -> Peak: ...
+
+    def sample_peak(self) -> None:  # noqa: B027
+        """Called after each forward pass, for devices that keep no peak themselves."""
+
+    @contextmanager
+    def first_run(self) -> Iterator[None]:
+        """Wraps the first run of each new shape."""
+        yield
+
+    def memory_now(self) -> dict[str, float]:
+        return {}
+
+    def joules(self) -> float | None:
+        """An energy counter that only rises."""
+        return None

@@ -1,0 +1,120 @@
+"""Runs the step and the evaluation with the speed-ups that work, and gives up those that do not."""
+
+import time
+from collections.abc import Callable, Hashable
+
+import torch
+
+from runner.text import first_line
+from runner.training.data.order import Sizes
+from runner.training.devices.base import Group, Work
+from runner.training.evaluation import Score, Scorer
+from runner.training.optimizers import set_rate
+from runner.training.speedups import Switches
+from runner.training.step import Step
+
+
+class Engine:
+    def __init__(self, step: Step, scorer: Scorer, switches: Switches, untimed_steps: int) -> None:
+        self.step, self.scorer, self.switches = step, scorer, switches
+        self.compile_seconds: float | None = None
+        self._device = step.device
+        self._seen: set[Hashable] = set()
+        self._lr: float | None = None
+        # Batches that workers prepared during warm-up would look free.
+        self._untimed_steps = untimed_steps + step.feed.prefetched // step.feed.order.accumulation
+        if not switches["deferred_loss"]:
+            switches.leave_out("cuda_graph", "it needs deferred_loss")
+        self._replayer = self._device.replayer(self._give_up_graphs) if switches["cuda_graph"] else None
+        if switches["compile"]:
+            step.compiled = torch.compile(step.forward, dynamic=False)
+
+    def is_warm(self, sizes: Sizes) -> bool:
+        """Whether the next step, if it has these sizes, pays no one-off cost."""
+        if self._untimed_steps > 0:
+            return False
+        return self._replayer.is_ready(sizes) if self._replayer else sizes in self._seen
+
+    def train(self, sizes: Sizes, group: Group, lr: float) -> None:
+        if lr != self._lr:
+            set_rate(self.step.optimizer, lr)
+            self._lr = lr
+        if self._seen:
+            self._run(sizes, self.step, group)
+        else:
+            self._first_step(sizes, group)
+        self._untimed_steps -= 1
+        if not self.switches["deferred_loss"]:
+            self.step.loss_sum.item()
+
+    def evaluate(self, alive: Callable[[], None]) -> Score:
+        self.step.model.eval()
+        for batch in self.scorer.feed.batches(0):
+            self._run(("evaluate", len(batch[0])), self.scorer, [batch])
+            alive()
+        self.step.model.train()
+        return self.scorer.take()
+
+    def _run(self, key: Hashable, work: Work, group: Group) -> None:
+        if key in self._seen:
+            self._dispatch(key, work, group)
+        else:
+            with self._device.first_run():
+                self._dispatch(key, work, group)
+            self._seen.add(key)
+
+    def _dispatch(self, key: Hashable, work: Work, group: Group) -> None:
+        if self._replayer:
+            self._replayer.run(key, work, group)
+        else:
+            work(group)
+
+    def _first_step(self, sizes: Sizes, group: Group) -> None:
+        """If a speed-up breaks the model, undo the attempt and try again without it."""
+        step = self.step
+        if sizes[0] < step.feed.order.batch:
+            self._give_up_compiling("the data does not fill one batch")
+        buffers = [buffer.to("cpu", copy=True) for buffer in step.model.buffers()]
+        rng_state = self._device.rng_state()
+        while True:
+            started = time.perf_counter()
+            try:
+                self._run(sizes, step, group)
+                break
+            except RuntimeError as error:
+                if not self._give_up_the_cause(error):
+                    raise
+            for buffer, saved in zip(step.model.buffers(), buffers, strict=True):
+                buffer.copy_(saved)
+            self._device.set_rng_state(rng_state)
+            step.optimizer.zero_grad()
+            step.loss_sum.zero_()
+        if step.compiled:
+            self._device.synchronize()
+            self.compile_seconds = time.perf_counter() - started
+
+    def _give_up_the_cause(self, error: RuntimeError) -> bool:
+        if self.switches["compile"] and isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            self._give_up_compiling(f"the compiler failed ({first_line(error)})")
+            return True
+        if self.switches["channels_last"] and "view size is not compatible" in str(error):
+            self.switches.leave_out("channels_last", "the model calls .view() on a convolution's output")
+            self.step.layout = torch.contiguous_format
+            states = [value for state in self.step.optimizer.state.values() for value in state.values()]
+            for tensor in (*self.step.model.parameters(), *self.step.model.buffers(), *states):
+                tensor.data = tensor.data.contiguous()
+            return True
+        return False
+
+    def _give_up_compiling(self, reason: str) -> None:
+        self.switches.leave_out("compile", reason)
+        self.step.compiled = None
+
+    def _give_up_graphs(self, reason: str) -> None:
+        self.switches.leave_out("cuda_graph", reason)
+        self._replayer = None
+        # Whatever the capture made was never computed.
+        self.step.optimizer.zero_grad()
+        state = self.step.scaler.state_dict()
+        self.step.scaler = self._device.scaler()
+        self.step.scaler.load_state_dict(state)

@@ -1,0 +1,37 @@
+"""From an exception to a status and a sentence."""
+
+from runner.errors import DivergedError, RequestError, UnsupportedError
+from runner.result import Status
+from runner.spec import Spec
+from runner.text import first_line
+from runner.training.devices import Device
+
+
+def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[Status, str]:
+    if isinstance(error, UnsupportedError):
+        return "unsupported", str(error)
+    if isinstance(error, RequestError):
+        return "error", str(error)
+    if isinstance(error, DivergedError):
+        wider = ", or use precision=bf16" if spec.precision == "fp16" else ""
+        return "diverged", f"{error} Lower lr, set clip=1{wider}."
+    status, reason = (device and device.diagnose(error)) or _on_any_device(error)
+    return status, f"{reason} {_less_memory(spec)}" if status == "oom" else reason
+
+
+def _on_any_device(error: BaseException) -> tuple[Status, str]:
+    text = str(error)
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in text:
+        return "oom", "Out of main memory."
+    if "Expected more than 1 value per channel" in text:
+        return "unsupported", "BatchNorm cannot train on one value per channel. Raise batch or dataset.size."
+    return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}. The traceback is in trial.log."
+
+
+def _less_memory(spec: Spec) -> str:
+    if spec.batch == 1:
+        return "Use a smaller model, dataset.size or dataset.limit."
+    return (
+        f"Try batch={spec.batch // 2} accumulation={spec.accumulation * 2}, "
+        "or a smaller model, dataset.size or dataset.limit."
+    )

@@ -1,0 +1,57 @@
+"""The arithmetic in a training step, and the most that this device was seen to do."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from runner.training.devices import Device
+from runner.training.step import Step
+
+_COUNTED_SAMPLES = 2  # the fewest that BatchNorm takes
+_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_LONG_ENOUGH_SECONDS = 0.003
+_ROUNDS = 5
+
+
+def flops_per_sample(step: Step) -> float:
+    """Forward and backward. This moves BatchNorm's statistics, so call it once the weights are saved."""
+    batch = tuple(step.device.receive(tensor[:_COUNTED_SAMPLES]) for tensor in next(step.feed.batches(0)))
+    inputs, targets = step.feed.prepare(batch, step.layout)
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        step.forward(inputs, targets).backward()
+    step.optimizer.zero_grad()
+    return int(counter.get_total_flops()) / len(targets)
+
+
+def _convolution_backward(gradient: Any, inputs: Any, weight: Any, *options: Any, **_: Any) -> int:
+    # Each gradient costs one forward pass. torch's own formula forgets the groups, and so counts
+    # a depthwise convolution hundreds of times over.
+    transposed, wanted = options[4], options[7]
+    positions = (inputs if transposed else gradient)[2:]
+    return int(2 * inputs[0] * math.prod(positions) * math.prod(weight) * (wanted[0] + wanted[1]))
+
+
+def matmul_ceiling(device: Device) -> float:
+    """The best FLOP/s of square products in the trial's precision, grown until they take a while."""
+    best = 0.0
+    for side in _SIDES:
+        if not device.has_room_for(3 * 4 * side**2):
+            break
+        # Random values: products of zeros draw less power and run faster than real ones.
+        left, right, product = torch.randn(3, side, side, device=device.torch).to(device.dtype)
+        torch.mm(left, right, out=product)
+        fastest = math.inf
+        for _ in range(_ROUNDS):
+            device.synchronize()
+            started = time.perf_counter()
+            torch.mm(left, right, out=product)
+            device.synchronize()
+            fastest = min(fastest, time.perf_counter() - started)
+        best = max(best, 2 * side**3 / fastest)
+        if fastest >= _LONG_ENOUGH_SECONDS:
+            break
+    return best

@@ -1,0 +1,45 @@
+"""This process's memory, as the operating system counts it."""
+
+import ctypes
+import re
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+_peak_before_reset = 0
+
+
+def rss() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def recent_peak_rss() -> int:
+    """The peak since `reset_peak_rss` last worked."""
+    # Linux's getrusage would include the peak of the process that started this one.
+    status = Path("/proc/self/status")
+    if status.exists() and (found := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_rss() -> int:
+    return max(_peak_before_reset, recent_peak_rss())
+
+
+def reset_peak_rss() -> bool:
+    """Whether it worked. Only Linux can."""
+    global _peak_before_reset
+    _peak_before_reset = peak_rss()
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed memory, which training could then fill without the process growing."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

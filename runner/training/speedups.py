@@ -1,0 +1,30 @@
+"""Which speed-ups are on, and why any that was wanted is not."""
+
+from runner.errors import warn
+from runner.spec import Spec
+from runner.training.devices import Device
+
+
+class Switches:
+    def __init__(self, spec: Spec, device: Device) -> None:
+        asked: dict[str, bool | None] = spec.speedups.model_dump()
+        if asked["resident_data"] and asked["batched_transforms"] is None:
+            asked["batched_transforms"] = True
+        asked["compile"] = spec.compile
+        defaults = device.fast_defaults() if spec.engine == "fast" else set()
+        self._asked = asked
+        self.on = {name: name in defaults if wish is None else wish for name, wish in asked.items()}
+        self.left_out: dict[str, str] = {}
+        for name, reason in device.refused_speedups().items():
+            self.leave_out(name, reason)
+
+    def __getitem__(self, name: str) -> bool:
+        return self.on[name]
+
+    def leave_out(self, name: str, reason: str) -> None:
+        if not self.on[name]:
+            return
+        self.on[name] = False
+        self.left_out[name] = reason
+        if self._asked[name]:
+            warn(f"Trained without {name}: {reason}.")

@@ -1,0 +1,102 @@
+"""What a finished or failed loop measured, as the fields of a result."""
+
+import math
+import statistics
+
+import torch
+
+from runner.result import Applied, Confusion, Metrics
+from runner.training.evaluation import Score
+from runner.training.loop import Loop
+from runner.training.setup import Setup
+
+_FEWEST_TIMED_STEPS = 10
+_FEWEST_TIMED_SECONDS = 0.02
+# The energy counter ticks about ten times a second.
+_FEWEST_ENERGY_SECONDS = 2
+
+
+def applied(setup: Setup) -> Applied:
+    data, engine = setup.data, setup.engine
+    dtype = engine.scorer.output_dtype
+    return Applied(
+        input_shape=(data.channels, data.size, data.size),
+        classes=len(data.classes),
+        parameters=sum(parameter.numel() for parameter in setup.model.parameters()),
+        output_dtype=str(dtype).removeprefix("torch.") if dtype else None,
+        loss_scaling=engine.step.scaler.is_enabled(),
+        tf32=setup.device.tf32,
+        threads=torch.get_num_threads(),
+        workers=data.workers,
+        speedups=engine.switches.on,
+        speedups_left_out=engine.switches.left_out,
+        compile_cache_hit=_compile_cache_hit() if engine.switches["compile"] else None,
+    )
+
+
+def _compile_cache_hit() -> bool:
+    counts = torch._dynamo.utils.counters["inductor"]
+    return counts["fxgraph_cache_hit"] > 0 and counts["fxgraph_cache_miss"] == 0
+
+
+def metrics(loop: Loop) -> Metrics:
+    data, engine = loop.setup.data, loop.setup.engine
+    steady, warmup = loop.stopwatch.steady, loop.stopwatch.warmup
+    norm = engine.step.first_gradient_norm
+    measured = Metrics(
+        timed_steps=steady.steps,
+        timed_seconds=steady.seconds,
+        warmup_seconds=max(0, warmup.seconds - (engine.compile_seconds or 0)),
+        compile_seconds=engine.compile_seconds,
+        train_seconds=loop.stopwatch.seconds,
+        eval_seconds=loop.eval_seconds,
+        data_bytes=data.train.resident_bytes + data.val.resident_bytes,
+        train_loss=loop.train_loss,
+        first_gradient_norm=None if norm is None else norm.item(),
+        steps=loop.steps,
+        samples_seen=steady.samples + warmup.samples,
+        train_samples=data.train.order.samples,
+        val_samples=data.val.order.samples,
+    )
+    if steady.seconds > 0:
+        measured.samples_per_second = steady.samples / steady.seconds
+        measured.step_ms = 1000 * steady.seconds / steady.steps
+    if steady.joules > 0 and steady.seconds >= _FEWEST_ENERGY_SECONDS:
+        measured.joules_per_sample = steady.joules / steady.samples
+    if loop.epoch_seconds:
+        measured.first_epoch_seconds = loop.epoch_seconds[0]
+        measured.epoch_seconds = statistics.median(loop.epoch_seconds[1:] or loop.epoch_seconds)
+    if loop.score:
+        measured.val_loss, measured.val_accuracy = loop.score.loss, loop.score.accuracy
+    if loop.reached:
+        measured.steps_to_target, measured.time_to_target_seconds = loop.reached
+    return measured
+
+
+def doubts(loop: Loop) -> list[str]:
+    """Reasons not to take a finished trial's figures at face value."""
+    steady, data, found = loop.stopwatch.steady, loop.setup.data, []
+    if steady.steps == 0:
+        found.append("Too short to time: every step was warm-up. Raise epochs or steps.")
+    elif steady.steps < _FEWEST_TIMED_STEPS or steady.seconds < _FEWEST_TIMED_SECONDS:
+        found.append(
+            f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. "
+            "Raise epochs or steps."
+        )
+    if loop.score and data.chance is not None and data.chance < 1:
+        noise = math.sqrt(data.chance * (1 - data.chance) / data.val.order.samples)
+        if loop.score.accuracy <= data.chance + 2 * noise:
+            twin = "" if loop.setup.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
+            found.append(
+                f"The model is at chance: {loop.score.accuracy:.1%} accuracy, where guessing gives "
+                f"{data.chance:.1%}. Train longer or change lr.{twin}"
+            )
+    if loop.spec.target_accuracy is not None and loop.reached is None:
+        found.append(f"target_accuracy={loop.spec.target_accuracy} was never reached.")
+    return found
+
+
+def confusion(score: Score, classes: list[str]) -> Confusion:
+    cells = score.confusion.nonzero().tolist()
+    counts = score.confusion[score.confusion > 0].tolist()
+    return Confusion(classes=classes, counts=[(*cell, n) for cell, n in zip(cells, counts, strict=True)])

@@ -1,0 +1,132 @@
+"""One trial from start to end, inside its own process."""
+
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from runner.errors import TrialWarning
+from runner.outputs import TrialFolder, read_record, replacing, write_record
+from runner.result import Metrics, Result
+from runner.spec import Spec
+from runner.text import first_line
+from runner.training import devices, failures, flops, process, summary
+from runner.training.devices import Device
+from runner.training.environment import describe_host
+from runner.training.journal import Journal
+from runner.training.loop import Loop
+from runner.training.setup import Setup, set_up
+from runner.training.stopwatch import Stopwatch
+
+
+class Trial:
+    def __init__(self, spec: Spec, folder: TrialFolder) -> None:
+        self.spec, self.folder = spec, folder
+        # "killed" stands until the trial gets far enough to say otherwise.
+        self.result = Result(status="killed", config=spec.as_config(), environment=describe_host())
+        self.device: Device | None = None
+        self.loop: Loop | None = None
+        self._started = time.perf_counter()
+
+    def run(self) -> Result:
+        with _collecting_warnings(self.result):
+            try:
+                self._train()
+                self.result.status = "ok"
+            except Exception as error:
+                traceback.print_exc()
+                self.result.status, self.result.reason = failures.explain(error, self.spec, self.device)
+                # What was measured before the failure is kept, if the device still answers.
+                with suppress(RuntimeError):
+                    self._measure()
+        self.result.metrics.total_seconds = time.perf_counter() - self._started
+        write_record(self.folder.draft_file, self.result)
+        return self.result
+
+    def _train(self) -> None:
+        spec, result = self.spec, self.result
+        device = self.device = devices.select(spec)
+        environment = result.environment
+        environment.device, environment.chip = device.kind, device.chip()
+        environment.device_memory_bytes = device.total_memory()
+        environment.versions |= device.versions()
+        write_record(self.folder.draft_file, result)
+
+        setup = set_up(spec, device)
+        result.config["dataset"]["size"] = setup.data.size
+        shape = f"{setup.data.channels}x{setup.data.size}x{setup.data.size}"
+        print(f"Training {spec.model.name} on {spec.dataset.name} at {shape}, on {environment.chip}")
+        stopwatch = Stopwatch(device.synchronize, device.joules)
+        loop = self.loop = Loop(spec, setup, Journal(self.folder.metrics_file), stopwatch)
+        loop.run()
+
+        self._measure()
+        result.warnings += summary.doubts(loop)
+        self._save_weights(setup)
+        if loop.score:
+            write_record(self.folder.confusion_file, summary.confusion(loop.score, setup.data.classes))
+        self._count_flops(setup)
+        print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
+
+    def _measure(self) -> None:
+        result = self.result
+        if self.loop:
+            peak = self.loop.setup.device.peak()
+            result.applied, result.metrics = summary.applied(self.loop.setup), summary.metrics(self.loop)
+            result.metrics.peak_memory_bytes = peak.bytes
+            result.memory_method, result.memory_is_lower_bound = peak.method, peak.is_lower_bound
+        result.metrics.peak_rss_bytes = process.peak_rss()
+
+    def _save_weights(self, setup: Setup) -> None:
+        # On the CPU and contiguous, so that the file loads on any machine.
+        weights = {
+            name: value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
+            for name, value in setup.model.state_dict().items()
+        }
+        with replacing(self.folder.checkpoint_file) as scratch, scratch.open("wb") as file:
+            torch.save(weights, file)
+
+    def _count_flops(self, setup: Setup) -> None:
+        metrics = self.result.metrics
+        if metrics.samples_per_second is None:
+            return
+        try:
+            metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
+            metrics.flops_per_second = metrics.flops_per_sample * metrics.samples_per_second
+            metrics.ceiling_flops_per_second = self._ceiling(setup.device) or None
+        except RuntimeError as error:
+            self.result.warnings.append(f"FLOP/s could not be measured: {first_line(error)}")
+            return
+        if metrics.ceiling_flops_per_second:
+            metrics.ceiling_share = metrics.flops_per_second / metrics.ceiling_flops_per_second
+
+    def _ceiling(self, device: Device) -> float:
+        """Taken from the trial before where that ran alike, so that a sweep's shares can be compared."""
+
+        def conditions(result: Result) -> tuple[object, ...]:
+            return result.environment, result.config["precision"], result.applied.tf32, result.applied.threads
+
+        before = TrialFolder(self.folder.path.with_name(str(self.folder.number - 1)))
+        earlier = read_record(before.result_file, Result)
+        known = earlier.metrics if earlier and conditions(earlier) == conditions(self.result) else Metrics()
+        return known.ceiling_flops_per_second or flops.matmul_ceiling(device)
+
+
+@contextmanager
+def _collecting_warnings(result: Result) -> Iterator[None]:
+    """Our own warnings go into the result; everyone's go into the log."""
+
+    def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        print(f"{filename}:{lineno}: {category.__name__}: {message}", file=sys.stderr)
+        if category is TrialWarning and str(message) not in result.warnings:
+            result.warnings.append(str(message))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TrialWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

@@ -1,0 +1,93 @@
+"""The entry point of child processes: `python -m runner.training.worker [--fork]`.
+
+A job is a line of JSON on standard input. The answers, a line each on standard output, are the id of the
+process that does the job, and its exit code. With `--fork` this process imports torch once and forks for
+each job; without, it does one job itself. It does not use multiprocessing, which would run the user's
+script or notebook again in each child.
+"""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from runner.outputs import TrialFolder
+from runner.spec import Spec
+
+_PRELOADED = ("runner.training.trial", "torchvision.models", "torch._dynamo")
+
+
+def main() -> None:
+    # Private copies of the pipes, so that nothing a library prints or reads can reach them.
+    jobs, answers = os.fdopen(os.dup(0), "rb", buffering=0), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    forking = "--fork" in sys.argv
+    if forking:
+        for module in _PRELOADED:
+            importlib.import_module(module)
+        gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
+    while line := jobs.readline():
+        child = os.fork() if forking else 0
+        if child == 0:
+            if forking:
+                os.setpgid(0, 0)
+            print(os.getpid(), file=answers)
+            answers.close()
+            threading.Thread(target=_die_with_parent, args=[jobs.fileno()], daemon=True).start()
+            _do(json.loads(line))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers)
+    os._exit(0)
+
+
+def _die_with_parent(jobs: int) -> None:
+    # No other job comes while this one runs, so the read returns only when the parent's end closes.
+    if not os.read(jobs, 1):
+        os.killpg(0, signal.SIGKILL)
+
+
+def _do(job: dict[str, Any]) -> NoReturn:
+    code = 1
+    try:
+        log = os.open(job["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.environ.update(job["environment"])
+        sys.path.append(str(Path.cwd()))  # for `_target_`s in the user's files
+        _FUNCTIONS[job["function"]](*job["arguments"])
+        code = 0
+    except SystemExit as error:
+        code = error.code if isinstance(error.code, int) else 1
+        traceback.print_exc()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # Without torch's slow teardown. The parent ends whatever this process started.
+        os._exit(code)
+
+
+def train(path: str) -> None:
+    from runner.training.trial import Trial  # Late: torch must not load before the job is known.
+
+    folder = TrialFolder(Path(path))
+    Trial(Spec.model_validate(folder.read_config()), folder).run()
+
+
+def find_missing_devices(answer_file: str, *names: str) -> None:
+    from runner.training.devices import why_missing
+
+    reasons = {name: why_missing(name) for name in names}
+    Path(answer_file).write_text(json.dumps({name: reason for name, reason in reasons.items() if reason}))
+
+
+_FUNCTIONS: dict[str, Callable[..., None]] = {"train": train, "find_missing_devices": find_missing_devices}
+
+if __name__ == "__main__":
+    main()

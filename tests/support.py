@@ -1,0 +1,93 @@
+"""Two ways to run the product: a trial in this process, which is quick, or the real command."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from runner.config.composer import Composer
+from runner.outputs import TrialFolder
+from runner.result import Result
+from runner.training.trial import Trial
+
+ROOT = Path(__file__).parents[1]
+SMALL = ("model=mlp", "device=cpu", "epochs=1", "dataset.limit=200", "dataset.val_limit=100")
+
+
+def small(*overrides):
+    return list({override.partition("=")[0]: override for override in (*SMALL, *overrides)}.values())
+
+
+def planted(name):
+    """Overrides that choose a model of tests/planted.py."""
+    return ("model=lenet", f"model._target_=tests.planted.{name}")
+
+
+def spec_of(*overrides):
+    composer = Composer(overrides)
+    return composer.spec(composer.overrides)
+
+
+@dataclass
+class Trained:
+    result: Result
+    folder: TrialFolder
+
+    @property
+    def metrics(self):
+        return self.result.metrics
+
+    @property
+    def weights(self):
+        assert self.result.status == "ok", self.result.reason
+        return torch.load(self.folder.checkpoint_file, weights_only=True)
+
+    def series(self, kind, name):
+        return [event.values[name] for event in self.folder.read_events()[0] if event.kind == kind]
+
+
+def train_here(path, *overrides):
+    folder = TrialFolder(path)
+    path.mkdir(parents=True)
+    return Trained(Trial(spec_of(*small(*overrides)), folder).run(), folder)
+
+
+def start(folder, *arguments, env=None):
+    """The real command, started in `folder`."""
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    return subprocess.Popen(
+        [sys.executable, "-m", "runner", *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": paths, "COLUMNS": "80"} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def command(folder, *arguments, env=None):
+    with start(folder, *arguments, env=env) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=900)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def sweep_folder(folder):
+    (file,) = folder.glob("outputs/*/sweep.json")
+    return file.parent
+
+
+def stored_results(folder):
+    """Each result.json of the one sweep under `folder`, read as strict JSON."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    files = sorted(sweep_folder(folder).glob("*/result.json"), key=lambda file: int(file.parent.name))
+    return [json.loads(file.read_text(), parse_constant=refuse) for file in files]
