@@ -43,6 +43,14 @@ speedups:           # null follows `engine`
 workers: null       # DataLoader processes, where a loader is used
 threads: null       # CPU threads
 
+repeats: 1          # separate processes per setting
+profile: false      # profile a few steps apart from the timed ones
+profiler:
+  steps: 5
+  signposts: false      # MPS: mark the steps for Instruments
+  metal_capture: false  # MPS: write a .gputrace for Xcode
+verify: false       # first hold one step on the device against the CPU
+
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life
 
@@ -63,9 +71,11 @@ hydra:
       runner trains PyTorch models on MPS, CUDA and CPU, and measures their speed and memory.
 
       == Commands ==
-      python -m runner [key=value ...]    train; a,b,c or range(1,4) as a value makes a sweep
-      python -m runner ui [SWEEP]         open a sweep in MLflow
-      python -m runner list               show the models, datasets and recipes
+      python -m runner [key=value ...]         train; a value such as a,b,c sweeps
+      python -m runner compare [SWEEP ...]     compare trials, also across machines
+      python -m runner doctor [key=value ...]  check the devices, or a model's step
+      python -m runner ui [SWEEP]              open a sweep in MLflow
+      python -m runner list                    show the models, datasets and recipes
 
       Example: python -m runner model=resnet18 device=mps -m batch=32,64,128
 

@@ -65,6 +65,8 @@ class TrialFolder:
         self.log_file = path / "trial.log"
         self.checkpoint_file = path / "checkpoint.pt"
         self.confusion_file = path / "confusion.json"
+        self.profile_dir = path / "profile"
+        self.profile_file = self.profile_dir / "profile.json"
         self.result_file = path / "result.json"
         # The child's account of the trial, which its supervisor completes into result.json.
         self.draft_file = path / "draft.json"

@@ -95,6 +95,7 @@ class Result(Record):
     metrics: Metrics = Field(default_factory=Metrics)
     memory_method: str | None = None
     memory_is_lower_bound: bool = False
+    verified: bool | None = None
     warnings: list[str] = Field(default_factory=list)
 
 

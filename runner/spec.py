@@ -145,6 +145,12 @@ class MpsSpec(Settings):
     fallback: bool
 
 
+class ProfilerSpec(Settings):
+    steps: Annotated[Count, Field(le=1000)]
+    signposts: bool
+    metal_capture: bool
+
+
 class TrackingSpec(Settings):
     uri: str | None
     experiment: str = Field(min_length=1, max_length=256)
@@ -187,6 +193,11 @@ class Spec(Settings):
     speedups: Speedups
     workers: Whole | None
     threads: Annotated[Count, Field(le=4096)] | None
+
+    repeats: Annotated[Count, Field(le=1000)]
+    profile: bool
+    profiler: ProfilerSpec
+    verify: bool
 
     timeout: Positive | None
     stall_timeout: Positive | None

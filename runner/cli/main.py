@@ -11,7 +11,7 @@ from runner.errors import RequestError
 from runner.text import did_you_mean
 
 # Each is a module here with a `main(arguments)`, imported only when it is asked for.
-COMMANDS = {"list": "listing", "ui": "ui"}
+COMMANDS = {"compare": "compare", "doctor": "doctor", "list": "listing", "ui": "ui"}
 
 STARTED = time.monotonic()
 

@@ -77,6 +77,8 @@ class Mirror:
             )
             for file in (trial.config_file, trial.log_file, trial.result_file):
                 self._client.log_artifact(run, str(file))
+            if trial.profile_dir.is_dir():
+                self._client.log_artifacts(run, str(trial.profile_dir), "profile")
         with self._noting_failure():
             end_ms = int(trial.result_file.stat().st_mtime * 1000)
             self._client.set_terminated(run, _STATUSES.get(result.status, "FAILED"), end_ms)
