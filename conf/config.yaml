@@ -40,6 +40,8 @@ speedups:           # null follows `engine`
   channels_last: null
   cuda_graph: null
   cudnn_benchmark: null
+  keep_freed_memory: null
+  flush_denormals: null
 workers: null       # DataLoader processes, where a loader is used
 threads: null       # CPU threads
 
@@ -81,6 +83,7 @@ hydra:
 
       == Groups (group=option) ==
       $APP_CONFIG_GROUPS
+
       == Settings (key=value) ==
       $CONFIG
       Hydra's flags work in any position: --cfg job prints the settings, --hydra-help lists the rest.

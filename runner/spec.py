@@ -138,6 +138,8 @@ class Speedups(Settings):
     channels_last: bool | None
     cuda_graph: bool | None
     cudnn_benchmark: bool | None
+    keep_freed_memory: bool | None
+    flush_denormals: bool | None
 
 
 class MpsSpec(Settings):

@@ -30,6 +30,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _exact_floats_again():
+    """A trial may flush denormals for its whole process, which here is pytest's."""
+    yield
+    torch.set_flush_denormal(False)
+
+
 @pytest.fixture
 def train(tmp_path):
     """Runs one small trial in this process. Overrides replace the defaults in `support.SMALL`."""

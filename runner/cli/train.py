@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from runner.cli import main as entry
 from runner.cli.flags import hydra_parser, parse_hydra_flags
-from runner.config.composer import Composer, explaining, without_hydra
+from runner.config.composer import Composer, explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
 from runner.result import Result
@@ -64,8 +64,7 @@ def _show(flags: argparse.Namespace, composer: Composer) -> None:
         elif flags.hydra_help:
             hydra.hydra_help(name, hydra_parser(), flags)
         elif flags.help:
-            config = composer.master
-            print(hydra.get_help(config.hydra.help, without_hydra(config), hydra_parser(), flags.resolve))
+            print(composer.help(flags.resolve), end="")
         elif flags.info:
             hydra.show_info(flags.info, name, Plan(composer).trial_overrides()[0])
         else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import yaml
@@ -23,7 +24,7 @@ from pydantic import ValidationError
 from runner.config import messages
 from runner.config.locations import BUILT_IN, recipe_files, search_folders
 from runner.config.overrides import tidy
-from runner.config.zoo import TorchvisionSource
+from runner.config.zoo import CLASSIFIERS, TorchvisionSource
 from runner.errors import RequestError
 from runner.result import flatten
 from runner.spec import GROUPS, Spec
@@ -49,6 +50,19 @@ class Composer:
             path.prepend("main", f"file://{folder}", last)
         path.prepend("torchvision", "torchvision://", last)
         self.hydra = Hydra("runner", ConfigLoaderImpl(path))
+
+    def help(self, resolve: bool) -> str:
+        """Hydra's help template. Its own renderer takes half a second to list groups that ours leaves out."""
+        options = {group: self.hydra.config_loader.get_group_options(group) for group in GROUPS}
+        options["model"] = [
+            *sorted(set(options["model"]) - set(CLASSIFIERS)),
+            "or a torchvision name (resnet18)",
+        ]
+        with explaining():
+            return Template(self.master.hydra.help.template).safe_substitute(
+                APP_CONFIG_GROUPS="\n".join(f"{group}: {', '.join(options[group])}" for group in GROUPS),
+                CONFIG=OmegaConf.to_yaml(_without_hydra(self.master), resolve=resolve),
+            )
 
     @cached_property
     def master(self) -> DictConfig:
@@ -83,14 +97,14 @@ class Composer:
         return name
 
 
-def without_hydra(config: DictConfig) -> DictConfig:
+def _without_hydra(config: DictConfig) -> DictConfig:
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
 def to_spec(config: DictConfig) -> Spec:
     """Validate a composed trial. `HydraConfig` must hold that trial, as it does inside a job."""
     with explaining():
-        settings: Any = OmegaConf.to_container(without_hydra(config), resolve=True, throw_on_missing=True)
+        settings: Any = OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True)
         choices = HydraConfig.get().runtime.choices
         for group in GROUPS:
             if isinstance(settings.get(group), dict):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -12,19 +13,19 @@ from runner.spec import Component
 from runner.text import first_line
 
 
-def resolve(component: Component) -> Callable[..., Any]:
+def resolve(component: Component) -> partial[Any]:
     """The factory, with the component's arguments filled in."""
     try:
-        factory: Callable[..., Any] = instantiate(
+        factory: partial[Any] = instantiate(
             {"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all"
         )
-        inspect.signature(factory)
     except InstantiationException as error:
         cause = first_line(error.__cause__ or error)
         raise RequestError(f"Cannot load '{component.target}' for {component.name}: {cause}") from error
-    except ValueError:
-        given = ", ".join(component.arguments)
-        raise RequestError(f"'{component.target}' does not take all of these: {given}. Remove one.") from None
+    try:
+        inspect.signature(factory.func).bind_partial(**factory.keywords)
+    except TypeError as error:
+        raise RequestError(f"'{component.target}' {error}. Remove it, or check its spelling.") from None
     return factory
 
 

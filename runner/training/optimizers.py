@@ -15,7 +15,7 @@ def build_optimizer(
     spec: Spec, model: nn.Module, device: Device, switches: Switches
 ) -> torch.optim.Optimizer:
     factory = factories.resolve(spec.optimizer)
-    if getattr(factory, "func", None) not in _FUSABLE:
+    if factory.func not in _FUSABLE:
         switches.leave_out("fused_optimizer", f"{spec.optimizer.name} has no fused form")
     options: dict[str, object] = {"lr": spec.lr}
     if switches["fused_optimizer"]:

@@ -43,3 +43,11 @@ def release_free_memory() -> None:
     """glibc keeps freed memory, which training could then fill without the process growing."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a step's tensors. Memory that it gives back must be faulted in again."""
+    m_trim_threshold, m_mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_trim_threshold, 2**31 - 1)
+    libc.mallopt(m_mmap_threshold, 32 * 2**20)  # the most that it accepts

@@ -19,6 +19,8 @@ from runner.training.schedules import Schedule
 from runner.training.speedups import Switches
 from runner.training.step import Step
 
+_FEWEST_FILTERS = 32
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -67,9 +69,11 @@ def build_model(spec: Spec, data: Data) -> nn.Module:
 
 
 def _lay_out(model: nn.Module, switches: Switches) -> torch.memory_format:
-    dimensions = {parameter.ndim for parameter in model.parameters()}
-    if 4 not in dimensions or 5 in dimensions:
+    filters = [len(parameter) for parameter in model.parameters() if parameter.ndim == 4]
+    if not filters or any(parameter.ndim == 5 for parameter in model.parameters()):
         switches.leave_out("channels_last", "it is for models of 2-D convolutions")
+    elif max(filters) < _FEWEST_FILTERS and not switches.asked["channels_last"]:
+        switches.leave_out("channels_last", "it slows convolutions this narrow")
     if not switches["channels_last"]:
         return torch.contiguous_format
     model.to(memory_format=torch.channels_last)

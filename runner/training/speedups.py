@@ -12,7 +12,7 @@ class Switches:
             asked["batched_transforms"] = True
         asked["compile"] = spec.compile
         defaults = device.fast_defaults() if spec.engine == "fast" else set()
-        self._asked = asked
+        self.asked = asked
         self.on = {name: name in defaults if wish is None else wish for name, wish in asked.items()}
         self.left_out: dict[str, str] = {}
         for name, reason in device.refused_speedups().items():
@@ -26,5 +26,5 @@ class Switches:
             return
         self.on[name] = False
         self.left_out[name] = reason
-        if self._asked[name]:
+        if self.asked[name]:
             warn(f"Trained without {name}: {reason}.")

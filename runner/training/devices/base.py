@@ -14,6 +14,12 @@ from runner.result import Status
 from runner.spec import Spec
 
 DTYPES = {"fp32": pytorch.float32, "bf16": pytorch.bfloat16, "fp16": pytorch.float16}
+_ONLY_ON = {
+    "cuda_graph": "cuda",
+    "cudnn_benchmark": "cuda",
+    "keep_freed_memory": "cpu",
+    "flush_denormals": "cpu",
+}
 
 # Work on the batches of one step, each a tuple of tensors.
 Group = Sequence[tuple[Tensor, ...]]
@@ -107,7 +113,9 @@ class Device(ABC):
         return {"resident_data", "batched_transforms", "fused_optimizer", "deferred_loss"}
 
     def refused_speedups(self) -> dict[str, str]:
-        return dict.fromkeys(("cuda_graph", "cudnn_benchmark"), "it exists only on CUDA")
+        """Those that cannot be had here, with the reason."""
+        others = {name: kind for name, kind in _ONLY_ON.items() if kind != self.kind}
+        return {name: f"it exists only on {kind.upper()}" for name, kind in others.items()}
 
     def apply_speedups(self, on: dict[str, bool]) -> None:  # noqa: B027
         """Set the process-wide options among the speed-ups."""

@@ -1,6 +1,9 @@
 """The CPU."""
 
+import platform
+
 import psutil
+import torch
 
 from runner.training import process
 from runner.training.devices.base import Device, Peak
@@ -22,6 +25,26 @@ class Cpu(Device):
 
     def synchronize(self) -> None:
         pass
+
+    def fast_defaults(self) -> set[str]:
+        defaults = super().fast_defaults() | {"keep_freed_memory", "flush_denormals"}
+        # The layout was measured to pay with oneDNN on x86, and nowhere else.
+        with_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+        return defaults | {"channels_last"} if with_onednn else defaults
+
+    def refused_speedups(self) -> dict[str, str]:
+        refused = super().refused_speedups()
+        if platform.libc_ver()[0] != "glibc":
+            refused["keep_freed_memory"] = "it needs glibc's allocator"
+        if not torch.set_flush_denormal(False):
+            refused["flush_denormals"] = "this processor cannot"
+        return refused
+
+    def apply_speedups(self, on: dict[str, bool]) -> None:
+        # Adam's averages decay into numbers below 1e-38, on which x86 is many times slower.
+        torch.set_flush_denormal(on["flush_denormals"])
+        if on["keep_freed_memory"]:
+            process.keep_freed_memory()
 
     def has_room_for(self, data_bytes: int) -> bool:
         return True  # It is in memory already.

@@ -83,9 +83,6 @@ class Cuda(Device):
         # The layout pays on tensor cores, which true fp32 does not use.
         return defaults | {"channels_last"} if self.dtype != torch.float32 or self.tf32 else defaults
 
-    def refused_speedups(self) -> dict[str, str]:
-        return {}
-
     def apply_speedups(self, on: dict[str, bool]) -> None:
         torch.backends.cudnn.benchmark = on["cudnn_benchmark"]
 

@@ -1,0 +1,1 @@
+"""`make bench`: the product, through its real command, beside its rivals and the hardware's limit."""

@@ -1,0 +1,33 @@
+import argparse
+
+from benchmarks import overhead, throughput
+from benchmarks.workloads import workloads
+
+PARTS = ("throughput", "startup", "per_trial", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Time runner beside its rivals.")
+    parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--work", nargs="+", help="only these rows of the throughput table")
+    parser.add_argument("--rounds", type=int, help="default: 1 on CUDA, else 3")
+    flags = parser.parse_args()
+    device = flags.device or throughput.in_fresh_process("best_device")
+    known = {work.name: work for work in workloads(device)}
+    if unknown := set(flags.work or ()) - set(known):
+        parser.error(f"no work named {', '.join(unknown)}; choose from {', '.join(known)}")
+
+    if "throughput" in flags.parts:
+        chosen = [known[name] for name in flags.work or known]
+        throughput.report(chosen, flags.rounds or (1 if device == "cuda" else 3))
+    if "startup" in flags.parts:
+        overhead.startup()
+    if "per_trial" in flags.parts:
+        overhead.per_trial(device)
+    if "scaling" in flags.parts:
+        overhead.scaling(device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""What the command costs around the training, and how that grows."""
+
+import statistics
+
+from benchmarks import product
+from benchmarks.tables import print_table
+
+
+def startup() -> None:
+    rows = []
+    for argument, status in (("--help", 0), ("list", 0), ("bach=3", 2)):
+        seconds = [product.run(argument, expected_status=status).wall_seconds for _ in range(5)]
+        rows.append({"command": f"`python -m runner {argument}`", "s": f"{statistics.median(seconds):.2f}"})
+    print_table("Commands that do not train, median of 5", rows)
+
+
+def per_trial(device: str) -> None:
+    one, twelve = (
+        product.run("model=mlp", f"device={device}", "steps=2", f"seed=range({count})") for count in (1, 12)
+    )
+    row = {
+        "1 trial, s": f"{one.wall_seconds:.1f}",
+        "12 trials, s": f"{twelve.wall_seconds:.1f}",
+        "each further trial, s": f"{(twelve.wall_seconds - one.wall_seconds) / 11:.2f}",
+    }
+    print_table("A sweep of two-step trials, their training included", [row])
+
+
+def scaling(device: str) -> None:
+    common = ("model=mlp", "model.hidden=[32]", "dataset=synthetic", f"device={device}")
+    growing = {
+        "samples": (20_000, lambda count: (f"dataset.limit={count}", "epochs=1")),
+        "steps": (2_000, lambda count: (f"steps={count}",)),
+        "trials": (6, lambda count: ("steps=2", f"seed=range({count})")),
+    }
+    rows = []
+    for what, (least, overrides) in growing.items():
+        for count in (least, 10 * least):
+            run = product.run(*common, *overrides(count))
+            metrics = run.results[-1]["metrics"]
+            sizes = {
+                "data MB": metrics["data_bytes"],
+                "trial's RSS MB": metrics["peak_rss_bytes"],
+                "parent's RSS MB": run.parent_rss_bytes,
+            }
+            row = {"work": f"{count:,} {what}", "wall s": f"{run.wall_seconds:.1f}"}
+            rows.append(row | {name: f"{size / 1e6:,.0f}" for name, size in sizes.items()})
+    print_table("Ten times the work", rows)

@@ -1,0 +1,202 @@
+"""The loops that people write instead. Each returns steady-state samples per second.
+
+They share the small models' definitions with the product, and time themselves.
+"""
+
+import logging
+import os
+import platform
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+import torchvision
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from benchmarks.workloads import Workload
+from runner.training.models import small
+from runner.training.process import keep_freed_memory
+
+SECONDS = 4.0
+CLASSES = 10
+
+
+class Timer:
+    """Call after each step. It lets the warm-up pass, then times steps between two synchronisations."""
+
+    def __init__(self, work: Workload, warmup_steps: int = 5, sync_every: int | None = None) -> None:
+        self.speed = 0.0
+        self._work, self._steps, self._sync_every = work, -warmup_steps, sync_every
+
+    def is_done(self) -> bool:
+        self._steps += 1
+        if self._steps == 0:
+            self._started = self._now()
+        if self._sync_every and self._steps % self._sync_every == 0:
+            self._now()  # Or the host could queue far more than SECONDS of work.
+        if self._steps < 10 or time.perf_counter() - self._started < SECONDS:
+            return False
+        self.speed = self._steps * self._work.batch / (self._now() - self._started)
+        return True
+
+    def _now(self) -> float:
+        getattr(torch, self._work.device).synchronize()
+        return time.perf_counter()
+
+
+class Pictures(Dataset[tuple[Tensor, int]]):
+    """As torchvision's CIFAR10 serves its samples: from an array, through PIL and the transforms."""
+
+    def __init__(self, work: Workload) -> None:
+        random = np.random.default_rng(0)
+        self.pixels = random.integers(0, 256, (work.samples, work.size, work.size, 3), dtype=np.uint8)
+        self.labels = random.integers(0, CLASSES, work.samples).tolist()
+        augment = [transforms.RandomCrop(work.size, 4), transforms.RandomHorizontalFlip()] * work.augment
+        self.transform = transforms.Compose(
+            [*augment, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
+
+
+def build(work: Workload) -> nn.Module:
+    torch.manual_seed(0)
+    if hasattr(small, work.model):
+        return getattr(small, work.model)(3, CLASSES, work.size)
+    return torchvision.models.get_model(work.model, num_classes=CLASSES)
+
+
+def autocast(work: Workload) -> torch.autocast:
+    return torch.autocast(work.device, torch.bfloat16, enabled=work.precision == "bf16")
+
+
+def textbook(work: Workload) -> float:
+    model = build(work).to(work.device)
+    optimizer = torch.optim.Adam(model.parameters())
+    loader, timer = DataLoader(Pictures(work), work.batch, shuffle=True), Timer(work)
+    while True:
+        for inputs, targets in loader:
+            inputs, targets = inputs.to(work.device), targets.to(work.device)
+            optimizer.zero_grad()
+            with autocast(work):
+                loss = functional.cross_entropy(model(inputs), targets)
+            loss.backward()
+            optimizer.step()
+            loss.item()
+            if timer.is_done():
+                return timer.speed
+
+
+def with_lightning(work: Workload) -> float:
+    workers = min(8, os.cpu_count() or 1)
+    # Past the batches that the workers prepared during the first, slow step.
+    timer = Timer(work, warmup_steps=5 + 2 * workers)
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = build(work)
+
+        def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+            return functional.cross_entropy(self.model(batch[0]), batch[1])
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            self.trainer.should_stop = timer.is_done()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.Adam(self.parameters(), fused=True)
+
+    logging.disable(logging.WARNING)
+    loader = DataLoader(
+        Pictures(work),
+        work.batch,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=True,
+        pin_memory=work.device == "cuda",
+    )
+    lightning.Trainer(
+        accelerator=work.device,
+        devices=1,
+        precision="bf16-mixed" if work.precision == "bf16" else "32-true",
+        benchmark=True,
+        max_epochs=-1,
+        barebones=True,  # no logger, checkpoints, progress bar or summary
+    ).fit(Module(), loader)
+    return timer.speed
+
+
+def bare_step(work: Workload, layout: torch.memory_format, compiled: bool) -> Callable[[], None]:
+    """One step on a batch that is already on the device."""
+    torch.backends.cudnn.benchmark = True
+    model = build(work).to(work.device, memory_format=layout)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True, capturable=work.device == "cuda")
+    inputs = torch.randn(work.batch, 3, work.size, work.size, device=work.device).to(memory_format=layout)
+    targets = torch.randint(CLASSES, (work.batch,), device=work.device)
+
+    def forward() -> Tensor:
+        with autocast(work):
+            return functional.cross_entropy(model(inputs), targets)
+
+    loss = torch.compile(forward) if compiled else forward
+
+    def step() -> None:
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def repeat(work: Workload, step: Callable[[], None]) -> float:
+    timer = Timer(work, sync_every=500 if work.size == 32 else 20)
+    while True:
+        step()
+        if timer.is_done():
+            return timer.speed
+
+
+def limit(work: Workload) -> float:
+    """In the layout that is fastest for these models; on CUDA, replayed as one graph."""
+    if work.device == "cpu":  # what the product does there, or it would pass its limit
+        torch.set_flush_denormal(True)
+        if platform.libc_ver()[0] == "glibc":
+            keep_freed_memory()
+    layout = torch.contiguous_format if work.model == "mlp" or work.device == "mps" else torch.channels_last
+    step = bare_step(work, layout, work.compile)
+    if work.device != "cuda":
+        return repeat(work, step)
+    torch.cuda.synchronize()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return repeat(work, graph.replay)
+
+
+def eager(work: Workload) -> float:
+    """The bare step in channels_last, neither compiled nor replayed."""
+    return repeat(work, bare_step(work, torch.channels_last, compiled=False))
+
+
+def measure(rival: str, work: Workload) -> float:
+    warnings.simplefilter("ignore")
+    return {"textbook": textbook, "lightning": with_lightning, "limit": limit, "eager": eager}[rival](work)
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

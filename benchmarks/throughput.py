@@ -1,0 +1,81 @@
+"""Steady-state speed beside the rivals'."""
+
+import multiprocessing
+import statistics
+import sys
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from benchmarks import product
+from benchmarks.tables import print_table
+from benchmarks.workloads import Workload
+
+
+def in_fresh_process(function: str, *arguments: Any) -> Any:
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    multiprocessing.set_forkserver_preload(["benchmarks.rivals"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_call, function, *arguments).result()
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    from benchmarks import rivals
+
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)  # as a script's DataLoader has it
+    return getattr(rivals, function)(*arguments)
+
+
+def report(chosen: list[Workload], rounds: int) -> None:
+    speeds: dict[tuple[str, Workload], list[float]] = defaultdict(list)
+    runs: dict[Workload, list[product.Run]] = defaultdict(list)
+    # Round by round, so that a machine that drifts is as hard on every contender.
+    for done in range(rounds):
+        for work in chosen:
+            runs[work].append(product.run(*work.overrides()))
+            speeds["runner", work].append(runs[work][-1].results[0]["metrics"]["samples_per_second"])
+            for rival in work.rivals:
+                key = _contest(rival, work)
+                if len(speeds[key]) == done:
+                    speeds[key].append(in_fresh_process("measure", *key))
+            latest = {name: round(speeds[_contest(name, work)][-1]) for name in ("runner", *work.rivals)}
+            print(work.name, latest, file=sys.stderr, flush=True)
+
+    def row(work: Workload) -> dict[str, str]:
+        ours = statistics.median(speeds["runner", work])
+        cells = {"work": work.name, "runner": f"{ours:,.0f}"}
+        for rival in work.rivals:
+            theirs = statistics.median(speeds[_contest(rival, work)])
+            cells[rival] = f"{theirs:,.0f} ({ours / theirs:.2f}x)"
+        return cells
+
+    machine = runs[chosen[0]][0].results[0]["environment"]
+    print(f"{machine['chip']}; {machine['cpu_count']} cores of {machine['cpu']}; {machine['versions']}\n")
+    title = f"Samples per second in {chosen[0].precision}, median of {rounds}; in brackets, runner over that"
+    print_table(title, [row(work) for work in chosen])
+    print_table("The whole command, first round", [_costs(work, runs[work][0]) for work in chosen])
+
+
+def _contest(contender: str, work: Workload) -> tuple[str, Workload]:
+    """The textbook loop and Lightning never compile, so one measurement serves both rows."""
+    return contender, replace(work, compile=False) if contender in ("textbook", "lightning") else work
+
+
+def _costs(work: Workload, run: product.Run) -> dict[str, str]:
+    metrics = run.results[0]["metrics"]
+
+    def shown(name: str, form: str, factor: float = 1) -> str:
+        return "" if metrics[name] is None else format(metrics[name] * factor, form)
+
+    return {
+        "work": work.name,
+        "wall s": f"{run.wall_seconds:.1f}",
+        "steady s": shown("timed_seconds", ".1f"),
+        "warm-up s": shown("warmup_seconds", ".1f"),
+        "compile s": shown("compile_seconds", ".1f"),
+        "TFLOP/s": shown("flops_per_second", ".3g", 1e-12),
+        "of ceiling": shown("ceiling_share", ".1%"),
+        "mJ/sample": shown("joules_per_sample", ".3g", 1e3),
+    }

@@ -1,0 +1,46 @@
+"""What is trained. Every contender gets the same model, data shape, optimizer, batch and precision."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    device: str
+    precision: str
+    steps: int  # for the product; a rival runs for a fixed time
+    batch: int = 128
+    size: int = 32
+    samples: int = 51_200
+    compile: bool = False
+    augment: bool = False
+    rivals: tuple[str, ...] = ("textbook", "lightning", "limit")
+
+    @property
+    def name(self) -> str:
+        extras = (
+            [f"{self.size}px"] * (self.size != 32) + ["augment"] * self.augment + ["compile"] * self.compile
+        )
+        return "+".join([self.model, *extras])
+
+    def overrides(self) -> list[str]:
+        keys = ("model", "device", "precision", "steps", "batch", "compile", "augment")
+        return [
+            *(f"{key}={getattr(self, key)}" for key in keys),
+            *("dataset=synthetic", f"dataset.size={self.size}", f"dataset.limit={self.samples}"),
+            *("optimizer=adam", "scheduler=constant"),
+        ]
+
+
+def workloads(device: str) -> list[Workload]:
+    if device != "cuda":
+        steps = {"mlp": 1500, "simplecnn": 150, "resnet18": 30}
+        longer = 1 if device == "cpu" else 5
+        return [Workload(model, device, "fp32", count * longer) for model, count in steps.items()]
+    steps = {"mlp": 16_000, "simplecnn": 6_000, "resnet18": 2_000}
+    return [
+        *(Workload(model, device, "bf16", count) for model, count in steps.items()),
+        Workload("resnet18", device, "bf16", steps["resnet18"], augment=True),
+        *(Workload(model, device, "bf16", count, compile=True) for model, count in steps.items()),
+        Workload("resnet50", device, "bf16", 100, 256, 224, 5_120, compile=True, rivals=("eager",)),
+    ]
