@@ -25,7 +25,7 @@ from benchmarks.workloads import Workload
 from runner.training.models import small
 from runner.training.process import keep_freed_memory
 
-SECONDS = 4.0
+SECONDS = 3.0
 CLASSES = 10
 
 

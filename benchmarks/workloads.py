@@ -41,6 +41,6 @@ def workloads(device: str) -> list[Workload]:
     return [
         *(Workload(model, device, "bf16", count) for model, count in steps.items()),
         Workload("resnet18", device, "bf16", steps["resnet18"], augment=True),
-        *(Workload(model, device, "bf16", count, compile=True) for model, count in steps.items()),
+        *(Workload(model, device, "bf16", steps[model], compile=True) for model in ("simplecnn", "resnet18")),
         Workload("resnet50", device, "bf16", 100, 256, 224, 5_120, compile=True, rivals=("eager",)),
     ]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import torch
 
@@ -91,3 +92,12 @@ def stored_results(folder):
 
     files = sorted(sweep_folder(folder).glob("*/result.json"), key=lambda file: int(file.parent.name))
     return [json.loads(file.read_text(), parse_constant=refuse) for file in files]
+
+
+def mlflow_runs(folder):
+    """The real client on the store under `folder`, and its runs in the order of their trials."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{quote(str(folder / 'outputs/mlflow.db'))}")
+    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    return client, sorted(runs, key=lambda run: int(run.data.tags["trial"]))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -43,17 +44,22 @@ class ResidentFeed(Feed):
         self._device = device
         self._pixels, self._labels = split.pixels.to(device.torch), split.labels.to(device.torch)
         self._transform = BatchTransform(transform, device)
+        self._rows = lru_cache(maxsize=1)(order.rows)
 
     def batches(self, epoch: int) -> Iterator[Batch]:
-        rows = self.order.rows(epoch).to(self._device.torch)
+        columns = self._rows(epoch).to(self._device.torch).T
+        # Labels ride along as a last column, each column in one piece: a kernel fewer in every step.
+        rows = torch.cat([columns, self._labels.index_select(0, columns[INDEX])[None]]).T
         for start in range(0, len(rows), self.order.batch):
+            if self.order.shuffle and start + self.order.batch >= len(rows):
+                self._rows(epoch + 1)  # now, while the device has work queued
             yield (rows[start : start + self.order.batch],)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         (rows,) = batch
-        index = rows[:, INDEX]
-        inputs = self._transform(self._pixels.index_select(0, index), rows, layout)
-        return inputs, self._labels.index_select(0, index)
+        return self._transform(self._pixels.index_select(0, rows[:, INDEX]), rows[:, :-1], layout), rows[
+            :, -1
+        ]
 
 
 class _Rows(Sampler[Any]):
