@@ -8,23 +8,24 @@ defaults:
   - override hydra/hydra_logging: none
   - _self_
 
-device: auto        # auto, mps, cuda, cuda:N, cpu
+device: auto        # auto, mps, cuda, cuda:N, gpu (either), cpu
 precision: fp32     # fp32, bf16, fp16
 tf32: false         # let CUDA round fp32 products to TF32
 batch: 64           # samples per forward pass
 accumulation: 1     # passes per optimizer step
 
 lr: ${oc.select:optimizer.lr,0.001}
+decay: all          # what weight decay acts on: all, matrices
 clip: null          # largest gradient norm
 augment: none       # none, crop, flip, crop_flip
 epochs: 4
 steps: null         # optimizer steps; when set, decides the length
 seed: 0
-shuffle: true
+shuffle: true       # true, false, global
 drop_last: false
 data_dir: null      # $RUNNER_DATA, else the user's cache folder
 
-eval_every: null    # also evaluate every N steps
+eval_every: null    # steps between evaluations; null: each epoch
 log_every: null     # steps per point of the loss curve
 target_accuracy: null
 stop_at_target: false
@@ -42,7 +43,8 @@ speedups:           # null follows `engine`
   cudnn_benchmark: null
   keep_freed_memory: null
   flush_denormals: null
-workers: null       # DataLoader processes, where a loader is used
+workers: null       # DataLoader processes, where a loader is used; or all
+persistent_workers: true
 threads: null       # CPU threads
 
 repeats: 1          # separate processes per setting
@@ -52,6 +54,7 @@ profiler:
   signposts: false      # MPS: mark the steps for Instruments
   metal_capture: false  # MPS: write a .gputrace for Xcode
 verify: false       # first hold one step on the device against the CPU
+hooks: {}           # your own code, by name: {_target_: ...}
 
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life

@@ -49,6 +49,7 @@ class Applied(Record):
 
 class Metrics(Record):
     samples_per_second: float | None = None
+    tokens_per_second: float | None = None
     step_ms: float | None = None
     timed_steps: int | None = None
     timed_seconds: float | None = None
@@ -56,6 +57,8 @@ class Metrics(Record):
     compile_seconds: float | None = None
     first_epoch_seconds: float | None = None
     epoch_seconds: float | None = None
+    mean_epoch_seconds: float | None = None
+    mean_epoch_seconds_with_eval: float | None = None
     train_seconds: float | None = None
     eval_seconds: float | None = None
     total_seconds: float | None = None
@@ -76,6 +79,11 @@ class Metrics(Record):
     train_loss: float | None = None
     val_loss: float | None = None
     val_accuracy: float | None = None
+    val_perplexity: float | None = None
+    best_val_loss: float | None = None
+    best_val_accuracy: float | None = None
+    test_loss: float | None = None
+    test_accuracy: float | None = None
     first_gradient_norm: float | None = None
     steps: int | None = None
     samples_seen: int | None = None
@@ -95,6 +103,7 @@ class Result(Record):
     metrics: Metrics = Field(default_factory=Metrics)
     memory_method: str | None = None
     memory_is_lower_bound: bool = False
+    learned: bool | None = None
     verified: bool | None = None
     warnings: list[str] = Field(default_factory=list)
 

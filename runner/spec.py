@@ -33,6 +33,8 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Share = Annotated[float, Field(gt=0, le=1), _NUMBER]
 Precision = Literal["fp32", "bf16", "fp16"]
+Shuffle = Literal[True, False, "global"]
+Task = Literal["images", "text"]
 
 GROUPS = ("model", "dataset", "optimizer", "scheduler")
 
@@ -64,21 +66,34 @@ class _BuiltInArguments(Settings):
 
     activation: Literal["relu", "gelu", "sigmoid", "tanh"] = "relu"
     betas: tuple[BelowOne, BelowOne] = (0, 0)
+    bias: bool = False
     channels: Count = 1
     classes: Count = 1
+    conv_dropout: BelowOne = 0
+    depth: Count = 1
     dropout: BelowOne = 0
     eps: Positive = 1
     every: Count | None = None
+    filters: tuple[Count, ...] = ()
     gamma: Positive = 1
+    heads: Count = 1
     hidden: tuple[Count, ...] = ()
+    init: Literal["torch", "glorot"] = "torch"
+    kernel: Count = 1
+    layers: Count = 1
     milestones: tuple[Count, ...] | None = None
     min_lr: NonNegative = 0
     momentum: BelowOne = 0
     nesterov: bool = False
+    padding: Whole = 0
     pct_start: Share = 1
+    pool_every: Count = 1
+    rho: Share = 1
     unit: Literal["epochs", "steps"] = "epochs"
+    val_share: BelowOne = 0
     warmup_steps: Whole = 0
     weight_decay: NonNegative = 0
+    width: Count = 1
 
 
 class Component(Settings):
@@ -102,6 +117,7 @@ class Component(Settings):
 
 
 class ModelSpec(Component):
+    task: Task = "images"
     min_size: Count = 1
     size_multiple: Count = 1
 
@@ -111,21 +127,32 @@ class ModelSpec(Component):
 
 
 class Download(Settings):
-    """Published files: each is `<mirror><name>.gz`, or a member of `<mirror><archive>`."""
+    """Published files: each is at `<mirror><name>`, with `.gz` if gzipped, or in `<mirror><archive>`."""
 
     mirrors: tuple[str, ...] = Field(min_length=1)
     folder: str
     files: dict[str, str]
+    gzipped: bool = True
     archive: str | None = None
 
 
 class DatasetSpec(Component):
+    task: Task = "images"
+    path: Path | None = None
+    context: Count | None = None
     size: Count | None = None
+    resize: Count | None = None
+    holdout: BelowOne | None = None
     limit: Count | None = None
     val_limit: Count | None = None
     mean: tuple[float, ...] = Field(default=(0.5,), min_length=1)
     std: tuple[Positive, ...] = Field(default=(0.5,), min_length=1)
     download: Download | None = None
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _absolute_path(cls, given: Any) -> Path | None:
+        return None if given is None else _absolute(given)
 
 
 class Speedups(Settings):
@@ -175,12 +202,13 @@ class Spec(Settings):
     accumulation: Count
 
     lr: NonNegative
+    decay: Literal["all", "matrices"]
     clip: Positive | None
     augment: Literal["none", "crop", "flip", "crop_flip"]
     epochs: Count
     steps: Count | None
     seed: Whole
-    shuffle: bool
+    shuffle: Shuffle
     drop_last: bool
     data_dir: Path
 
@@ -193,13 +221,15 @@ class Spec(Settings):
     engine: Literal["fast", "plain"]
     compile: bool
     speedups: Speedups
-    workers: Whole | None
+    workers: Annotated[Whole, Field(le=4096)] | Literal["all"] | None
+    persistent_workers: bool
     threads: Annotated[Count, Field(le=4096)] | None
 
     repeats: Annotated[Count, Field(le=1000)]
     profile: bool
     profiler: ProfilerSpec
     verify: bool
+    hooks: dict[str, Component]
 
     timeout: Positive | None
     stall_timeout: Positive | None
@@ -219,8 +249,8 @@ class Spec(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|mps|cpu|cuda(:[0-9]{1,3})?", device):
-            raise ValueError("should be auto, mps, cuda, cuda:N or cpu")
+        if not re.fullmatch(r"auto|gpu|mps|cpu|cuda(:[0-9]{1,3})?", device):
+            raise ValueError("should be auto, mps, cuda, cuda:N, gpu or cpu")
         return device
 
     @field_validator("optimizer", mode="before")
@@ -231,15 +261,36 @@ class Spec(Settings):
             return {key: value for key, value in optimizer.items() if key != "lr"}
         return optimizer
 
+    @field_validator("hooks", mode="before")
+    @classmethod
+    def _named_hooks(cls, hooks: Any) -> Any:
+        if isinstance(hooks, dict):
+            return {
+                name: {"name": name, **hook} if isinstance(hook, dict) else hook
+                for name, hook in hooks.items()
+            }
+        return hooks
+
     @field_validator("data_dir", mode="before")
     @classmethod
     def _absolute_data_dir(cls, given: Any) -> Path:
-        folder = given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner"
-        return Path(os.path.expanduser(str(folder))).absolute()  # noqa: PTH111 (pathlib raises on `~nobody`)
+        return _absolute(given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        size = self.dataset.size
+        model, dataset = self.model, self.dataset
+        if model.task != dataset.task:
+            fix = "dataset=shakespeare or dataset=text" if model.task == "text" else "model=gpt"
+            raise ValueError(
+                f"{model.name} takes {model.task}, but {dataset.name} holds {dataset.task}. Use {fix}."
+            )
+        if dataset.task == "text" and self.augment != "none":
+            raise ValueError("Text cannot be cropped or flipped. Use augment=none.")
+        size = dataset.size
+        if dataset.resize is not None and (size is None or size > dataset.resize):
+            raise ValueError(
+                f"dataset.resize={dataset.resize} is cropped to dataset.size. Set a size no larger."
+            )
         if size is not None and self.model.least_size(size) != size:
             raise ValueError(
                 f"{self.model.name} cannot take {size}-pixel images. "
@@ -248,6 +299,10 @@ class Spec(Settings):
         if self.stop_at_target and self.target_accuracy is None:
             raise ValueError("stop_at_target=true needs a target. Add target_accuracy=0.99, for example.")
         return self
+
+
+def _absolute(path: object) -> Path:
+    return Path(os.path.expanduser(str(path))).absolute()  # noqa: PTH111 (pathlib raises on `~nobody`)
 
 
 def _user_cache() -> Path:

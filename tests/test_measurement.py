@@ -42,9 +42,9 @@ def run_on_fake_machine(tmp_path, *overrides):
         shapes.add(sizes)
         train(sizes, *rest)
 
-    def slow_evaluate(alive):
+    def slow_evaluate(*arguments):
         machine.queued += EVALUATION  # still queued when training goes on
-        return evaluate(alive)
+        return evaluate(*arguments)
 
     def slow_batches(epoch):
         for batch in batches(epoch):

@@ -210,7 +210,8 @@ def test_from_an_unguarded_script_with_its_own_model(tmp_path):
     )
     (tmp_path / "script.py").write_text(
         "import sys, runner\n"
-        f"results = runner.run(*{small('model=lenet', 'model._target_=mine.net')}, 'batch=32,64', quiet=True)\n"
+        f"settings = {small('model=lenet', 'model._target_=mine.net')}\n"
+        "results = runner.run(*settings, 'batch=32,64', quiet=True)\n"
         "print([(r.config['batch'], r.status, r.metrics.steps) for r in results], 'torch' in sys.modules)\n"
     )
     env = os.environ | {"PYTHONPATH": str(ROOT)}

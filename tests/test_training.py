@@ -141,7 +141,7 @@ def test_a_seed_fixes_a_cpu_run(train):
 def test_steps_decide_the_length(train):
     trained = train("steps=6", "epochs=50", "eval_every=5")
     assert (trained.metrics.steps, trained.metrics.samples_seen) == (6, 200 + 128)
-    assert trained.series("val", "epoch") == [1, 1.25, 1.5]
+    assert trained.series("val", "epoch") == [1.25, 1.5]
 
 
 def test_drop_last_keeps_only_whole_steps(train):

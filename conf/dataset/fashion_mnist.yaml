@@ -1,6 +1,8 @@
 # Fashion-MNIST (Xiao, Rasul and Vollgraf): 60,000 + 10,000 articles of clothing, 1x28x28.
 _target_: runner.training.data.builtin.idx
 size: null       # pixels; null keeps the stored size, or the least that the model takes
+resize: null     # enlarge to this first, then crop to `size`
+holdout: null    # share of the training set to validate on; the test set is then scored at the end
 limit: null      # training samples
 val_limit: null  # validation samples
 mean: [0.286]

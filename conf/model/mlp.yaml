@@ -3,3 +3,4 @@ _target_: runner.training.models.small.mlp
 hidden: [256, 128]
 activation: relu  # relu, gelu, sigmoid, tanh
 dropout: 0.0
+init: torch  # torch, glorot

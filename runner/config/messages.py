@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import yaml
 from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf.errors import MissingMandatoryValue
 from pydantic import ValidationError
 
 from runner.errors import RequestError
@@ -33,6 +34,8 @@ def composition_error(error: Exception, keys: Keys) -> RequestError:
         )
     if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
         return RequestError(_unknown_key(unknown[1], keys))
+    if isinstance(error, MissingMandatoryValue):
+        return RequestError(f"The setting '{error.full_key}' needs a value. Add {error.full_key}=...")
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
         return RequestError(f"{mark.name}, line {mark.line + 1}: {error.problem}. Correct the YAML there.")
     if isinstance(error, UnicodeDecodeError):
@@ -44,7 +47,8 @@ def composition_error(error: Exception, keys: Keys) -> RequestError:
 
 def validation_error(error: ValidationError, keys: Keys) -> RequestError:
     problem = error.errors()[0]
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    # Besides keys, a location holds list positions and the names of a union's members.
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not re.search(r"[\[(]", part))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         return RequestError(_unknown_key(key, keys))

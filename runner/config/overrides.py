@@ -9,7 +9,14 @@ from runner.spec import GROUPS
 from runner.text import hide_passwords
 
 # Their values are free text: a comma is no sweep, and `1.10` is no number.
-_TEXT_KEYS = {"data_dir", "tracking.uri", "tracking.experiment", "hydra.sweep.dir", "hydra.run.dir"}
+_TEXT_KEYS = {
+    "data_dir",
+    "dataset.path",
+    "tracking.uri",
+    "tracking.experiment",
+    "hydra.sweep.dir",
+    "hydra.run.dir",
+}
 
 
 def tidy(overrides: Iterable[str]) -> list[str]:

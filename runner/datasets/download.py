@@ -24,7 +24,9 @@ def download_missing(download: Download, data_dir: Path, progress: Progress) -> 
     if not missing:
         return
     folder = data_dir / download.folder
-    sources = [download.archive] if download.archive else [f"{name}.gz" for name in missing]
+    sources = (
+        [download.archive] if download.archive else [name + ".gz" * download.gzipped for name in missing]
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".download-")
@@ -58,8 +60,10 @@ def _unpack(arrived: Path, download: Download, folder: Path) -> None:
         contents = dict(archive_members(arrived, download))
         if len(contents) < len(download.files):
             raise ValueError("the archive lacks some of the files")
-    else:
+    elif download.gzipped:
         contents = {arrived.stem: gzip.decompress(arrived.read_bytes())}
+    else:
+        contents = {arrived.name: arrived.read_bytes()}
     if any(md5(content) != download.files[name] for name, content in contents.items()):
         raise ValueError("its checksum is not the published one")
     for name, content in contents.items():

@@ -26,6 +26,14 @@ class LossCurve:
         self._samples = 0
         self._marks: list[tuple[int, float, int]] = []
         self._sums: list[Tensor] = []
+        self.start_epoch()
+
+    def start_epoch(self) -> None:
+        self._epoch_sum, self._epoch_samples = 0.0, 0
+
+    @property
+    def epoch_mean(self) -> float | None:
+        return self._epoch_sum / self._epoch_samples if self._epoch_samples else None
 
     def add(self, step: int, lr: float, samples: int, ends_stretch: bool) -> None:
         self._samples += samples
@@ -45,5 +53,7 @@ class LossCurve:
             for (step, lr, samples), total in zip(self._marks, sums, strict=True)
         ]
         self._marks, self._sums = [], []
+        self._epoch_sum += sum(sums)
+        self._epoch_samples += sum(point.samples for point in points)
         self.first, self.last = self.first or points[0], points[-1]
         return points

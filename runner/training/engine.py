@@ -15,8 +15,8 @@ from runner.training.step import Step
 
 
 class Engine:
-    def __init__(self, step: Step, scorer: Scorer, switches: Switches, untimed_steps: int) -> None:
-        self.step, self.scorer, self.switches = step, scorer, switches
+    def __init__(self, step: Step, switches: Switches, untimed_steps: int) -> None:
+        self.step, self.switches = step, switches
         self.compile_seconds: float | None = None
         self._device = step.device
         self._seen: set[Hashable] = set()
@@ -47,13 +47,13 @@ class Engine:
         if not self.switches["deferred_loss"]:
             self.step.loss_sum.item()
 
-    def evaluate(self, alive: Callable[[], None]) -> Score:
+    def evaluate(self, scorer: Scorer, alive: Callable[[], None]) -> Score:
         self.step.model.eval()
-        for batch in self.scorer.feed.batches(0):
-            self._run(("evaluate", len(batch[0])), self.scorer, [batch])
+        for batch in scorer.feed.batches(0):
+            self._run((scorer, len(batch[0])), scorer, [batch])
             alive()
         self.step.model.train()
-        return self.scorer.take()
+        return scorer.take()
 
     def _run(self, key: Hashable, work: Work, group: Group) -> None:
         if key in self._seen:

@@ -1,6 +1,7 @@
 """Writing metrics.jsonl, which the parent follows."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from runner.result import Event
@@ -8,15 +9,17 @@ from runner.result import Event
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._pending: list[str] = []
         self._last_sign = time.monotonic()
 
-    def add(self, kind: str, step: int, **values: float | None) -> None:
-        self._pending.append(Event(kind=kind, step=step, time=time.time(), values=values).model_dump_json())
+    def add(self, kind: str, step: int, values: Mapping[str, float | None]) -> None:
+        self._pending.append(
+            Event(kind=kind, step=step, time=time.time(), values=dict(values)).model_dump_json()
+        )
 
     def flush(self) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
+        with self.path.open("a", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in self._pending)
         self._pending.clear()
 
@@ -24,4 +27,4 @@ class Journal:
         """Show the supervisor that long work with nothing to report has not hung."""
         if time.monotonic() - self._last_sign > 1:
             self._last_sign = time.monotonic()
-            self._path.touch()
+            self.path.touch()

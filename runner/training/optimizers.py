@@ -28,7 +28,11 @@ def build_optimizer(
         if factories.takes(factory, "capturable"):
             options["capturable"] = True
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer: torch.optim.Optimizer = factory(parameters, **options)
+    groups: list[dict[str, object]] = [{"params": parameters}]
+    if spec.decay == "matrices":
+        matrices, vectors = [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim <= 1]
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer: torch.optim.Optimizer = factory(groups, **options)
     if switches["fused_optimizer"] and isinstance(optimizer, torch.optim.SGD):
         _start_momentum_at_zero(optimizer)
     return optimizer

@@ -13,7 +13,6 @@ from runner.training import factories
 from runner.training.data.loading import Data, avoid_single_sample, load_data
 from runner.training.devices import Device
 from runner.training.engine import Engine
-from runner.training.evaluation import Scorer
 from runner.training.optimizers import build_optimizer
 from runner.training.schedules import Schedule
 from runner.training.speedups import Switches
@@ -48,7 +47,7 @@ def set_up(spec: Spec, device: Device) -> Setup:
 
     step = Step(model, build_optimizer(spec, model, device, switches), data.train, device, spec.clip)
     step.layout = layout
-    engine = Engine(step, Scorer(step, data.val, len(data.classes)), switches, spec.untimed_steps)
+    engine = Engine(step, switches, spec.untimed_steps)
     epoch_steps = data.train.order.steps
     total_steps = spec.steps or spec.epochs * epoch_steps
     schedule = factories.build(spec.scheduler, lr=spec.lr, total_steps=total_steps, epoch_steps=epoch_steps)
@@ -60,9 +59,7 @@ def build_model(spec: Spec, data: Data) -> nn.Module:
     random.seed(spec.seed)
     np.random.seed(spec.seed % 2**32)
     torch.manual_seed(spec.seed)
-    model = factories.build(
-        spec.model, num_classes=len(data.classes), in_channels=data.channels, image_size=data.size
-    )
+    model = factories.build(spec.model, **data.facts)
     if not isinstance(model, nn.Module):
         raise RequestError(f"'{spec.model.target}' returned {type(model).__name__}, not a torch.nn.Module.")
     return model.train()

@@ -14,6 +14,11 @@ from runner.training.devices.base import Group
 Forward = Callable[[Tensor, Tensor], Tensor]
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean over images, or over tokens. Call it outside autocast, where MPS would round it."""
+    return functional.cross_entropy(logits.float().flatten(0, -2), targets.flatten())
+
+
 class Step:
     def __init__(
         self,
@@ -56,8 +61,7 @@ class Step:
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.device.autocast():
             logits = self.model(inputs)
-        # Outside autocast, where MPS would round the loss in half precision.
-        return functional.cross_entropy(logits.float(), targets)
+        return cross_entropy(logits, targets)
 
     def _update(self) -> None:
         if self.clip is not None or self.first_gradient_norm is None:

@@ -2,13 +2,12 @@
 
 import math
 import statistics
+import sys
 
 import torch
 
 from runner.result import Applied, Confusion, Metrics
-from runner.training.evaluation import Score
 from runner.training.loop import Loop
-from runner.training.setup import Setup
 
 _FEWEST_TIMED_STEPS = 10
 _FEWEST_TIMED_SECONDS = 0.02
@@ -16,11 +15,12 @@ _FEWEST_TIMED_SECONDS = 0.02
 _FEWEST_ENERGY_SECONDS = 2
 
 
-def applied(setup: Setup) -> Applied:
+def applied(loop: Loop) -> Applied:
+    setup = loop.setup
     data, engine = setup.data, setup.engine
-    dtype = engine.scorer.output_dtype
+    dtype = loop.validator.output_dtype
     return Applied(
-        input_shape=(data.channels, data.size, data.size),
+        input_shape=data.input_shape,
         classes=len(data.classes),
         parameters=sum(parameter.numel() for parameter in setup.model.parameters()),
         output_dtype=str(dtype).removeprefix("torch.") if dtype else None,
@@ -50,8 +50,8 @@ def metrics(loop: Loop) -> Metrics:
         compile_seconds=engine.compile_seconds,
         train_seconds=loop.stopwatch.seconds,
         eval_seconds=loop.eval_seconds,
-        data_bytes=data.train.resident_bytes + data.val.resident_bytes,
-        train_loss=loop.train_loss,
+        data_bytes=data.resident_bytes,
+        train_loss=loop.curve.epoch_mean,
         first_gradient_norm=None if norm is None else norm.item(),
         steps=loop.steps,
         samples_seen=steady.samples + warmup.samples,
@@ -60,17 +60,36 @@ def metrics(loop: Loop) -> Metrics:
     )
     if steady.seconds > 0:
         measured.samples_per_second = steady.samples / steady.seconds
+        measured.tokens_per_second = (
+            data.tokens_per_sample and data.tokens_per_sample * steady.samples / steady.seconds
+        )
         measured.step_ms = 1000 * steady.seconds / steady.steps
     if steady.joules > 0 and steady.seconds >= _FEWEST_ENERGY_SECONDS:
         measured.joules_per_sample = steady.joules / steady.samples
     if loop.epoch_seconds:
         measured.first_epoch_seconds = loop.epoch_seconds[0]
         measured.epoch_seconds = statistics.median(loop.epoch_seconds[1:] or loop.epoch_seconds)
+        epochs = loop.steps / data.train.order.steps
+        measured.mean_epoch_seconds = loop.stopwatch.seconds / epochs
+        measured.mean_epoch_seconds_with_eval = (loop.stopwatch.seconds + loop.eval_seconds) / epochs
     if loop.score:
         measured.val_loss, measured.val_accuracy = loop.score.loss, loop.score.accuracy
+        measured.best_val_loss, measured.best_val_accuracy = loop.best_loss, loop.best_accuracy
+        if data.tokens_per_sample and loop.score.loss < math.log(sys.float_info.max):
+            measured.val_perplexity = math.exp(loop.score.loss)
+    if loop.test_score:
+        measured.test_loss, measured.test_accuracy = loop.test_score.loss, loop.test_score.accuracy
     if loop.reached:
         measured.steps_to_target, measured.time_to_target_seconds = loop.reached
     return measured
+
+
+def learned(loop: Loop) -> bool | None:
+    """Whether accuracy is two standard errors above guessing. None where accuracy means nothing."""
+    chance, score = loop.setup.data.chance, loop.score
+    if score is None or chance is None or chance == 1:
+        return None
+    return score.accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / score.targets)
 
 
 def doubts(loop: Loop) -> list[str]:
@@ -83,20 +102,17 @@ def doubts(loop: Loop) -> list[str]:
             f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. "
             "Raise epochs or steps."
         )
-    if loop.score and data.chance is not None and data.chance < 1:
-        noise = math.sqrt(data.chance * (1 - data.chance) / data.val.order.samples)
-        if loop.score.accuracy <= data.chance + 2 * noise:
-            twin = "" if loop.setup.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
-            found.append(
-                f"The model is at chance: {loop.score.accuracy:.1%} accuracy, where guessing gives "
-                f"{data.chance:.1%}. Train longer or change lr.{twin}"
-            )
+    if loop.score and learned(loop) is False:
+        twin = "" if loop.setup.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
+        found.append(
+            f"The model is at chance: {loop.score.accuracy:.1%} accuracy, where guessing gives "
+            f"{data.chance:.1%}. Train longer or change lr.{twin}"
+        )
     if loop.spec.target_accuracy is not None and loop.reached is None:
         found.append(f"target_accuracy={loop.spec.target_accuracy} was never reached.")
     return found
 
 
-def confusion(score: Score, classes: list[str]) -> Confusion:
-    cells = score.confusion.nonzero().tolist()
-    counts = score.confusion[score.confusion > 0].tolist()
+def confusion(matrix: torch.Tensor, classes: list[str]) -> Confusion:
+    cells, counts = matrix.nonzero().tolist(), matrix[matrix > 0].tolist()
     return Confusion(classes=classes, counts=[(*cell, n) for cell, n in zip(cells, counts, strict=True)])

@@ -58,18 +58,21 @@ class Trial:
         write_record(self.folder.draft_file, result)
 
         setup = set_up(spec, device)
-        result.config["dataset"]["size"] = setup.data.size
-        shape = f"{setup.data.channels}x{setup.data.size}x{setup.data.size}"
+        result.config["dataset"]["size"] = setup.data.facts.get("image_size")
+        shape = "x".join(map(str, setup.data.input_shape))
         print(f"Training {spec.model.name} on {spec.dataset.name} at {shape}, on {environment.chip}")
         stopwatch = Stopwatch(device.synchronize, device.joules)
         loop = self.loop = Loop(spec, setup, Journal(self.folder.metrics_file), stopwatch)
         loop.run()
 
         self._measure()
+        result.learned = summary.learned(loop)
         result.warnings += summary.doubts(loop)
         self._save_weights(setup)
-        if loop.score:
-            write_record(self.folder.confusion_file, summary.confusion(loop.score, setup.data.classes))
+        if loop.score and loop.score.confusion is not None:
+            write_record(
+                self.folder.confusion_file, summary.confusion(loop.score.confusion, setup.data.classes)
+            )
         self._count_flops(setup)
         print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
 
@@ -77,7 +80,7 @@ class Trial:
         result = self.result
         if self.loop:
             peak = self.loop.setup.device.peak()
-            result.applied, result.metrics = summary.applied(self.loop.setup), summary.metrics(self.loop)
+            result.applied, result.metrics = summary.applied(self.loop), summary.metrics(self.loop)
             result.metrics.peak_memory_bytes = peak.bytes
             result.memory_method, result.memory_is_lower_bound = peak.method, peak.is_lower_bound
         result.metrics.peak_rss_bytes = process.peak_rss()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -51,7 +52,7 @@ class ResidentFeed(Feed):
         # Labels ride along as a last column, each column in one piece: a kernel fewer in every step.
         rows = torch.cat([columns, self._labels.index_select(0, columns[INDEX])[None]]).T
         for start in range(0, len(rows), self.order.batch):
-            if self.order.shuffle and start + self.order.batch >= len(rows):
+            if self.order.shuffle is True and start + self.order.batch >= len(rows):
                 self._rows(epoch + 1)  # now, while the device has work queued
             yield (rows[start : start + self.order.batch],)
 
@@ -62,6 +63,13 @@ class ResidentFeed(Feed):
         ]
 
 
+@dataclass(frozen=True)
+class Loading:
+    workers: int
+    persistent: bool
+    pinned: bool
+
+
 class _Rows(Sampler[Any]):
     """Hands a loader the rows of the current epoch: one at a time, or a batch of them."""
 
@@ -70,25 +78,27 @@ class _Rows(Sampler[Any]):
         self._order, self._batched = order, batched
 
     def __iter__(self) -> Iterator[Any]:
+        # A generator, so that nothing is drawn until it is read: a loader with workers makes two.
         rows, batch = self._order.rows(self.epoch).numpy(), self._order.batch
         if self._batched:
-            return (rows[start : start + batch] for start in range(0, len(rows), batch))
-        return (row.tolist() for row in rows)
+            yield from (rows[start : start + batch] for start in range(0, len(rows), batch))
+        else:
+            yield from (row.tolist() for row in rows)
 
 
-class _LoaderFeed(Feed):
-    def __init__(self, data: Dataset[Any], order: Order, batched: bool, workers: int, pinned: bool) -> None:
+class LoaderFeed(Feed):
+    def __init__(self, data: Dataset[Any], order: Order, batched: bool, loading: Loading) -> None:
         self.order = order
-        self.prefetched = workers * _PREFETCH_PER_WORKER
+        self.prefetched = loading.workers * _PREFETCH_PER_WORKER
         self._rows = _Rows(order, batched)
         self._loader = DataLoader(
             data,
             batch_size=None if batched else order.batch,
             sampler=self._rows,
-            num_workers=workers,
-            prefetch_factor=_PREFETCH_PER_WORKER if workers else None,
-            persistent_workers=workers > 0,
-            pin_memory=pinned,
+            num_workers=loading.workers,
+            prefetch_factor=_PREFETCH_PER_WORKER if loading.workers else None,
+            persistent_workers=loading.persistent,
+            pin_memory=loading.pinned,
             # Its own generator: a draw from the global one would change dropout on the CPU.
             generator=torch.Generator(),
         )
@@ -109,13 +119,13 @@ class _RawBatches(Dataset[Batch]):
         return self._split.pixels.index_select(0, index), self._split.labels[index], rows
 
 
-class StreamedFeed(_LoaderFeed):
+class StreamedFeed(LoaderFeed):
     """Workers gather batches as bytes, a quarter the size of floats; the device does the rest."""
 
     def __init__(
-        self, split: Split, order: Order, transform: SampleTransform, device: Device, workers: int
+        self, split: Split, order: Order, transform: SampleTransform, device: Device, loading: Loading
     ) -> None:
-        super().__init__(_RawBatches(split), order, True, workers, pinned=device.pins_memory)
+        super().__init__(_RawBatches(split), order, True, loading)
         self._transform = BatchTransform(transform, device)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
@@ -131,11 +141,11 @@ class _Samples(Dataset[Batch]):
         return self._transform(self._split.pixels[row[INDEX]], row), self._split.labels[row[INDEX]]
 
 
-class PlainFeed(_LoaderFeed):
+class PlainFeed(LoaderFeed):
     """The textbook DataLoader: each sample is transformed on the CPU, then they are stacked."""
 
-    def __init__(self, split: Split, order: Order, transform: SampleTransform, workers: int) -> None:
-        super().__init__(_Samples(split, transform), order, False, workers, pinned=False)
+    def __init__(self, split: Split, order: Order, transform: SampleTransform, loading: Loading) -> None:
+        super().__init__(_Samples(split, transform), order, False, loading)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         inputs, labels = batch

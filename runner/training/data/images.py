@@ -17,11 +17,11 @@ class Split:
     def nbytes(self) -> int:
         return self.pixels.nbytes + self.labels.nbytes
 
-    def first(self, count: int | None) -> "Split":
-        if count is None or count >= len(self):
+    def part(self, start: int, stop: int | None = None) -> "Split":
+        if start == 0 and (stop is None or stop >= len(self)):
             return self
         # Copies, so that the rest can be freed.
-        return Split(self.pixels[:count].clone(), self.labels[:count].clone())
+        return Split(self.pixels[start:stop].clone(), self.labels[start:stop].clone())
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.spec import Shuffle
+
 # The columns of an epoch's rows. Without augmentation there is only the first.
 INDEX, TOP, LEFT, FLIP = range(4)
 CROP_PADDING = 4
@@ -25,8 +27,12 @@ class Order:
     batch: int
     accumulation: int = 1
     seed: int = 0
-    shuffle: bool = False
+    shuffle: Shuffle = False
     augment: str = "none"
+    # How many pixels larger than the crop the image is.
+    margin: int = 2 * CROP_PADDING
+    # For text, the tokens in a sample. An index is then the token at which the sample starts.
+    context: int = 1
 
     @property
     def steps(self) -> int:
@@ -40,13 +46,25 @@ class Order:
 
     def rows(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
-        index = random.permutation(self.samples) if self.shuffle else np.arange(self.samples)
+        index = self._index(random)
         if self.augment == "none":
             return torch.from_numpy(index[: self.used, None])
         rows = np.empty((self.samples, 4), dtype=np.int64)
         rows[:, INDEX] = index
         shifts = (self.samples, 2)
-        crop = random.integers(0, 2 * CROP_PADDING + 1, shifts) if "crop" in self.augment else CROP_PADDING
+        crop = random.integers(0, self.margin + 1, shifts) if "crop" in self.augment else self.margin // 2
         rows[:, TOP : LEFT + 1] = crop
         rows[:, FLIP] = random.integers(0, 2, self.samples) if "flip" in self.augment else 0
         return torch.from_numpy(rows[: self.used])
+
+    def _index(self, random: np.random.Generator) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(self.samples) * self.context
+        if self.context > 1:
+            # Anywhere in the text, or the model would only ever see each token at one position.
+            return random.integers(0, (self.samples - 1) * self.context + 1, self.samples)
+        if self.shuffle == "global":
+            # The draws of a DataLoader with a SubsetRandomSampler: its workers' seed, then the order.
+            torch.empty((), dtype=torch.int64).random_()
+            return torch.randperm(self.samples).numpy()
+        return random.permutation(self.samples)

@@ -25,22 +25,35 @@ class SampleTransform:
     size: int
     mean: Tensor  # channels, 1, 1
     std: Tensor
+    # Crops come out of an image enlarged to this; without it, out of a black border.
+    resize: int | None = None
+
+    @property
+    def margin(self) -> int:
+        return self.resize - self.size if self.resize else 2 * CROP_PADDING
+
+    def frame(self, images: Tensor, augmenting: bool) -> Tensor:
+        """Images `margin` larger than `size` if a crop is to follow, else of `size` itself."""
+        images = _resize(images, self.resize or self.size)
+        if augmenting:
+            return images if self.resize else functional.pad(images, [CROP_PADDING] * 4)
+        centre = slice(self.margin // 2, self.margin // 2 + self.size)
+        return images[..., centre, centre] if self.resize else images
 
     def __call__(self, pixels: Tensor, row: Sequence[int]) -> Tensor:
-        image = _resize(pixels.unsqueeze(0), self.size)[0].float().div(255)
+        image = self.frame(pixels.unsqueeze(0), augmenting=len(row) > 1)[0]
         if len(row) > 1:
-            padded = functional.pad(image, [CROP_PADDING] * 4)
-            image = padded[:, row[TOP] : row[TOP] + self.size, row[LEFT] : row[LEFT] + self.size]
+            image = image[:, row[TOP] : row[TOP] + self.size, row[LEFT] : row[LEFT] + self.size]
             if row[FLIP]:
                 image = image.flip(-1)
-        return (image - self.mean) / self.std
+        return (image / 255 - self.mean) / self.std
 
 
 class BatchTransform:
     """The same in a few kernels for a whole batch, with nothing read back from the device."""
 
     def __init__(self, sample: SampleTransform, device: Device) -> None:
-        self._size = sample.size
+        self._sample = sample
         self._device = device
         self._scale = (1 / (255 * sample.std)).to(device.torch)
         self._shift = (-sample.mean / sample.std).to(device.torch)
@@ -48,15 +61,14 @@ class BatchTransform:
         self._columns = torch.stack([forwards, forwards.flip(0)]).to(device.torch)
 
     def __call__(self, pixels: Tensor, rows: Tensor, layout: torch.memory_format) -> Tensor:
-        images = _resize(pixels, self._size)
+        images = self._sample.frame(pixels, augmenting=rows.shape[1] > 1)
         if rows.shape[1] > 1:
             images = self._crop_and_flip(images, rows)
         return self._device.normalise(images, self._scale, self._shift, layout)
 
     def _crop_and_flip(self, images: Tensor, rows: Tensor) -> Tensor:
-        padded = functional.pad(images, [CROP_PADDING] * 4)
-        count, channels, _, width = padded.shape
+        (count, channels, _, width), size = images.shape, self._sample.size
         ys = rows[:, TOP, None] + self._columns[0]
         xs = rows[:, LEFT, None] + self._columns.index_select(0, rows[:, FLIP])
-        places = torch.add(xs[:, None, :], ys[:, :, None], alpha=width).view(count, 1, -1)
-        return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
+        places = torch.add(xs[:, None, :], ys[:, :, None], alpha=width).reshape(count, 1, -1)
+        return images.flatten(2).gather(2, places.expand(-1, channels, -1)).view(count, channels, size, size)

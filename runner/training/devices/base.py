@@ -47,8 +47,6 @@ class Device(ABC):
     tf32 = False
 
     def __init__(self, spec: Spec, index: int) -> None:
-        if reason := self.why_missing(index):
-            raise UnsupportedError(reason)
         self.spec = spec
         self.dtype = DTYPES[spec.precision]
         self.torch = pytorch.device(self.kind) if self.kind == "cpu" else pytorch.device(self.kind, index)
