@@ -40,12 +40,33 @@ class Plan:
             axes = list({override.key_or_group: override for override in parsed}.values())
             self.keys = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
             self.jobs = [[_first_value(axis) for axis in axes]] if self.is_search else _grid(axes)
-        # For a search, one sample of its trials.
-        self.specs = [composer.spec(overrides) for overrides in self.trial_overrides()]
-        if len({spec.tracking for spec in self.specs}) > 1:
+        settings = [composer.spec(overrides) for overrides in self.trial_overrides()]
+        if len({spec.tracking for spec in settings}) > 1:
             raise RequestError("A sweep is tracked in one place. Give tracking.* one value each.")
+        self._order = interleave(len(settings), self._repeats(settings))
+        # One per trial, in the order they run. For a search, one sample of its trials.
+        self.specs = [settings[index] for index in self._order]
+
+    def _repeats(self, settings: list[Spec]) -> int:
+        repeats = settings[0].repeats
+        if "repeats" in self.keys or any(spec.repeats != repeats for spec in settings):
+            raise RequestError(
+                "repeats cannot be swept: every setting runs equally often. Give it one value."
+            )
+        if repeats > 1 and self.is_search:
+            raise RequestError(
+                "repeats does not work with a searching sweeper, which picks each trial itself. "
+                "Search without it, then repeat the best values: lr=a,b repeats=3."
+            )
+        if repeats * len(settings) > MOST_TRIALS:
+            raise RequestError(
+                f"With repeats={repeats} the sweep has more than {MOST_TRIALS:,} trials. "
+                "Lower it, or sweep fewer values."
+            )
+        return repeats
 
     def trial_overrides(self) -> list[list[str]]:
+        """The overrides of each setting, once however often it is repeated."""
         return [[*self._hydra_overrides, *job] for job in self.jobs]
 
     def chosen_folder(self) -> Path | None:
@@ -74,7 +95,7 @@ class Plan:
             context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
             launcher = Plugins.instance().instantiate_launcher(context, job, config)
         context.callbacks.on_multirun_start(config=config, config_name=name)
-        for outcome in launcher.launch(self.jobs, initial_job_idx=0):
+        for outcome in launcher.launch([self.jobs[index] for index in self._order], initial_job_idx=0):
             _ = outcome.return_value  # raises if the job did
         context.callbacks.on_multirun_end(config=config, config_name=name)
 
@@ -87,6 +108,23 @@ class _Job:
 
     def __call__(self, config: DictConfig) -> float:
         return self._task(int(HydraConfig.get().job.num), to_spec(config))
+
+
+def interleave(settings: int, repeats: int) -> list[int]:
+    """Which setting each trial runs: rounds of all settings, so that a steady drift favours none.
+
+    Every setting's trial numbers have the same sum, or are within 1 of it where that cannot be.
+    """
+    forward = list(range(settings))
+    rounds = [forward]
+    if repeats % 2 and repeats > 1:
+        # A round and its reverse cancel. An odd count needs three that do: the last undoes the first two.
+        half = settings // 2
+        rounds.append(forward[half:] + forward[:half])
+        rounds.append(sorted(forward, key=lambda index: index + (index - half) % settings, reverse=True))
+    while len(rounds) < repeats:
+        rounds.append(forward[::-1] if len(rounds) % 2 else forward)
+    return [index for order in rounds for index in order]
 
 
 def _grid(axes: list[Override]) -> list[list[str]]:
