@@ -1,57 +1,38 @@
-"""What shows when a sweep is over: the table, what to be wary of, and where to look next."""
+"""What shows when a sweep is over: the comparison, what to be wary of, and where to look next."""
 
 import os
-from collections import defaultdict
+from collections.abc import Iterator
 
 from rich.console import Console
 
-from runner.cli.table import WIDTH, print_table
-from runner.sweep.execute import Outcome
+from runner.cli.table import print_comparison, print_sentences
+from runner.sweep.execute import REPORT, Outcome
 from runner.text import format_command
 from runner.tracking import server
 from runner.tracking.locations import is_server, sweep_link
 
 
 def print_ending(console: Console, outcome: Outcome) -> None:
-    width = min(WIDTH, console.width)
-    if outcome.results:
-        console.print()
-        console.print(_what_ran(outcome), style="bold", width=width)
-        print_table(console, outcome.results, outcome.sweep.keys)
     console.print()
-    for note in _notes(outcome):
-        console.print(note, style="yellow", width=width)
-    how = "Interrupted after" if outcome.sweep.status == "interrupted" else "Took"
-    folder = os.path.relpath(outcome.folder.path)
-    console.print(f"{how} {outcome.sweep.wall_seconds:,.1f} s in all. Files: {folder}", soft_wrap=True)
+    print_comparison(console, outcome.comparison)
+    print_sentences(console, _problems(outcome), "yellow")
+    _print_files(console, outcome)
     _print_link(console, outcome)
 
 
-def _what_ran(outcome: Outcome) -> str:
-    """What all the trials have in common."""
-    described = [
-        (
-            result.config["model"]["name"],
-            result.config["dataset"]["name"],
-            "x".join(map(str, result.applied.input_shape or ())),
-            result.config["precision"],
-            result.environment.chip and f"{result.environment.device} ({result.environment.chip})",
-        )
-        for result in outcome.results.values()
-    ]
-    known = [set(filter(None, column)) for column in zip(*described, strict=True)]
-    return ", ".join(values.pop() for values in known if len(values) == 1)
-
-
-def _notes(outcome: Outcome) -> list[str]:
-    trials: dict[str, list[str]] = defaultdict(list)
-    for number, result in outcome.results.items():
-        for sentence in filter(None, [result.reason, *result.warnings]):
-            trials[sentence].append(f"#{number}")
-    notes = [f"{', '.join(numbers)}: {sentence}" for sentence, numbers in trials.items()]
+def _problems(outcome: Outcome) -> Iterator[str]:
+    if outcome.report_problem:
+        yield f"The report could not be finished, but the results are whole: {outcome.report_problem}"
     if outcome.tracking_problem:
-        notes.append(f"MLflow did not get everything, but the files are whole: {outcome.tracking_problem}")
-    return notes
+        yield f"MLflow did not get everything, but the files are whole: {outcome.tracking_problem}"
+
+
+def _print_files(console: Console, outcome: Outcome) -> None:
+    how = "Interrupted after" if outcome.sweep.status == "interrupted" else "Took"
+    folder = os.path.relpath(outcome.folder.path)
+    console.print(f"{how} {outcome.sweep.wall_seconds:,.1f} s in all. Files: {folder}", soft_wrap=True)
+    if (report := outcome.folder.path / REPORT).is_file():
+        console.print(f"Report: {os.path.relpath(report)}", soft_wrap=True)
 
 
 def _print_link(console: Console, outcome: Outcome) -> None:

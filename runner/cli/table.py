@@ -1,50 +1,64 @@
-"""A sweep's results as a table that fits 80 columns."""
+"""A comparison in the terminal: a table that fits 80 columns, then what it comes to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from runner.outputs import trial_name
-from runner.result import Result, flatten, spell
-from runner.text import format_bytes, format_number
+from runner.analysis import columns, notes
+from runner.analysis.comparison import Comparison
+from runner.analysis.findings import decisions, what_ran
 
 WIDTH = 80
-_ROOM_FOR_KEYS = 34
+_GAP = 2
+_LEAST_ROOM_FOR_KEYS = 12
 
 
-def print_table(console: Console, results: Mapping[int, Result], keys: Sequence[str]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    if comparison.rows:
+        print_sentences(console, filter(None, [what_ran(comparison)]), "bold")
+        print_sentences(console, columns.sweep_legend(comparison))
+        _print_table(console, comparison)
+        print_sentences(console, columns.captions(comparison), "dim")
+        console.print()
+    print_sentences(console, [*decisions(comparison), *notes.diagnoses(comparison)])
+    print_sentences(console, [*notes.cautions(comparison), *notes.trial_notes(comparison)], "yellow")
+
+
+def print_sentences(console: Console, sentences: Iterable[str], style: str | None = None) -> None:
+    for sentence in sentences:
+        console.print(_printable(console, sentence), style=style, width=min(WIDTH, console.width))
+
+
+def _print_table(console: Console, comparison: Comparison) -> None:
+    labels = {"#": columns.row_labels(comparison)}
+    settings, figures = columns.setting_columns(comparison), columns.figure_columns(comparison, brief=True)
+    figures = {name: [_printable(console, cell) for cell in cells] for name, cells in figures.items()}
+    # Figures are never cut. The settings get what is left, and fold if they must.
+    room = max(_LEAST_ROOM_FOR_KEYS, min(WIDTH, console.width) + _GAP - _width(labels) - _width(figures))
+    if _width(settings) > room and len(settings) > 1:
+        settings = {"setting": [row.describe(comparison.keys) for row in comparison.rows]}
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     table.add_column("#", justify="right", no_wrap=True)
-    keys = keys or ["model"]
-    values = {n: [spell(flatten(result.config).get(key)) for key in keys] for n, result in results.items()}
-    if sum(2 + max(map(len, column)) for column in zip(keys, *values.values(), strict=True)) > _ROOM_FOR_KEYS:
-        values = {number: [trial_name(result.config, keys)] for number, result in results.items()}
-        headers: Sequence[str] = ["setting"]
-    else:
-        headers = keys
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for header in ("samples/s", "ratio", "memory", "accuracy"):
-        table.add_column(header, justify="right", no_wrap=True)
-
-    speeds = (result.metrics.samples_per_second for result in results.values() if result.status == "ok")
-    baseline = next(filter(None, speeds), None)
-    for number, result in results.items():
-        if result.status == "ok":
-            table.add_row(str(number), *values[number], *_figures(result, baseline))
-        else:
-            table.add_row(str(number), *values[number], result.status, "-", "-", "-", style="red")
+    for name in settings:
+        table.add_column(name, overflow="fold", max_width=room - _GAP)
+    for name in figures:
+        table.add_column(name, justify="left" if name == "verdict" else "right", no_wrap=True)
+    cells = zip(*labels.values(), *settings.values(), *figures.values(), strict=True)
+    for row, texts in zip(comparison.rows, cells, strict=True):
+        style = "red" if row.status != "ok" or row.failed_check else None
+        table.add_row(*(_printable(console, text) for text in texts), style=style)
     console.print(table, width=min(WIDTH, console.width))
 
 
-def _figures(result: Result, baseline: float | None) -> list[str]:
-    metrics = result.metrics
-    speed, memory, accuracy = metrics.samples_per_second, metrics.peak_memory_bytes, metrics.val_accuracy
-    return [
-        "-" if speed is None else format_number(speed),
-        f"{speed / baseline:.2f}x" if speed and baseline else "-",
-        "-" if memory is None else ">=" * result.memory_is_lower_bound + format_bytes(memory),
-        "-" if accuracy is None else f"{accuracy:.1%}",
-    ]
+def _width(table: columns.Columns) -> int:
+    return sum(_GAP + max(map(cell_len, [name, *cells])) for name, cells in table.items())
+
+
+def _printable(console: Console, text: str) -> str:
+    if console.options.ascii_only:
+        return text.replace("±", "+-").encode(console.encoding, "replace").decode(console.encoding)
+    return text

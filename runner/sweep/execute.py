@@ -1,12 +1,16 @@
 """A sweep from its plan to its results."""
 
+import importlib
 import math
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
+from runner.analysis.comparison import Comparison, compare
+from runner.analysis.stored import read_sweep
 from runner.config.plan import Plan
 from runner.outputs import OUTPUTS, SweepFolder, new_sweep_name
 from runner.result import Result, Sweep
@@ -16,8 +20,13 @@ from runner.sweep.children import Children
 from runner.sweep.conditions import staying_awake
 from runner.sweep.supervisor import run_trial
 from runner.sweep.watcher import Observer, Watcher
-from runner.text import hide_passwords
+from runner.text import first_line, hide_passwords
 from runner.tracking.locations import chosen_uri
+
+if TYPE_CHECKING:
+    from runner.tracking.mirror import Mirror
+
+REPORT = "report.html"
 
 # Seldom enough that the parent takes no CPU time to speak of from a trial.
 _DISPLAY_SECONDS = 0.5
@@ -34,8 +43,13 @@ class Display(Protocol):
 class Outcome:
     folder: SweepFolder
     sweep: Sweep
-    results: dict[int, Result]
+    comparison: Comparison
     tracking_problem: str | None
+    report_problem: str | None
+
+    @property
+    def results(self) -> dict[int, Result]:
+        return {trial.number: trial.result for trial in self.comparison.sweeps[0].trials}
 
 
 def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
@@ -45,6 +59,8 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
         preflight.fetch_data(plan.specs, display.downloading)
         from runner.tracking.mirror import Mirror  # Takes seconds, so it loads while torch does.
 
+        with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.
+            importlib.import_module("runner.analysis.report.page")
         if plan.is_local and not plan.is_search:
             preflight.check_devices(plan.specs, arguments, children)
         uri = chosen_uri(plan.specs[0].tracking)
@@ -62,10 +78,24 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
             sweep.status = "finished"
         except KeyboardInterrupt:
             sweep.status = "interrupted"
+    folder.write(sweep)  # The record is whole before the report is tried.
+    comparison = compare([read_sweep(folder)])
+    report_problem = _report(comparison, folder.path / REPORT, mirror)
     sweep.wall_seconds = time.monotonic() - started
     folder.write(sweep)
-    results = {trial.number: result for trial in folder.trials() if (result := trial.read_result())}
-    return Outcome(folder, sweep, results, mirror.problem)
+    return Outcome(folder, sweep, comparison, mirror.problem, report_problem)
+
+
+def _report(comparison: Comparison, file: Path, mirror: "Mirror") -> str | None:
+    """Write the report and log it. Returns what went wrong, which must not cost the sweep."""
+    try:
+        from runner.analysis.report.page import write_report
+
+        write_report(comparison, file)
+        mirror.log_report(file)
+    except (Exception, KeyboardInterrupt) as error:
+        return first_line(error)
+    return None
 
 
 def _create(plan: Plan, arguments: Sequence[str], uri: str | None) -> tuple[SweepFolder, Sweep]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import RunTag
@@ -52,6 +53,10 @@ class Mirror:
                 "command": format_command(self._sweep.arguments),
                 "mlflow.runColor": _COLOURS[trial.number % len(_COLOURS)],
             }
+            if self._runs:
+                page = f"#/experiments/{self._sweep.experiment_id}/runs/{self._first_run}/artifacts"
+                link = f"{page}/report.html?workflowType=machine_learning"
+                tags["mlflow.note.content"] = f"[The report of this sweep]({link})"
             start_ms = int(trial.config_file.stat().st_mtime * 1000)
             name = trial_name(config, self._sweep.keys)
             run = client.create_run(str(self._sweep.experiment_id), start_ms, tags, name)
@@ -82,6 +87,16 @@ class Mirror:
         with self._noting_failure():
             end_ms = int(trial.result_file.stat().st_mtime * 1000)
             self._client.set_terminated(run, _STATUSES.get(result.status, "FAILED"), end_ms)
+
+    def log_report(self, file: Path) -> None:
+        """With the first run, to which the others link: a copy in each would grow as the sweep squared."""
+        if self._runs:
+            with self._noting_failure():
+                self._client.log_artifact(self._first_run, str(file))
+
+    @property
+    def _first_run(self) -> str:
+        return next(iter(self._runs.values()))
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

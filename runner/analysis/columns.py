@@ -1,0 +1,88 @@
+"""A comparison's figures as text, shared by the terminal, Markdown and the report."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from runner.analysis.comparison import Comparison, Row
+from runner.text import format_bytes, format_number
+
+
+@dataclass(frozen=True)
+class Figure:
+    heading: str
+    metric: str
+    format: Callable[[float], str]
+    shows_margin: bool = False
+
+    def text(self, row: Row, margin: bool = True) -> str | None:
+        found = row.metric(self.metric)
+        if found is None:
+            return None
+        text = ">=" * (self is MEMORY and row.memory_is_lower_bound) + self.format(found.mean)
+        if margin and self.shows_margin and found.mean and found.margin is not None:
+            share = found.margin / found.mean
+            text += f" ±{share:.1%}" if share < 0.0995 else f" ±{share:.0%}"
+        return text
+
+
+SPEED = Figure("samples/s", "samples_per_second", format_number, shows_margin=True)
+TOKENS = Figure("tokens/s", "tokens_per_second", format_number, shows_margin=True)
+STEP = Figure("ms/step", "step_ms", format_number)
+MEMORY = Figure("memory", "peak_memory_bytes", format_bytes, shows_margin=True)
+ACCURACY = Figure("accuracy", "val_accuracy", "{:.1%}".format)
+PERPLEXITY = Figure("perplexity", "val_perplexity", format_number)
+LOSS = Figure("val loss", "val_loss", "{:#.3g}".format)
+
+Columns = dict[str, list[str]]
+
+
+def setting_columns(comparison: Comparison) -> Columns:
+    keys = comparison.keys or ["model"]
+    return {key: [row.value(key) for row in comparison.rows] for key in keys}
+
+
+def figure_columns(comparison: Comparison, brief: bool = False) -> Columns:
+    """A failed row has its status in place of its speed. `brief` keeps to what fits a terminal."""
+    rows, baseline = comparison.rows, comparison.baseline
+
+    def measured(*figures: Figure) -> Columns:
+        found = {figure.heading: [figure.text(row, not brief) for row in rows] for figure in figures}
+        return {name: [text or "-" for text in texts] for name, texts in found.items() if any(texts)}
+
+    columns = {
+        SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows],
+        "ratio": [f"{ratio:.2f}x" if (ratio := row.ratio_to(baseline)) else "-" for row in rows],
+    }
+    verdicts = [row.verdict_against(baseline) for row in rows]
+    if any(verdicts):
+        pairs = zip(rows, verdicts, strict=True)
+        columns["verdict"] = ["baseline" if row is baseline else verdict or "-" for row, verdict in pairs]
+    if not brief:
+        if any(len(row.trials) > 1 for row in rows):
+            columns["runs"] = [f"{len(row.ok_trials)}/{len(row.trials)}" for row in rows]
+        columns |= measured(TOKENS, STEP)
+    columns[MEMORY.heading] = [MEMORY.text(row, not brief) or "-" for row in rows]
+    columns |= measured(ACCURACY, PERPLEXITY) or {ACCURACY.heading: ["-"] * len(rows)}
+    return columns if brief else columns | measured(LOSS)
+
+
+def row_labels(comparison: Comparison) -> list[str]:
+    return [row.label + "!" * row.failed_check for row in comparison.rows]
+
+
+def captions(comparison: Comparison) -> list[str]:
+    """How to read the table."""
+    found = []
+    if comparison.is_repeated:
+        counts = sorted({row.speed.count for row in comparison.rows if row.speed})
+        count = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+        found.append(f"Means of {count} processes; ± is the 95% interval.")
+    if any(row.failed_check for row in comparison.rows):
+        found.append("! marks a row that failed the check against the CPU.")
+    return found
+
+
+def sweep_legend(comparison: Comparison) -> list[str]:
+    """Which sweep each letter stands for."""
+    names = {row.letter: comparison.sweep_name(row.sweep) for row in comparison.rows if row.letter}
+    return [f"{letter}: {name}" for letter, name in names.items()]

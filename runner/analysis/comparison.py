@@ -1,0 +1,154 @@
+"""Trials gathered into a row per setting, and the keys in which the rows differ."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from string import ascii_uppercase
+from typing import Any
+
+from runner.analysis.statistics import Estimate, Verdict, estimate, verdict
+from runner.analysis.stored import StoredSweep, Trial
+from runner.result import Status, spell
+from runner.spec import GROUPS
+
+# These say where things are kept and how long to wait, not what is measured.
+_INCIDENTAL = ("data_dir", "dataset.download.", "tracking.", "repeats", "timeout", "stall_timeout")
+
+
+@dataclass(eq=False)
+class Row:
+    """The trials of one setting in one sweep. Its figures come from those that ended `ok`."""
+
+    sweep: StoredSweep
+    letter: str  # names the sweep, where there are several
+    settings: dict[str, Any]
+    trials: list[Trial]
+
+    @property
+    def label(self) -> str:
+        return f"{self.letter}{self.trials[0].number}"
+
+    @property
+    def ok_trials(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.result.status == "ok"]
+
+    @property
+    def status(self) -> Status:
+        return "ok" if self.ok_trials else self.trials[0].result.status
+
+    @property
+    def failed_check(self) -> bool:
+        return any(trial.result.verified is False for trial in self.trials)
+
+    @property
+    def memory_is_lower_bound(self) -> bool:
+        return any(trial.result.memory_is_lower_bound for trial in self.ok_trials)
+
+    @property
+    def reasons(self) -> list[str]:
+        return list(dict.fromkeys(trial.result.reason for trial in self.trials if trial.result.reason))
+
+    @cached_property
+    def speed(self) -> Estimate | None:
+        return self.metric("samples_per_second")
+
+    def metric(self, name: str) -> Estimate | None:
+        values = (getattr(trial.result.metrics, name, None) for trial in self.ok_trials)
+        return estimate(
+            [value for value in values if isinstance(value, int | float) and math.isfinite(value)]
+        )
+
+    def value(self, key: str) -> str:
+        return spell(self.settings[key]) if key in self.settings else "-"
+
+    def describe(self, keys: Sequence[str]) -> str:
+        return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.settings)
+
+    def ratio_to(self, other: "Row | None") -> float | None:
+        if other and self.speed and other.speed and other.speed.mean:
+            return self.speed.mean / other.speed.mean
+        return None
+
+    def verdict_against(self, other: "Row | None") -> Verdict | None:
+        if other and other is not self and self.speed and other.speed:
+            return verdict(self.speed, other.speed)
+        return None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sweeps: list[StoredSweep]
+    rows: list[Row]
+    keys: list[str]
+
+    @cached_property
+    def baseline(self) -> Row | None:
+        """The first row that has a speed."""
+        return next((row for row in self.rows if row.speed), None)
+
+    @cached_property
+    def is_repeated(self) -> bool:
+        return any(row.speed and row.speed.count > 1 for row in self.rows)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for sweep in self.sweeps for trial in sweep.trials]
+
+    def sweep_name(self, sweep: StoredSweep) -> str:
+        """Its folder's name, which the user may have chosen; the path where two are named alike."""
+        path = sweep.folder.path
+        namesakes = sum(other.folder.path.name == path.name for other in self.sweeps)
+        return path.name if namesakes == 1 else str(path)
+
+    def name(self, row: Row) -> str:
+        """How a sentence refers to a row."""
+        setting = row.describe(self.keys) or row.value("model")
+        return f"{setting} ({row.letter})" if row.letter else setting
+
+
+def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
+    """Sweeps are never pooled: the same setting, before and after a change, is two rows."""
+    several = len(sweeps) > 1
+    rows = [row for n, sweep in enumerate(sweeps) for row in _rows(sweep, letter(n) if several else "")]
+    swept = [key for sweep in sweeps for key in sweep.record.keys]
+    differing = _differing(rows)
+    if several:
+        swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
+    swept = [key for key in swept if any(key in row.settings for row in rows)]
+    return Comparison(list(sweeps), rows, list(dict.fromkeys([*swept, *differing])))
+
+
+def letter(index: int) -> str:
+    """A to Z, then AA."""
+    before, last = divmod(index, len(ascii_uppercase))
+    return (letter(before - 1) if before else "") + ascii_uppercase[last]
+
+
+def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
+    alike: dict[str, list[Trial]] = defaultdict(list)
+    for trial in sweep.trials:
+        alike[repr(trial.settings)].append(trial)
+    rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in alike.values()]
+    # `auto` is another device on another machine. Where it is swept, it must stay apart from its twin.
+    used = next(filter(None, (trial.result.environment.device for trial in sweep.trials)), None)
+    for row in rows:
+        if used and row.settings.get("device") == "auto" and "device" not in sweep.record.keys:
+            row.settings["device"] = used
+    return rows
+
+
+def _differing(rows: Sequence[Row]) -> list[str]:
+    every_key = dict.fromkeys(key for row in rows for key in row.settings)
+    return [key for key in every_key if not key.startswith(_INCIDENTAL) and _differs(key, rows)]
+
+
+def _differs(key: str, rows: Sequence[Row]) -> bool:
+    group, dot, _ = key.partition(".")
+    if not (dot and group in GROUPS):
+        # A key that one version of runner lacks is no difference.
+        return len({row.value(key) for row in rows if key in row.settings}) > 1
+    # That two models take different arguments goes without saying.
+    choices = {row.value(group) for row in rows}
+    return len({(row.value(group), row.value(key)) for row in rows}) > len(choices)

@@ -1,0 +1,52 @@
+"""The batch from which a GPU beats the CPU."""
+
+from collections import defaultdict
+from itertools import takewhile
+
+from runner.analysis.comparison import Comparison, Row
+
+ByBatch = dict[int, Row]
+
+
+def crossovers(comparison: Comparison) -> list[str]:
+    """A sentence per GPU and conclusion. Only rows that are alike in all other keys are held together."""
+    others = [key for key in comparison.keys if key not in ("device", "batch")]
+    series: dict[str, dict[tuple[str, str], ByBatch]] = defaultdict(lambda: defaultdict(dict))
+    for row in comparison.rows:
+        if row.speed and "batch" in row.settings:
+            device = row.value("device")
+            if device == "auto":
+                device = row.ok_trials[0].result.environment.device or "cpu"
+            series[row.describe(others)][row.letter, device][row.settings["batch"]] = row
+
+    cases: dict[str, list[str]] = defaultdict(list)
+    for case, alike in series.items():
+        cpus = {letter: rows for (letter, device), rows in alike.items() if device == "cpu"}
+        for (letter, device), gpu in alike.items():
+            if device == "cpu" or not cpus:
+                continue
+            cpu_letter = letter if letter in cpus else next(iter(cpus))
+            names = (f"{device} ({letter})", f"the CPU ({cpu_letter})") if letter else (device, "the CPU")
+            if conclusion := _conclusion(gpu, cpus[cpu_letter], *names):
+                cases[conclusion].append(case)
+    return [f"With {' or '.join(found)}, {said}" if others else said for said, found in cases.items()]
+
+
+def _conclusion(gpu: ByBatch, cpu: ByBatch, gpu_name: str, cpu_name: str) -> str | None:
+    batches = sorted(gpu.keys() & cpu.keys())
+    if len(batches) < 2:
+        return None
+    ahead = [batch for batch in batches if (gpu[batch].ratio_to(cpu[batch]) or 0) > 1]
+    verdicts = {batch: gpu[batch].verdict_against(cpu[batch]) for batch in batches}
+    wins = [batch for batch in ahead if verdicts[batch] != "cannot tell"]
+    lasting = list(takewhile(wins.__contains__, reversed(batches)))
+    tried = f"{batches[0]} to {batches[-1]}"
+    if len(lasting) == len(batches):
+        said = f"beats {cpu_name} from batch {batches[0]}, the smallest measured on both"
+    elif lasting:
+        said = f"beats {cpu_name} from batch {lasting[-1]}"
+    elif wins:
+        said = f"beats {cpu_name} only at batch {', '.join(map(str, wins))}, of {tried}"
+    else:
+        said = f"never {'clearly ' if ahead else ''}beats {cpu_name} at batch {tried}"
+    return f"{gpu_name} {said}{' (from single runs)' if None in verdicts.values() else ''}."

@@ -1,0 +1,112 @@
+"""A comparison as JSON, CSV and Markdown. The user's text stays text in each."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from runner.analysis import columns, machines, notes
+from runner.analysis.comparison import Comparison, Row
+from runner.analysis.findings import decisions, what_ran
+from runner.result import spell
+
+_ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
+_IF_MEASURED = ("tokens_per_second", "val_perplexity")
+# An underscore inside a word is no emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def records(comparison: Comparison) -> list[dict[str, Any]]:
+    """A flat record per row, all with the same fields, at full precision."""
+    rows, baseline = comparison.rows, comparison.baseline
+    metrics = [*_ALWAYS, *(name for name in _IF_MEASURED if any(row.metric(name) for row in rows))]
+    facts = [_facts(row) for row in rows]
+    names = dict.fromkeys(name for found in facts for name in found)
+    unlike = [name for name in names if len({found[name] for found in facts if name in found}) > 1]
+    return [
+        {
+            "sweep": comparison.sweep_name(row.sweep),
+            "trials": [trial.number for trial in row.trials],
+            **{key: row.settings.get(key) for key in comparison.keys},
+            **{f"environment.{name.lower().replace(' ', '_')}": found.get(name) for name in unlike},
+            "status": row.status,
+            "processes": len(row.ok_trials),
+            "baseline": row is baseline,
+            "ratio": row.ratio_to(baseline),
+            "verdict": row.verdict_against(baseline),
+            **{field: value for name in metrics for field, value in _with_interval(row, name).items()},
+            "memory_is_lower_bound": row.memory_is_lower_bound,
+            "failed_check": row.failed_check,
+            "slowdown": max((trial.slowdown for trial in row.trials if trial.slowdown), default=None),
+            "reason": " ".join(row.reasons) or None,
+            "warnings": list(dict.fromkeys(said for t in row.trials for said in notes.warnings_of(t))),
+        }
+        for row, found in zip(rows, facts, strict=True)
+    ]
+
+
+def as_json(comparison: Comparison) -> str:
+    return json.dumps(records(comparison), indent=2, allow_nan=False, default=str) + "\n"
+
+
+def as_csv(comparison: Comparison) -> str:
+    rows, text = records(comparison), io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_csv_cell, rows[0]))
+    for row in rows:
+        row |= {"trials": " ".join(map(str, row["trials"])), "warnings": " ".join(row["warnings"])}
+        writer.writerow(map(_csv_cell, row.values()))
+    return text.getvalue()
+
+
+def as_markdown(comparison: Comparison) -> str:
+    names = {"#": columns.row_labels(comparison), **columns.setting_columns(comparison)}
+    figures = columns.figure_columns(comparison)
+    table = [
+        _markdown_row([*names, *figures]),
+        "|" + " --- |" * len(names) + " ---: |" * len(figures),
+        *map(_markdown_row, zip(*names.values(), *figures.values(), strict=True)),
+    ]
+    sentences = [
+        *columns.sweep_legend(comparison),
+        *columns.captions(comparison),
+        *decisions(comparison),
+        *notes.diagnoses(comparison),
+        *notes.cautions(comparison),
+        *notes.trial_notes(comparison),
+    ]
+    common = what_ran(comparison)
+    blocks = [
+        common and f"Common to all: {_markdown(common)}",
+        "\n".join(table),
+        "\n".join(f"- {_markdown(sentence)}" for sentence in sentences),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _facts(row: Row) -> machines.Facts:
+    environment = (row.ok_trials or row.trials)[0].result.environment
+    return machines.hardware(environment) | machines.software(environment)
+
+
+def _with_interval(row: Row, metric: str) -> dict[str, float | None]:
+    found = row.metric(metric)
+    low, high = (found and found.interval) or (None, None)
+    return {metric: found.mean if found else None, f"{metric}_low": low, f"{metric}_high": high}
+
+
+def _csv_cell(value: Any) -> str:
+    text = "" if value is None else spell(value)
+    # A spreadsheet runs a cell that starts like a formula, quoted or not.
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", text)
+    return f"'{text}" if is_formula else text
+
+
+def _markdown_row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(_markdown, cells))} |"
+
+
+def _markdown(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

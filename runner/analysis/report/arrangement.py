@@ -1,0 +1,48 @@
+"""Which swept key goes along the axis, which gets the colours, and which gets a chart per value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runner.analysis.comparison import Comparison, Row
+
+MOST_COLOURS = 12
+_MOST_CHARTS = 12
+
+
+@dataclass(frozen=True)
+class Grid:
+    along: str
+    colour: str | None
+    apart: list[str]
+
+
+def plotted_keys(comparison: Comparison) -> list[str]:
+    """The swept keys that vary, without those that only follow from them, such as an optimizer's lr."""
+    rows = comparison.rows
+    varying = [key for key in comparison.keys if len(values_of(key, rows)) > 1]
+    swept = [key for key in varying if key in comparison.sweeps[0].record.keys]
+    return swept if len({row.describe(swept) for row in rows}) == len(rows) else varying
+
+
+def values_of(key: str, rows: Sequence[Row]) -> list[str]:
+    ordered = sorted(rows, key=lambda row: row.settings[key]) if is_numeric(key, rows) else rows
+    return list(dict.fromkeys(row.value(key) for row in ordered))
+
+
+def is_numeric(key: str, rows: Sequence[Row]) -> bool:
+    return all(type(row.settings.get(key)) in (int, float) for row in rows)
+
+
+def as_grid(keys: Sequence[str], rows: Sequence[Row]) -> Grid | None:
+    """None without a number to draw lines along, or where the lines would be too many or mere points."""
+    counts = {key: len(values_of(key, rows)) for key in keys}
+    numeric = [key for key in keys if is_numeric(key, rows) and key != "seed"]
+    if not numeric:
+        return None
+    along = max(numeric, key=lambda key: (counts[key] > MOST_COLOURS, key == "batch", counts[key]))
+    others = [key for key in keys if key != along]
+    few = [key for key in others if counts[key] <= MOST_COLOURS]
+    colour = max(few, key=counts.__getitem__, default=None)
+    apart = [key for key in others if key != colour]
+    charts, lines = ({row.describe(some) for row in rows} for some in (apart, others))
+    return Grid(along, colour, apart) if len(charts) <= _MOST_CHARTS and len(lines) < len(rows) else None

@@ -1,0 +1,112 @@
+"""Filling in templates/report.html. A section is a template there, and what it needs from `render`."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from runner.analysis import columns, machines, notes
+from runner.analysis.classes import ClassScore, class_scores
+from runner.analysis.comparison import Comparison, Row
+from runner.analysis.findings import findings, what_ran
+from runner.analysis.report import drawing
+from runner.analysis.report.setting_charts import setting_charts
+from runner.analysis.report.trial_charts import confusion_image, curve_charts
+from runner.outputs import replacing
+from runner.profile import Layer, Profile
+from runner.text import format_bytes, format_command, format_number
+
+_MOST_CLASSES_IN_FULL = 20
+_MOST_ROWS_WITH_CLASSES = 6
+
+
+@dataclass(frozen=True)
+class _Classes:
+    row: Row
+    scores: list[ClassScore]
+    matrix: list[list[int]] | None
+    image: drawing.Chart | None
+
+
+def write_report(comparison: Comparison, file: Path) -> None:
+    page = render(comparison)
+    with replacing(file) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def render(comparison: Comparison) -> str:
+    """The page of one sweep."""
+    (stored,) = comparison.sweeps
+    sweep = stored.record
+    # The folder that the user chose is taken by now.
+    arguments = [
+        word for word in sweep.arguments if not word.startswith(("hydra.sweep.dir=", "hydra.run.dir="))
+    ]
+    with drawing.styled():
+        pictures = {
+            "setting_charts": setting_charts(comparison),
+            "curve_charts": curve_charts(comparison),
+            "classes": list(_classes(comparison)),
+        }
+    return _template().render(
+        **pictures,
+        comparison=comparison,
+        sweep=sweep,
+        started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(sweep.started)),
+        what_ran=what_ran(comparison),
+        findings=findings(comparison),
+        cautions=notes.cautions(comparison),
+        labels=columns.row_labels(comparison),
+        settings=columns.setting_columns(comparison),
+        figures=columns.figure_columns(comparison),
+        captions=columns.captions(comparison),
+        profiles=list(_profiles(comparison)),
+        warnings=notes.by_sentence(comparison, notes.warnings_of),  # Last, once all files have been read.
+        machine=machines.gather(comparison, lambda e: machines.hardware(e) | machines.software(e)),
+        memory_methods=sorted({method for t in comparison.trials if (method := t.result.memory_method)}),
+        command=format_command(arguments),
+    )
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bytes": format_bytes,
+        "number": lambda value: "-" if value is None else format_number(value),
+        "percent": lambda share: "-" if share is None else f"{share:.1%}",
+        "slowest_layers": _slowest_layers,
+    }
+    return environment.get_template("report.html")
+
+
+def _classes(comparison: Comparison) -> Iterator[_Classes]:
+    """Of the most accurate rows; of the best alone where the classes are many."""
+    accuracies = {row: found.mean for row in comparison.rows if (found := row.metric("val_accuracy"))}
+    for row in sorted(accuracies, key=accuracies.__getitem__, reverse=True)[:_MOST_ROWS_WITH_CLASSES]:
+        if (confusion := row.ok_trials[0].read_confusion()) is None:
+            continue
+        scores = class_scores(confusion)
+        if len(scores) > _MOST_CLASSES_IN_FULL:
+            scores.sort(key=lambda score: (score.f1 is None, score.f1))
+            yield _Classes(row, scores, None, confusion_image(confusion))
+            return
+        counts, indices = {(truth, guess): n for truth, guess, n in confusion.counts}, range(len(scores))
+        yield _Classes(row, scores, [[counts.get((i, j), 0) for j in indices] for i in indices], None)
+
+
+def _profiles(comparison: Comparison) -> Iterator[tuple[Row, Profile]]:
+    for row in comparison.rows:
+        if profile := next((trial.profile for trial in row.trials if trial.profile), None):
+            yield row, profile
+
+
+def _slowest_layers(profile: Profile) -> list[Layer]:
+    return sorted(profile.layers, key=lambda layer: -layer.forward_ms - layer.backward_ms)[:10]

@@ -1,0 +1,106 @@
+"""What happened inside the trials: their curves, and the confusion matrix."""
+
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.collections import LineCollection
+
+from runner.analysis.comparison import Comparison, Row
+from runner.analysis.report import drawing
+from runner.analysis.report.drawing import Chart, Panel
+from runner.analysis.stored import Curve, thinned
+from runner.result import Confusion
+
+_BACKGROUND_POINTS = 40
+_MOST_MARKERS = 25
+_MOST_PIXELS = 500
+
+# The name of a trial's curve, its title, what it runs along, and how its values are spelled.
+_CURVES: tuple[tuple[str, str, str, Callable[[float], str]], ...] = (
+    ("train/loss", "Training loss", "optimizer steps", drawing.short_number),
+    ("val/loss", "Validation loss", "optimizer steps", drawing.short_number),
+    ("val/accuracy", "Validation accuracy", "optimizer steps", lambda share: f"{100 * share:.4g}%"),
+    ("speed", "Samples per second over time", "seconds", drawing.short_number),
+    ("memory", "Memory over time", "seconds", drawing.short_bytes),
+)
+
+
+def curve_charts(comparison: Comparison) -> Panel:
+    """One process per row. With more rows than colours, the notable ones stand out from the rest."""
+    curves = {row: found for row in comparison.rows if (found := (row.ok_trials or row.trials)[0].curves)}
+    if len(curves) <= len(drawing.PALETTE):
+        named = {row: comparison.name(row) + f" ({row.status})" * (row.status != "ok") for row in curves}
+    else:
+        named = _notable(comparison)
+    colours = dict(zip(named, drawing.PALETTE, strict=False))
+    legend = [(named[row], colour) for row, colour in colours.items()]
+    if others := len(curves.keys() - named.keys()):
+        legend.append((f"{others} others", drawing.GREY))
+    charts = [
+        _curve_chart(title, along, spell, drawn, colours, is_loss=name.endswith("loss"))
+        for name, title, along, spell in _CURVES
+        if (drawn := {row: found[name] for row, found in curves.items() if name in found})
+    ]
+    return Panel(charts, legend if len(curves) > 1 else [])
+
+
+def _notable(comparison: Comparison) -> dict[Row, str]:
+    titles: dict[Row, list[str]] = {comparison.baseline: ["baseline"]} if comparison.baseline else {}
+    for title, metric, sign in (
+        ("fastest", "samples_per_second", 1),
+        ("most accurate", "val_accuracy", 1),
+        ("lowest loss", "val_loss", -1),
+    ):
+        if scores := {row: sign * found.mean for row in comparison.rows if (found := row.metric(metric))}:
+            titles.setdefault(max(scores, key=scores.__getitem__), []).append(title)
+    return {row: f"{comparison.name(row)} ({', '.join(found)})" for row, found in titles.items()}
+
+
+def _curve_chart(
+    title: str,
+    along: str,
+    spell: Callable[[float], str],
+    curves: dict[Row, Curve],
+    colours: dict[Row, str],
+    is_loss: bool,
+) -> Chart:
+    axes = drawing.new_axes()
+    # The scale is that of the trials that finished: a loss that ran away would flatten theirs.
+    sound = [curve for row, curve in curves.items() if row.status == "ok"] or curves.values()
+    values = [min(y, 1e30) for curve in sound for _, y in curve]
+    if is_loss and drawing.spans_decades(values, 10):
+        axes.set_yscale("log")
+        axes.set_ylim(min(values) / 1.3, max(values) * 1.3)
+    else:
+        axes.set_ylim(min(0, *values), 1.04 * max(0, *values) or 1)
+    axes.set_xlim(0, 1.03 * max(curve[-1][0] for curve in curves.values()) or 1)
+
+    background = [thinned(curve, _BACKGROUND_POINTS) for row, curve in curves.items() if row not in colours]
+    axes.add_collection(LineCollection(background, colors=drawing.GREY, linewidths=0.6), autolim=False)
+    if lone_points := [curve[0] for curve in background if len(curve) == 1]:
+        axes.plot(*zip(*lone_points, strict=True), ".", color=drawing.GREY)
+    for row, colour in colours.items():
+        if curve := curves.get(row):
+            marker = "o" if len(curve) <= _MOST_MARKERS else ""
+            axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.4, marker=marker, markersize=3)
+    axes.grid(axis="y")
+    axes.set_xlabel(along)
+    drawing.set_ticks(axes.xaxis, drawing.short_number, whole=along != "seconds")
+    drawing.set_ticks(axes.yaxis, spell)
+    return drawing.finish(title, axes)
+
+
+def confusion_image(confusion: Confusion) -> Chart:
+    """For more classes than a table of counts can hold. Past a few hundred, neighbours share a pixel."""
+    classes = len(confusion.classes)
+    side = min(classes, _MOST_PIXELS)
+    counts = np.zeros((side, side))
+    for truth, guess, count in confusion.counts:
+        counts[truth * side // classes, guess * side // classes] += count
+    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+    axes = drawing.new_axes(height=4.3)
+    edges = (-0.5, classes - 0.5, classes - 0.5, -0.5)
+    # The root brings out the small shares, which are the mistakes.
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none", extent=edges)
+    axes.set(xlabel="predicted class", ylabel="true class")
+    return drawing.finish("Confusion matrix: darker is more of the true class", axes)

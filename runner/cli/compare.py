@@ -1,0 +1,39 @@
+"""`python -m runner compare [SWEEP ...]`: stored sweeps side by side."""
+
+import sys
+from collections.abc import Sequence
+
+from runner.analysis import formats, notes
+from runner.analysis.comparison import compare
+from runner.analysis.findings import decisions
+from runner.analysis.stored import read_sweep
+from runner.cli.console import make_console
+from runner.cli.flags import Parser
+from runner.cli.table import print_comparison
+from runner.errors import RequestError
+from runner.outputs import SweepFolder
+
+_FORMATS = {"csv": formats.as_csv, "json": formats.as_json, "md": formats.as_markdown}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("compare", "Compare the trials of one or more sweeps with the first that has a speed.")
+    parser.add_argument("sweeps", nargs="*", metavar="SWEEP", help="a name or folder (default: the latest)")
+    parser.add_argument("--format", choices=["table", *_FORMATS], default="table", help="default: table")
+    flags = parser.parse_intermixed_args(arguments)
+
+    folders = dict.fromkeys(SweepFolder.find(name) for name in flags.sweeps or [None])
+    comparison = compare([read_sweep(folder) for folder in folders])
+    if not comparison.rows:
+        paths = " or ".join(str(folder.path) for folder in folders)
+        raise RequestError(f"No trial in {paths} has a result yet. Wait for one, or name another sweep.")
+
+    if flags.format == "table":
+        print_comparison(make_console(), comparison)
+        return 0
+    sys.stdout.write(_FORMATS[flags.format](comparison))
+    if flags.format != "md":
+        # Beside the data, so that a pipe gets rows only.
+        for sentence in [*decisions(comparison), *notes.cautions(comparison)]:
+            print(sentence, file=sys.stderr)
+    return 0
