@@ -20,6 +20,7 @@ MACHINE = {
     "os": "macOS 15.1 arm64",
     "versions": {"python": "3.12.1", "torch": "2.13.0"},
 }
+HOSTILE = r"<img src=x>$\oops{$&amp;"
 PETS = Confusion(
     classes=["cat", "dog", "eel"], counts=[(0, 0, 8), (0, 1, 2), (1, 1, 5), (2, 0, 1), (2, 2, 4)]
 )
@@ -54,7 +55,7 @@ def trial(settings=None, speed=1000.0, *, status="ok", metrics=None, machine=Non
     return result, files
 
 
-def store(path, trials, keys=(), **fields):
+def store(path, trials, /, keys=(), **fields):
     folder = SweepFolder.create(path)
     record = {"arguments": ["model=mlp"], "started": 1e9, "trials": len(trials), "status": "finished"}
     folder.write(Sweep(name=path.name, keys=list(keys), experiment="runner", **record | fields))
@@ -118,3 +119,17 @@ def grid(path, axes, repeats=1):
         metrics = {"peak_memory_bytes": memory, "val_accuracy": 0.8 + index % 7 / 40, "val_loss": 0.3}
         trials.append(trial(setting, speed, metrics=metrics, events=events, confusion=PETS))
     return store(path, trials, axes)
+
+
+def hostile(path):
+    """A sweep with `HOSTILE` wherever the user's text can go."""
+    rest = {
+        "events": training(),
+        "confusion": Confusion(classes=[HOSTILE, "猫"], counts=[(0, 0, 1), (1, 0, 1)]),
+        "profile": profile(HOSTILE, [HOSTILE], HOSTILE),
+        "machine": {"cpu": HOSTILE},
+        "warnings": [HOSTILE],
+    }
+    trials = [trial({"model": HOSTILE}, **rest), trial({"model": "猫"}, 5, **rest)]
+    trials.append(trial({"model": "</svg><script>x</script>"}, status="error", reason=HOSTILE))
+    return store(path, trials, ["model"], arguments=[HOSTILE])

@@ -19,7 +19,7 @@ class Figure:
         if found is None:
             return None
         text = ">=" * (self is MEMORY and row.memory_is_lower_bound) + self.format(found.mean)
-        if margin and self.shows_margin and found.mean and found.margin is not None:
+        if margin and self.shows_margin and found.mean and found.margin:
             share = found.margin / found.mean
             text += f" ±{share:.1%}" if share < 0.0995 else f" ±{share:.0%}"
         return text

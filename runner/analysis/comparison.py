@@ -61,7 +61,9 @@ class Row:
         )
 
     def value(self, key: str) -> str:
-        return spell(self.settings[key]) if key in self.settings else "-"
+        value = self.settings.get(key, "-")
+        # A searching sweeper picks numbers of 17 digits.
+        return f"{value:.5g}" if isinstance(value, float) and len(repr(value)) > 12 else spell(value)
 
     def describe(self, keys: Sequence[str]) -> str:
         return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.settings)
@@ -148,7 +150,7 @@ def _differs(key: str, rows: Sequence[Row]) -> bool:
     group, dot, _ = key.partition(".")
     if not (dot and group in GROUPS):
         # A key that one version of runner lacks is no difference.
-        return len({row.value(key) for row in rows if key in row.settings}) > 1
+        return len({spell(row.settings[key]) for row in rows if key in row.settings}) > 1
     # That two models take different arguments goes without saying.
     choices = {row.value(group) for row in rows}
-    return len({(row.value(group), row.value(key)) for row in rows}) > len(choices)
+    return len({(row.value(group), spell(row.settings.get(key))) for row in rows}) > len(choices)

@@ -50,9 +50,14 @@ def _sound_rows(comparison: Comparison) -> list[Row]:
 
 def _only_row(comparison: Comparison) -> Iterator[str]:
     if len(rows := _sound_rows(comparison)) == 1:
-        figures = {"samples/s": SPEED, "peak memory": MEMORY, "accuracy": ACCURACY, "perplexity": PERPLEXITY}
-        parts = [f"{text} {unit}" for unit, figure in figures.items() if (text := figure.text(rows[0]))]
-        yield f"{comparison.name(rows[0])} trained with {', '.join(parts) or 'nothing measured'}."
+        phrases = {
+            SPEED: " at {} samples/s",
+            MEMORY: " in {} of memory",
+            ACCURACY: " to {} accuracy",
+            PERPLEXITY: " to a perplexity of {}",
+        }
+        parts = [phrase.format(text) for figure, phrase in phrases.items() if (text := figure.text(rows[0]))]
+        yield f"{comparison.name(rows[0])} trained{','.join(parts)}."
 
 
 def _fastest(comparison: Comparison) -> Iterator[str]:
@@ -68,13 +73,22 @@ def _fastest(comparison: Comparison) -> Iterator[str]:
     )
     verdicts = {row: best.verdict_against(row) for row in ranked[1:]}
     if None in verdicts.values():
-        fix = "Some settings ran only once" if comparison.is_repeated else "Add repeats=3 for a verdict"
-        yield f"{name(best)} measured fastest: {figures}. {fix}."
+        yield f"{name(best)} measured fastest: {figures}. {_why_no_verdict(comparison)}"
     elif ties := [row for row, verdict in verdicts.items() if verdict == "cannot tell"]:
         more = f" or {len(ties) - 1} more" if len(ties) > 1 else ""
         yield f"{name(best)} measured fastest ({figures}), but cannot be told from {name(ties[0])}{more}."
     else:
         yield f"{name(best)} is the fastest: {figures}."
+
+
+def _why_no_verdict(comparison: Comparison) -> str:
+    if comparison.is_repeated:
+        return "Some settings ran only once."
+    if any(sweep.record.trials is None for sweep in comparison.sweeps):
+        return "For a verdict, sweep the best values with repeats=3."
+    if any(trial.settings.get("repeats", 1) > 1 for trial in comparison.trials):
+        return "Too few repeats finished for a verdict."
+    return "Add repeats=3 for a verdict."
 
 
 def _extreme(comparison: Comparison, figure: Figure, pick: Callable[..., Row], claim: str) -> Iterator[str]:

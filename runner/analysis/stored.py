@@ -29,6 +29,7 @@ class Trial:
     settings: dict[str, Any]
     # Such as `train/loss` and `val/accuracy` by step, and `speed` and `memory` by seconds.
     curves: dict[str, Curve] = field(default_factory=dict)
+    epoch_steps: float | None = None
     slowdown: float | None = None
     profile: Profile | None = None
     damaged_files: list[str] = field(default_factory=list)
@@ -75,6 +76,7 @@ def _read_trial(folder: TrialFolder, result: Result) -> Trial:
     with trial.tolerating(folder.metrics_file):
         events, _ = folder.read_events()
         trial.curves, trial.slowdown = curves(events), slowdown(timed_windows(events))
+        trial.epoch_steps = next((e.values.get("epoch_steps") for e in events if e.kind == "start"), None)
     with trial.tolerating(folder.profile_file):
         trial.profile = read_record(folder.profile_file, Profile)
     return trial

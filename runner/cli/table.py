@@ -39,7 +39,9 @@ def _print_table(console: Console, comparison: Comparison) -> None:
     # Figures are never cut. The settings get what is left, and fold if they must.
     room = max(_LEAST_ROOM_FOR_KEYS, min(WIDTH, console.width) + _GAP - _width(labels) - _width(figures))
     if _width(settings) > room and len(settings) > 1:
-        settings = {"setting": [row.describe(comparison.keys) for row in comparison.rows]}
+        settings = {
+            ", ".join(settings): [", ".join(values) for values in zip(*settings.values(), strict=True)]
+        }
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     table.add_column("#", justify="right", no_wrap=True)

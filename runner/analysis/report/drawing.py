@@ -18,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers; less its yellow.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+LONG_PALETTE = (*PALETTE, "#6a3d9a", "#999933", "#882255")
 GREY = "#b8bec6"
 
 _WIDTH = 5.2  # inches, as all lengths here
@@ -89,13 +90,13 @@ def spans_decades(values: Sequence[float], ratio: float) -> bool:
     return min(values) > 0 and max(values) / min(values) >= ratio
 
 
-def set_ticks(axis: Axis, spell: Callable[[float], str], whole: bool = False) -> None:
+def set_ticks(axis: Axis, spell: Callable[[float], str], whole: bool = False, most: int = 6) -> None:
     """Call it after setting the scale and the limits."""
     if axis.get_scale() == "log":
         low, high = sorted(axis.get_view_interval())
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,), numticks=8))
     else:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+        axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 2.5, 5, 10], integer=whole))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: spell(value)))
 

@@ -1,5 +1,6 @@
 """Filling in templates/report.html. A section is a template there, and what it needs from `render`."""
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from runner.text import format_bytes, format_command, format_number
 
 _MOST_CLASSES_IN_FULL = 20
 _MOST_ROWS_WITH_CLASSES = 6
+_SETTINGS = re.compile(r"((?:[\w.]+=\S*[^\s.,:;)] )*[\w.]+=\S*[^\s.,:;)])")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def render(comparison: Comparison) -> str:
         settings=columns.setting_columns(comparison),
         figures=columns.figure_columns(comparison),
         captions=columns.captions(comparison),
+        failures=notes.by_sentence(comparison, lambda trial: filter(None, [trial.result.reason])),
         profiles=list(_profiles(comparison)),
         warnings=notes.by_sentence(comparison, notes.warnings_of),  # Last, once all files have been read.
         machine=machines.gather(comparison, lambda e: machines.hardware(e) | machines.software(e)),
@@ -82,6 +85,7 @@ def _template() -> jinja2.Template:
         "bytes": format_bytes,
         "number": lambda value: "-" if value is None else format_number(value),
         "percent": lambda share: "-" if share is None else f"{share:.1%}",
+        "split_at_settings": _SETTINGS.split,  # Every other part is a run of key=value.
         "slowest_layers": _slowest_layers,
     }
     return environment.get_template("report.html")

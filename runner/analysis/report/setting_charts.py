@@ -56,7 +56,8 @@ def setting_charts(comparison: Comparison) -> Panel:
         return Panel()
     if grid := as_grid(keys, rows):
         return _lines(grid, rows, measures)
-    if len(rows) <= _MOST_BARS or (len(keys) == 1 and not is_numeric(keys[0], rows)):
+    many_words = any(not is_numeric(key, rows) and len(values_of(key, rows)) > _MOST_TICKS for key in keys)
+    if len(rows) <= _MOST_BARS or many_words:  # Only down the side is there room for many words.
         return _bars(keys, rows, measures)
     return Panel([_scatter(key, rows, measure) for key in keys for measure in measures])
 
@@ -127,7 +128,7 @@ def _bars(keys: list[str], rows: list[Row], measures: list[_Measure]) -> Panel:
         axes.set_yticks(range(len(rows)), labels)
         axes.set(xlim=(0, measure.top), ylim=(len(rows) - 0.4, -0.6))
         axes.grid(axis="x")
-        drawing.set_ticks(axes.xaxis, measure.spell)
+        drawing.set_ticks(axes.xaxis, measure.spell, most=4)
         charts.append(drawing.finish(f"{measure.title} by {', '.join(keys)}", axes))
     return Panel(charts, legend)
 

@@ -11,15 +11,16 @@ from runner.analysis.report.drawing import Chart, Panel
 from runner.analysis.stored import Curve, thinned
 from runner.result import Confusion
 
-_BACKGROUND_POINTS = 40
+_SHARED_POINTS = 40  # Several jagged lines hide one another.
 _MOST_MARKERS = 25
 _MOST_PIXELS = 500
+_STEPS = "optimizer steps"
 
 # The name of a trial's curve, its title, what it runs along, and how its values are spelled.
 _CURVES: tuple[tuple[str, str, str, Callable[[float], str]], ...] = (
-    ("train/loss", "Training loss", "optimizer steps", drawing.short_number),
-    ("val/loss", "Validation loss", "optimizer steps", drawing.short_number),
-    ("val/accuracy", "Validation accuracy", "optimizer steps", lambda share: f"{100 * share:.4g}%"),
+    ("train/loss", "Training loss", _STEPS, drawing.short_number),
+    ("val/loss", "Validation loss", _STEPS, drawing.short_number),
+    ("val/accuracy", "Validation accuracy", _STEPS, lambda share: f"{100 * share:.4g}%"),
     ("speed", "Samples per second over time", "seconds", drawing.short_number),
     ("memory", "Memory over time", "seconds", drawing.short_bytes),
 )
@@ -27,21 +28,27 @@ _CURVES: tuple[tuple[str, str, str, Callable[[float], str]], ...] = (
 
 def curve_charts(comparison: Comparison) -> Panel:
     """One process per row. With more rows than colours, the notable ones stand out from the rest."""
-    curves = {row: found for row in comparison.rows if (found := (row.ok_trials or row.trials)[0].curves)}
-    if len(curves) <= len(drawing.PALETTE):
-        named = {row: comparison.name(row) + f" ({row.status})" * (row.status != "ok") for row in curves}
+    trials = {row: trial for row in comparison.rows if (trial := (row.ok_trials or row.trials)[0]).curves}
+    if len(trials) <= len(drawing.LONG_PALETTE):
+        named = {row: comparison.name(row) + f" ({row.status})" * (row.status != "ok") for row in trials}
     else:
         named = _notable(comparison)
-    colours = dict(zip(named, drawing.PALETTE, strict=False))
+    colours = dict(zip(named, drawing.LONG_PALETTE, strict=False))
     legend = [(named[row], colour) for row, colour in colours.items()]
-    if others := len(curves.keys() - named.keys()):
+    if others := len(trials.keys() - named.keys()):
         legend.append((f"{others} others", drawing.GREY))
-    charts = [
-        _curve_chart(title, along, spell, drawn, colours, is_loss=name.endswith("loss"))
-        for name, title, along, spell in _CURVES
-        if (drawn := {row: found[name] for row, found in curves.items() if name in found})
-    ]
-    return Panel(charts, legend if len(curves) > 1 else [])
+    # Counted in steps, the curves of large batches would huddle at the left.
+    epochs = {row: trial.epoch_steps for row, trial in trials.items() if trial.epoch_steps}
+    by_epoch = len(epochs) == len(trials) and len(set(epochs.values())) > 1
+    charts = []
+    for name, title, along, spell in _CURVES:
+        curves = {row: trial.curves[name] for row, trial in trials.items() if name in trial.curves}
+        if by_epoch and along == _STEPS:
+            along = "epochs"
+            curves = {row: [(step / epochs[row], y) for step, y in curve] for row, curve in curves.items()}
+        if curves:
+            charts.append(_curve_chart(title, along, spell, curves, colours, is_loss=name.endswith("loss")))
+    return Panel(charts, legend if len(trials) > 1 else [])
 
 
 def _notable(comparison: Comparison) -> dict[Row, str]:
@@ -65,6 +72,8 @@ def _curve_chart(
     is_loss: bool,
 ) -> Chart:
     axes = drawing.new_axes()
+    if len(curves) > 1:
+        curves = {row: thinned(curve, _SHARED_POINTS) for row, curve in curves.items()}
     # The scale is that of the trials that finished: a loss that ran away would flatten theirs.
     sound = [curve for row, curve in curves.items() if row.status == "ok"] or curves.values()
     values = [min(y, 1e30) for curve in sound for _, y in curve]
@@ -75,7 +84,7 @@ def _curve_chart(
         axes.set_ylim(min(0, *values), 1.04 * max(0, *values) or 1)
     axes.set_xlim(0, 1.03 * max(curve[-1][0] for curve in curves.values()) or 1)
 
-    background = [thinned(curve, _BACKGROUND_POINTS) for row, curve in curves.items() if row not in colours]
+    background = [curve for row, curve in curves.items() if row not in colours]
     axes.add_collection(LineCollection(background, colors=drawing.GREY, linewidths=0.6), autolim=False)
     if lone_points := [curve[0] for curve in background if len(curve) == 1]:
         axes.plot(*zip(*lone_points, strict=True), ".", color=drawing.GREY)
@@ -85,7 +94,7 @@ def _curve_chart(
             axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.4, marker=marker, markersize=3)
     axes.grid(axis="y")
     axes.set_xlabel(along)
-    drawing.set_ticks(axes.xaxis, drawing.short_number, whole=along != "seconds")
+    drawing.set_ticks(axes.xaxis, drawing.short_number, whole=along == _STEPS)
     drawing.set_ticks(axes.yaxis, spell)
     return drawing.finish(title, axes)
 

@@ -1,0 +1,94 @@
+"""The sentences that a comparison comes to."""
+
+import pytest
+
+from runner.analysis.crossover import crossovers
+from runner.analysis.findings import findings
+from tests.stored import compared, store, trial
+
+BATCHES = (16, 32, 64)
+
+
+def over_batches(device, speeds, spread=(-1, 0, 1), **settings):
+    return [
+        trial(
+            {"device": device, "batch": batch, **settings},
+            speed and speed + off,
+            status="ok" if speed else "oom",
+        )
+        for off in spread
+        for batch, speed in zip(BATCHES, speeds, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "expected"),
+    [
+        ((50, 150, 300), "mps beats the CPU from batch 32."),
+        ((150, 50, 300), "mps beats the CPU from batch 64."),
+        ((50, 100.5, 300), "mps beats the CPU from batch 64."),
+        ((50, 150, None), "mps beats the CPU from batch 32."),
+        ((150, 200, 300), "mps beats the CPU from batch 16, the smallest measured on both."),
+        ((50, 150, 80), "mps beats the CPU only at batch 32, of 16 to 64."),
+        ((50, 60, 70), "mps never beats the CPU at batch 16 to 64."),
+        ((50, 60, 100.5), "mps never clearly beats the CPU at batch 16 to 64."),
+        ((None, None, None), None),
+    ],
+)
+def test_crossover(tmp_path, gpu, expected):
+    trials = over_batches("mps", gpu) + over_batches("cpu", (100, 100, 100))
+    assert crossovers(compared(store(tmp_path / "s", trials[::-1], ["device", "batch"]))) == [
+        expected
+    ] * bool(expected)
+
+
+def test_crossover_is_per_value_of_a_third_key_and_owns_up_to_single_runs(tmp_path):
+    trials = []
+    for model, gpu in {"mlp": (1, 2, 3), "lenet": (4, 5, 6), "resnet18": (5, 20, 40)}.items():
+        trials += over_batches("cpu", (10, 10, 10), [0], model=model)
+        trials += over_batches("cuda:1", gpu, [0], model=model)
+    assert crossovers(compared(store(tmp_path / "s", trials, ["model", "device", "batch"]))) == [
+        "With model=mlp or model=lenet, cuda:1 never beats the CPU at batch 16 to 64 (from single runs).",
+        "With model=resnet18, cuda:1 beats the CPU from batch 32 (from single runs).",
+    ]
+
+
+def test_crossover_between_sweeps(tmp_path):
+    cpu = store(tmp_path / "a", over_batches("cpu", (100, 100, 100)), ["batch"])
+    gpu = store(tmp_path / "b", over_batches("cuda", (50, 60, 700)), ["batch"])
+    assert crossovers(compared(cpu, gpu)) == ["cuda (B) beats the CPU (A) from batch 64."]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "expected"),
+    [
+        ((100, 200, 300), "batch=64 is the fastest: 300 samples/s, 3.00x the speed of batch=16."),
+        ((300, 200, 100), "batch=16 is the fastest: 300 samples/s, 1.50x the speed of batch=32."),
+        (
+            (100, 299, 300),
+            "batch=64 measured fastest (300 samples/s, 3.00x the speed of batch=16), "
+            "but cannot be told from batch=32.",
+        ),
+    ],
+)
+def test_the_fastest_must_beat_every_other_row(tmp_path, speeds, expected):
+    assert findings(compared(store(tmp_path / "s", over_batches("cpu", speeds), ["batch"]))) == [expected]
+
+
+def test_memory_accuracy_and_failures(tmp_path):
+    trials = [
+        trial({"batch": 8}, None, metrics={"peak_memory_bytes": 10**6, "val_accuracy": 0.5}),
+        trial({"batch": 16}, None, metrics={"val_accuracy": 0.75}, memory_is_lower_bound=True),
+        trial({"batch": 32}, status="oom", metrics={"peak_memory_bytes": 1, "val_accuracy": 1}),
+    ]
+    assert findings(compared(store(tmp_path / "s", trials, ["batch"]))) == [
+        "batch=8 needs the least memory: 1.00 MB, against >=50.0 MB for batch=16.",
+        "batch=16 is the most accurate: 75.0%, against 50.0% for batch=8.",
+        "1 of 3 trials did not finish: 1 oom.",
+    ]
+
+
+def test_a_single_trial(tmp_path):
+    assert findings(compared(store(tmp_path / "s", [trial()]))) == [
+        "mlp trained at 1,000 samples/s, in 50.0 MB of memory, to 90.0% accuracy."
+    ]
