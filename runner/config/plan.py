@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -12,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from runner.config.composer import Composer, explaining, to_spec
 from runner.config.overrides import quote
@@ -36,7 +37,9 @@ class Plan:
         with explaining():
             declared = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
             parser = OverridesParser.create(config_loader=composer.hydra.config_loader)
-            parsed = parser.parse_overrides([*declared, *hydra.overrides.task])
+            # Unresolved: `seed=${batch}` must follow each trial's batch, not the default one.
+            given = cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+            parsed = parser.parse_overrides([*declared, *given])
             axes = list({override.key_or_group: override for override in parsed}.values())
             self.keys = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
             self.jobs = [[_first_value(axis) for axis in axes]] if self.is_search else _grid(axes)
