@@ -15,7 +15,7 @@ from runner.result import spell
 _ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
 _IF_MEASURED = ("tokens_per_second", "val_perplexity")
 # An underscore inside a word is no emphasis.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|^#(?=#* )|(?<![^\W_])_|_(?![^\W_])")
 
 
 def records(comparison: Comparison) -> list[dict[str, Any]]:
