@@ -192,13 +192,14 @@ def test_a_language_model_shows_tokens_and_perplexity(run, tmp_path):
 def test_slowdowns_checks_and_diagnoses_are_told(run, tmp_path):
     trials = [
         trial({"seed": 0}, events=training([1000] * 15 + [700] * 15), profile=profile()),
-        trial({"seed": 1}, events=training([1000] * 30), profile=profile("Bound by compute.", [])),
+        trial({"seed": 1}, events=training([1000] * 30), profile=profile("Use tf32=true.", ["tf32=true"])),
         trial({"seed": 2}, 5000, verified=False),
     ]
     folder = store(tmp_path / "s", trials, ["seed"])
     text = flowed(run(folder))
     assert "#0: Slowed by 30%" in text
-    assert "#0: Bound by data: loading takes 70% of a step. Try: workers=4 #1: Bound by compute." in text
+    assert "#0: Bound by data: loading takes 70% of a step. Try: workers=4 #1: Use tf32=true." in text
+    assert text.count("tf32=true") == 1
     assert "2! 2 5,000" in text
     assert "seed=2 measured fastest" not in text
     assert [row["slowdown"] for row in rows_of(run, folder)] == [pytest.approx(0.3), None, None]

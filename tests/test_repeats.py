@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from mlflow import MlflowClient
 from scipy import stats
 
+from runner.cli import compare
 from runner.config.composer import Composer
 from runner.config.plan import Plan, interleave
 from runner.errors import RequestError
@@ -65,14 +66,15 @@ def swept(tmp_path_factory):
     return folder, done.stdout.splitlines()
 
 
-def test_a_real_sweep_gives_means_of_its_processes(swept):
+def test_a_real_sweep_gives_means_of_its_processes(swept, capsys):
     folder, lines = swept
     results = stored_results(folder)
     assert [result["config"]["batch"] for result in results] == [8, 16, 16, 8]
     speeds = [result["metrics"]["samples_per_second"] for result in results]
     first, second = speeds[::3], speeds[1:3]
 
-    rows = json.loads(command(folder, "compare", "--format", "json").stdout)
+    compare.main([str(sweep_folder(folder)), "--format", "json"])
+    rows = json.loads(capsys.readouterr().out)
     assert [row["samples_per_second"] for row in rows] == pytest.approx([np.mean(first), np.mean(second)])
     differ = stats.ttest_ind(first, second, equal_var=False).pvalue < 0.05
     assert (rows[1]["verdict"] != "cannot tell") == differ

@@ -28,7 +28,8 @@ def diagnoses(comparison: Comparison) -> list[str]:
     def diagnose(trial: Trial) -> Iterator[str]:
         if trial.profile:
             sentence, advice = trial.profile.diagnosis.sentence, trial.profile.diagnosis.advice
-            yield f"{sentence} Try: {' '.join(advice)}" if advice else sentence
+            already_said = all(override in sentence for override in advice)
+            yield sentence if already_said else f"{sentence} Try: {' '.join(advice)}"
 
     return by_sentence(comparison, diagnose)
 
