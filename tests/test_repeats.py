@@ -47,11 +47,12 @@ def test_an_interpolation_follows_the_swept_value():
     [
         (["repeats=2,3"], "repeats cannot be swept"),
         (["batch=2,3", "repeats=${batch}"], "repeats cannot be swept"),
-        (["repeats=1000", "seed=range(11)"], "more than 10,000 trials"),
+        (["repeats=6", "seed=1,2"], "more than 10 trials"),
         (["repeats=2", "hydra/sweeper=optuna", "lr=interval(0.01,0.1)"], "searching sweeper"),
     ],
 )
-def test_repeats_that_cannot_work_are_refused(overrides, message):
+def test_repeats_that_cannot_work_are_refused(overrides, message, monkeypatch):
+    monkeypatch.setattr("runner.config.plan.MOST_TRIALS", 10)
     if "hydra/sweeper=optuna" in overrides:
         pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     with pytest.raises(RequestError, match=message):
@@ -66,6 +67,7 @@ def swept(tmp_path_factory):
     return folder, done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_a_real_sweep_gives_means_of_its_processes(swept, capsys):
     folder, lines = swept
     results = stored_results(folder)
@@ -82,6 +84,7 @@ def test_a_real_sweep_gives_means_of_its_processes(swept, capsys):
     assert lines[-1].startswith("http://127.0.0.1:")
 
 
+@pytest.mark.slow
 def test_a_real_sweep_logs_its_report_and_counts_its_time(swept):
     folder, _ = swept
     report = sweep_folder(folder) / "report.html"

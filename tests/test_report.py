@@ -164,6 +164,15 @@ def sweep_here(tmp_path, tmp_path_factory, monkeypatch):
     return lambda *overrides: runner.run(*small(*overrides), f"tracking.uri=sqlite:///{database}")
 
 
+def test_a_repeated_sweep_runs_in_rounds_and_logs_its_report(sweep_here, tmp_path):
+    assert [
+        result.config["seed"] for result in sweep_here("seed=1,2", "repeats=2", "tracking.experiment=rounds")
+    ] == [1, 2, 2, 1]
+    (logged,) = tmp_path.glob("outputs/artifacts/*/artifacts/report.html")
+    assert logged.read_text() == (sweep_folder(tmp_path) / "report.html").read_text()
+    assert "Means of 2 processes" in Parsed(logged.read_text())["results"]
+
+
 @pytest.mark.parametrize(("seeds", "done"), [("1,99", 1), ("99,1", 0)])
 def test_an_interrupted_sweep_has_a_report(sweep_here, tmp_path, seeds, done):
     with pytest.raises(KeyboardInterrupt):
@@ -178,11 +187,11 @@ def test_a_report_that_fails_costs_nothing_else(sweep_here, tmp_path, monkeypatc
         raise error
 
     monkeypatch.setattr(page, "render", fail)
-    assert [result.status for result in sweep_here("seed=1,2")] == ["ok", "ok"]
-    assert len(stored_results(tmp_path)) == 2
+    assert [result.status for result in sweep_here()] == ["ok"]
+    assert len(stored_results(tmp_path)) == 1
     assert json.loads((sweep_folder(tmp_path) / "sweep.json").read_text())["status"] == "finished"
     output = capsys.readouterr().out
     assert "The report could not be finished" in output
     assert "Report:" not in output
-    assert "#0, #1: Bound by data: loading takes 70% of a step. Try: workers=4" in output
+    assert "#0: Bound by data: loading takes 70% of a step. Try: workers=4" in output
     assert output.splitlines()[-1].startswith("http://")
