@@ -1,4 +1,4 @@
-# ResNet-18 on the built-in digits at three batch sizes. No download.
+# ResNet-18 on the built-in digits at three batch sizes.
 defaults:
   - config
   - override model: resnet18

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from runner.recipe import Reproduction, Verdict
+
 Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "killed", "error", "interrupted"]
 
 
@@ -138,6 +140,8 @@ class Sweep(Record):
     tracking_uri: str | None = None
     experiment: str
     experiment_id: str | None = None
+    verdict: Verdict | None = None
+    recipe: Reproduction | None = None
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

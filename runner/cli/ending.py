@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 
 from runner.cli.table import print_comparison, print_sentences
+from runner.cli.verdict import print_verdict
 from runner.sweep.execute import REPORT, Outcome
 from runner.text import format_command
 from runner.tracking import server
@@ -15,6 +16,8 @@ from runner.tracking.locations import is_server, sweep_link
 def print_ending(console: Console, outcome: Outcome) -> None:
     console.print()
     print_comparison(console, outcome.comparison)
+    if outcome.sweep.recipe:
+        print_verdict(console, outcome.sweep.recipe, outcome.comparison)
     print_sentences(console, _problems(outcome), "yellow")
     _print_files(console, outcome)
     _print_link(console, outcome)

@@ -1,5 +1,6 @@
 """`python -m runner list`: the options that can be chosen by name."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from runner.config.locations import recipe_files, search_folders
 from runner.config.zoo import CLASSIFIERS
 from runner.spec import GROUPS
 
-_INDENT = 18
+_INDENT = 22
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -29,7 +30,8 @@ def main(arguments: Sequence[str]) -> int:
 def _print_options(group: str, files: dict[str, Path]) -> None:
     print(f"{group}=")
     for name in sorted(files):
-        _print_entry(name, _first_comment(files[name]))
+        text = files[name].read_text(encoding="utf-8-sig", errors="replace")
+        _print_entry(name, _first_comment(text) + (_data_and_cost(text) if group == "recipe" else ""))
 
 
 def _print_entry(name: str, text: str) -> None:
@@ -37,6 +39,13 @@ def _print_entry(name: str, text: str) -> None:
     print(textwrap.fill(text, 80, initial_indent=heading, subsequent_indent=" " * _INDENT) or f"  {name}")
 
 
-def _first_comment(file: Path) -> str:
-    line = file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+def _first_comment(text: str) -> str:
+    line = text.partition("\n")[0]
     return line.lstrip("# ") if line.startswith("#") and "@package" not in line else ""
+
+
+def _data_and_cost(text: str) -> str:
+    # Read off the lines: composing every recipe would take seconds, and one broken file would hide the rest.
+    patterns = {"Data": r"override dataset: *(\w+)", "Cost": r"^ +cost: *['\"]?(.+?)[.'\"]*$"}
+    found = {label: re.search(pattern, text, re.MULTILINE) for label, pattern in patterns.items()}
+    return "".join(f" {label}: {match[1]}." for label, match in found.items() if match)

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from runner.cli import main as entry
 from runner.cli.flags import hydra_parser, parse_hydra_flags
@@ -11,6 +12,9 @@ from runner.config.plan import Plan
 from runner.errors import RequestError
 from runner.result import Result
 
+if TYPE_CHECKING:
+    from runner.sweep.execute import Outcome
+
 
 def main(arguments: Sequence[str]) -> int:
     flags = parse_hydra_flags(arguments)
@@ -18,7 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     if _only_shows(flags):
         _show(flags, composer)
         return 0
-    return exit_status(_train(Plan(composer), arguments, entry.STARTED, quiet=False))
+    outcome = _train(Plan(composer), arguments, entry.STARTED, quiet=False)
+    return 1 if outcome.sweep.verdict == "differs" else exit_status(outcome.results.values())
 
 
 def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
@@ -27,7 +32,7 @@ def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
     if _only_shows(flags):
         raise RequestError("runner.run() only trains. Use --help, --cfg and --info on the command line.")
     plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
-    return _train(plan, arguments, started, quiet)
+    return list(_train(plan, arguments, started, quiet).results.values())
 
 
 def exit_status(results: Iterable[Result]) -> int:
@@ -36,7 +41,7 @@ def exit_status(results: Iterable[Result]) -> int:
     return 0 if "ok" in statuses and statuses <= {"ok", "oom", "unsupported"} else 1
 
 
-def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) -> list[Result]:
+def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) -> "Outcome":
     # Late: help and a mistyped key need none of this.
     from runner.cli.console import make_console
     from runner.cli.ending import print_ending
@@ -49,7 +54,7 @@ def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) ->
     print_ending(console, outcome)
     if outcome.sweep.status == "interrupted":
         raise KeyboardInterrupt
-    return list(outcome.results.values())
+    return outcome
 
 
 def _only_shows(flags: argparse.Namespace) -> bool:

@@ -30,6 +30,9 @@ from runner.result import flatten
 from runner.spec import GROUPS, Spec
 from runner.text import did_you_mean
 
+# A recipe's figures, and values that are only there to be interpolated.
+_NOT_SETTINGS = ("published", "vars")
+
 
 class Composer:
     """One request: its overrides, and the primary config that they apply to."""
@@ -37,6 +40,7 @@ class Composer:
     def __init__(
         self, overrides: Sequence[str], config_name: str | None = None, config_dir: str | None = None
     ) -> None:
+        self._config_dir = config_dir
         settings, self._recipe_folders = search_folders(config_dir)
         self.overrides = tidy(overrides)
         self.config_name = self._take_recipe() or config_name or "config"
@@ -50,6 +54,9 @@ class Composer:
             path.prepend("main", f"file://{folder}", last)
         path.prepend("torchvision", "torchvision://", last)
         self.hydra = Hydra("runner", ConfigLoaderImpl(path))
+
+    def without_overrides(self) -> "Composer":
+        return Composer([], self.config_name, self._config_dir)
 
     def help(self, resolve: bool) -> str:
         """Hydra's help template. Its own renderer takes half a second to list groups that ours leaves out."""
@@ -105,6 +112,8 @@ def to_spec(config: DictConfig) -> Spec:
     """Validate a composed trial. `HydraConfig` must hold that trial, as it does inside a job."""
     with explaining():
         settings: Any = OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True)
+        for key in _NOT_SETTINGS:
+            settings.pop(key, None)
         choices = HydraConfig.get().runtime.choices
         for group in GROUPS:
             if isinstance(settings.get(group), dict):

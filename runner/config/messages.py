@@ -50,6 +50,11 @@ def validation_error(error: ValidationError, keys: Keys) -> RequestError:
     # Besides keys, a location holds list positions and the names of a union's members.
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not re.search(r"[\[(]", part))
     message = problem["msg"].removeprefix("Value error, ")
+    if key.startswith("published"):
+        place = ".".join(map(str, problem["loc"]))
+        return RequestError(
+            f"The recipe's {place} is wrong: {message}. docs/writing-recipes.md lists the keys."
+        )
     if problem["type"] == "extra_forbidden":
         return RequestError(_unknown_key(key, keys))
     if problem["type"] == "missing":

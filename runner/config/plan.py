@@ -28,7 +28,7 @@ Task = Callable[[int, Spec], float]
 
 class Plan:
     def __init__(self, composer: Composer) -> None:
-        self._composer = composer
+        self.composer = composer
         hydra = composer.master.hydra
         # A searching sweeper picks each trial from the results so far.
         self.is_search = not hydra.sweeper._target_.endswith(".BasicSweeper")
@@ -77,13 +77,13 @@ class Plan:
         for name in ("sweep", "run"):
             if any(override.startswith(f"hydra.{name}.dir=") for override in self._hydra_overrides):
                 with explaining():
-                    return Path(self._composer.master.hydra[name].dir)
+                    return Path(self.composer.master.hydra[name].dir)
         return None
 
     def launch(self, folder: Path, task: Task) -> None:
-        hydra, name = self._composer.hydra, self._composer.config_name
+        hydra, name = self.composer.hydra, self.composer.config_name
         overrides = [
-            *self._composer.overrides,
+            *self.composer.overrides,
             "hydra.mode=MULTIRUN",
             f"hydra.sweep.dir={quote(str(folder))}",
             "hydra.sweep.subdir=${hydra.job.num}",
@@ -93,7 +93,7 @@ class Plan:
             with explaining():
                 hydra.multirun(name, job, overrides, with_log_configuration=False)
             return
-        config = self._composer.compose(overrides, RunMode.MULTIRUN)
+        config = self.composer.compose(overrides, RunMode.MULTIRUN)
         with explaining():
             context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
             launcher = Plugins.instance().instantiate_launcher(context, job, config)

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from runner.analysis.comparison import Comparison, compare
+from runner.analysis.reproduction import reproduce
 from runner.analysis.stored import read_sweep
 from runner.config.plan import Plan
+from runner.config.protocol import read_protocol
 from runner.outputs import OUTPUTS, SweepFolder, new_sweep_name
 from runner.result import Result, Sweep
 from runner.spec import Spec
@@ -54,6 +56,7 @@ class Outcome:
 
 def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
     """`started` is when the command began, by `time.monotonic`. An interrupt ends in an outcome too."""
+    protocol = read_protocol(plan.composer)
     with closing(Children(reuse_imports=plan.is_local)) as children, staying_awake():
         children.warm_up()
         preflight.fetch_data(plan.specs, display.downloading)
@@ -80,6 +83,12 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
             sweep.status = "interrupted"
     folder.write(sweep)  # The record is whole before the report is tried.
     comparison = compare([read_sweep(folder)])
+    if protocol:
+        sweep.recipe = reproduce(protocol.name, protocol.published, protocol.trials, comparison)
+        sweep.verdict = sweep.recipe.verdict
+        folder.write(sweep)
+        mirror.log_verdict(sweep.recipe)
+        comparison = compare([read_sweep(folder)])
     report_problem = _report(comparison, folder.path / REPORT, mirror)
     sweep.wall_seconds = time.monotonic() - started
     folder.write(sweep)

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, RunTag
 
+from runner.recipe import Check
 from runner.result import Event, Result, Sweep, flatten, spell
 from runner.tracking.locations import sweep_filter
 
 _HEADLINE = ("samples_per_second", "val_accuracy", "peak_memory_mb", "step_ms")
-_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_LONGEST_KEY, _LONGEST_VALUE = 250, 5000
 
 
 def params(settings: Mapping[str, Any]) -> list[Param]:
@@ -21,6 +22,21 @@ def params(settings: Mapping[str, Any]) -> list[Param]:
         for key, value in flatten(settings).items()
         if value is not None and not key.startswith(("dataset.download.", "tracking."))
     ]
+
+
+def tags(texts: Mapping[str, str | None]) -> list[RunTag]:
+    return [RunTag(_key(key), text[:_LONGEST_VALUE]) for key, text in texts.items() if text]
+
+
+def published(checks: Iterable[Check]) -> dict[str, str]:
+    """A tag for each figure of a recipe: `verdict.val_accuracy` is `matches: within 99 to 99.3`."""
+    texts = {}
+    for check in checks:
+        reference = check.reference
+        name = reference.metric + (f"_{reference.step}" if reference.step else "")
+        texts[f"verdict.{name}"] = f"{check.verdict}: {check.why}"
+        texts[f"published.{name}"] = reference.model_dump_json(exclude_defaults=True, exclude={"metric"})
+    return texts
 
 
 def curves(event: Event) -> Iterator[Metric]:
@@ -54,6 +70,7 @@ def saved_view(sweep: Sweep) -> str:
         *(f"params.`{_key(key)}`" for key in sweep.keys),
         *(f"metrics.`{name}`" for name in _HEADLINE),
         "tags.`status`",
+        "tags.`verdict`",
     ]
     view = {"searchFilter": sweep_filter(sweep), "orderByKey": "attributes.start_time", "orderByAsc": True}
     return json.dumps({**view, "selectedColumns": columns})

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import RunTag
 
 from runner.outputs import SweepFolder, TrialFolder, trial_name
+from runner.recipe import Reproduction
 from runner.result import Event, Result, Sweep
 from runner.text import first_line, format_command, hide_passwords
 from runner.tracking import entries
@@ -78,7 +78,7 @@ class Mirror:
                 run,
                 metrics=entries.summary(result, int(time.time() * 1000)),
                 params=entries.params(result.config | described),
-                tags=[RunTag(key, text[:5000]) for key, text in tags.items() if text],
+                tags=entries.tags(tags),
             )
             for file in (trial.config_file, trial.log_file, trial.result_file):
                 self._client.log_artifact(run, str(file))
@@ -87,6 +87,17 @@ class Mirror:
         with self._noting_failure():
             end_ms = int(trial.result_file.stat().st_mtime * 1000)
             self._client.set_terminated(run, _STATUSES.get(result.status, "FAILED"), end_ms)
+
+    def log_verdict(self, reproduction: Reproduction) -> None:
+        for number, run in self._runs.items():
+            tags = {
+                "recipe": reproduction.name,
+                "verdict": reproduction.verdict,
+                "verdict.why": reproduction.why,
+            }
+            checks = [check for check in reproduction.checks if number in check.trials]
+            with self._noting_failure():
+                self._client.log_batch(run, tags=entries.tags(tags | entries.published(checks)))
 
     def log_report(self, file: Path) -> None:
         """With the first run, to which the others link: a copy in each would grow as the sweep squared."""

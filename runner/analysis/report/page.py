@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from runner.analysis import columns, machines, notes
+from runner.analysis import columns, machines, notes, reproduction_tables
 from runner.analysis.classes import ClassScore, class_scores
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.findings import findings, what_ran
@@ -60,6 +60,8 @@ def render(comparison: Comparison) -> str:
         what_ran=what_ran(comparison),
         findings=findings(comparison),
         cautions=notes.cautions(comparison),
+        recipe_headline=sweep.recipe and reproduction_tables.headline(sweep.recipe),
+        recipe_blocks=sweep.recipe and reproduction_tables.blocks(sweep.recipe, comparison),
         labels=columns.row_labels(comparison),
         settings=columns.setting_columns(comparison),
         figures=columns.figure_columns(comparison),

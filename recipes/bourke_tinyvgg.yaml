@@ -1,0 +1,42 @@
+# TinyVGG on CIFAR-10, CPU against GPU at 32 and 224 pixels: the winner changes with the size.
+defaults:
+  - config
+  - override model: convnet
+  - override dataset: cifar10
+  - override optimizer: adam
+  - override scheduler: constant
+  - _self_
+
+model: {filters: [10, 10, 10, 10], kernel: 3, padding: 0, pool_every: 2, hidden: []}
+dataset: {mean: [0.0], std: [1.0]}
+batch: 32
+lr: 0.001
+epochs: 3
+engine: plain
+workers: 2
+persistent_workers: false
+
+hydra:
+  sweeper:
+    params:
+      dataset.size: 32,224
+      device: cpu,gpu
+
+published:
+  source: Daniel Bourke, May 2022, github.com/mrdbourke/pytorch-apple-silicon
+  cost: 1 h, nearly all of it the CPU at 224 pixels
+  deviations:
+    - Images are resized as tensors, not through PIL.
+  references:
+    - metric: mean_epoch_seconds_with_eval
+      where: {dataset.size: 32}
+      by_hardware: {M1 Pro CPU: 34.1, M1 Pro GPU: 40.1}
+      tolerance_share: 0.3
+      because: &one_run >-
+        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
+        versions of torch.
+    - metric: mean_epoch_seconds_with_eval
+      where: {dataset.size: 224}
+      by_hardware: {M1 Pro CPU: 995.4, M1 Pro GPU: 93.4}
+      tolerance_share: 0.3
+      because: *one_run

@@ -1,0 +1,49 @@
+# VGG16 with BatchNorm on CIFAR-10 at 224 pixels for one epoch, beside Raschka's chips.
+defaults:
+  - config
+  - override model: vgg16_bn
+  - override dataset: cifar10
+  - override optimizer: adam
+  - override scheduler: constant
+  - _self_
+
+dataset: {resize: 256, size: 224, holdout: 0.1, mean: [0.5], std: [0.5]}
+augment: crop
+batch: 32
+lr: 0.0005
+epochs: 1
+drop_last: true
+tf32: true
+engine: plain
+workers: 2
+
+published:
+  source: Sebastian Raschka, May 2022, github.com/rasbt/machine-learning-notes, benchmark/pytorch-m1-gpu
+  cost: 5 to 85 min on a GPU, hours on a CPU
+  deviations:
+    - Images are resized as tensors, not through PIL.
+    - TF32 is on where the GPU has it. In the source's torch it covered convolutions, and perhaps no more.
+    - The Macs' times are those of the later of his two versions of torch.
+  references:
+    - metric: first_epoch_seconds
+      unit: minutes
+      by_hardware:
+        RTX 3090: 3.36
+        Titan V: 5.03
+        RTX 2080 Ti: 5.75
+        GTX 1080 Ti: 7.65
+        M1 Ultra GPU: 13.41
+        M1 Max GPU: 31.54
+        M1 Pro GPU (learned nothing): 42.12
+        M1 GPU (learned nothing): 84.00
+        M1 Ultra CPU: 109.27
+        M1 Pro CPU: 110.48
+        Intel CPU: 150.83
+      tolerance_share: 0.3
+      because: >-
+        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
+        versions of torch.
+    - metric: test_accuracy
+      unit: percent
+      value: [12.5, 39.2]
+      because: His runs were never seeded, and those that learned at all spread this widely.

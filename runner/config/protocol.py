@@ -1,0 +1,54 @@
+"""What a recipe prescribes, apart from the overrides that it is run with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic import BaseModel
+
+from runner.config.composer import Composer, explaining
+from runner.config.plan import Plan
+from runner.errors import RequestError
+from runner.recipe import Published
+from runner.result import Metrics, flatten
+from runner.text import did_you_mean
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    published: Published
+    # The flat settings of each trial that the recipe itself asks for.
+    trials: list[dict[str, Any]]
+
+
+class _Recipe(BaseModel):
+    """Gives a mistake in the block its full key."""
+
+    published: Published
+
+
+def read_protocol(composer: Composer) -> Protocol | None:
+    """None unless the primary config has a `published` block."""
+    if any(override.lstrip("+~").startswith("published") for override in composer.overrides):
+        raise RequestError(
+            "Published figures and tolerances cannot be overridden. Copy the recipe to ./recipes/."
+        )
+    if "published" not in composer.master:
+        return None
+    with explaining():
+        block = OmegaConf.to_container(OmegaConf.masked_copy(composer.master, "published"))
+        published = _Recipe.model_validate(block).published
+    trials = [flatten(spec.as_config()) for spec in Plan(composer.without_overrides()).specs]
+    name = composer.config_name
+    for metric in (*published.show, *(reference.metric for reference in published.references)):
+        if metric not in Metrics.model_fields:
+            raise RequestError(
+                f"{name}: there is no metric '{metric}'.{did_you_mean(metric, Metrics.model_fields)}"
+            )
+    for reference in published.references:
+        if not any(reference.where.items() <= trial.items() for trial in trials):
+            raise RequestError(f"{name}: no trial of the recipe has {reference.where}. Correct that `where`.")
+        if reference.step and any(trial["log_every"] != 1 for trial in trials):
+            raise RequestError(f"{name}: the loss of a single step needs `log_every: 1`. Add that.")
+    return Protocol(name, published, trials)
