@@ -13,9 +13,26 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from runner.errors import RequestError
+from runner.spec import Spec
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
 _AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
+
+
+class NoAnswerError(Exception):
+    """A child crashed or hung."""
+
+
+def environment_for(spec: Spec) -> dict[str, str]:
+    captures = spec.profile and spec.profiler.metal_capture
+    return {
+        # Exactly "0" is off; "false" would turn it on.
+        "PYTORCH_ENABLE_MPS_FALLBACK": "1" if spec.mps.fallback else "0",
+        # The low mark, where the cache is trimmed, must not lie above the cap.
+        "PYTORCH_MPS_HIGH_WATERMARK_RATIO": str(spec.mps.memory_fraction),
+        "PYTORCH_MPS_LOW_WATERMARK_RATIO": str(spec.mps.memory_fraction * 0.8),
+        **({"MTL_CAPTURE_ENABLED": "1"} if captures else {}),
+    }
 
 
 class _Worker:
@@ -107,6 +124,27 @@ class Children:
             child = Child(worker, job)
             cleanup.callback(child.kill)
             yield child
+
+    def ask(
+        self,
+        function: str,
+        arguments: Sequence[object],
+        environment: Mapping[str, str],
+        seconds: float | None,
+    ) -> str:
+        """What a function of the worker module writes to the file that it is given first."""
+        with tempfile.TemporaryDirectory() as scratch:
+            answer, log = Path(scratch) / "answer.json", Path(scratch) / "log"
+            log.touch()
+            with self.start(function, [str(answer), *arguments], log, environment) as child:
+                code = child.wait(seconds)
+            if answer.exists():
+                return answer.read_text(encoding="utf-8")
+            if code is None:
+                raise NoAnswerError(f"It gave no answer within {seconds:g} seconds.")
+            ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            last_line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2][:300]
+            raise NoAnswerError(f"Its process {ending}. {last_line}".strip())
 
     def close(self) -> None:
         if self._server:

@@ -1,19 +1,22 @@
 """What is checked before the first trial: the devices and the data."""
 
 import json
-import tempfile
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from runner.datasets.download import Progress, download_missing
 from runner.datasets.files import read_files
 from runner.errors import RequestError, TrialWarning
 from runner.spec import Spec
-from runner.sweep.children import Children
+from runner.sweep.children import Children, NoAnswerError
 from runner.text import format_command, hide_passwords
 
-_PROBE_SECONDS = 120
+PROBE_SECONDS = 120
+
+
+def missing_devices(names: Sequence[str], children: Children) -> dict[str, str]:
+    """Why each of these that cannot be used is missing."""
+    return dict(json.loads(children.ask("find_missing_devices", names, {}, PROBE_SECONDS)))
 
 
 def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Children) -> None:
@@ -21,14 +24,10 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
     names = sorted({spec.device for spec in specs})
     if {"auto", "cpu"} & set(names):
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch) / "answer.json"
-        with children.start(
-            "find_missing_devices", [str(answer), *names], Path(scratch) / "log", {}
-        ) as child:
-            child.wait(_PROBE_SECONDS)
-        # If the probe itself failed, each trial will say what is wrong.
-        missing: dict[str, str] = json.loads(answer.read_text()) if answer.exists() else {}
+    try:
+        missing = missing_devices(names, children)
+    except NoAnswerError:
+        return  # Each trial will say what is wrong.
     if len(missing) == len(names):
         instead = ["device=auto" if word.startswith("device=") else word for word in arguments]
         if "device=auto" not in instead:

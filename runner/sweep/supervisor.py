@@ -4,11 +4,13 @@ import re
 import signal
 import time
 
+from runner.checkup import StepCheck
 from runner.errors import RequestError
 from runner.outputs import TrialFolder, read_record, write_record
+from runner.profile import LOG_MARK
 from runner.result import Result, Status
 from runner.spec import Spec
-from runner.sweep.children import Child, Children
+from runner.sweep.children import Child, Children, environment_for
 from runner.sweep.conditions import Conditions
 
 _CHECK_EVERY_SECONDS = 1.0
@@ -20,26 +22,31 @@ def run_trial(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     folder.write_config(spec.as_config())
     folder.log_file.touch()
     folder.metrics_file.touch()  # From here on, the trial counts as started.
-    conditions = Conditions()
+    conditions, check = Conditions(), None
     try:
-        with children.start("train", [str(folder.path)], folder.log_file, _environment(spec)) as child:
-            ending = _wait(child, spec, folder, conditions)
+        check = _verify(spec, folder, children) if spec.verify else None
+        if check and check.disagreement:
+            ending: Ending = ("error", f"{check.verdict} Try engine=plain, precision=fp32 or device=cpu.")
+        else:
+            conditions = Conditions()  # Afresh: what the check swapped is not the trial's doing.
+            with children.start("train", [str(folder.path)], folder.log_file, environment_for(spec)) as child:
+                ending = _wait(child, spec, folder, conditions)
     except RequestError as error:
         ending = ("error", str(error))
     except KeyboardInterrupt:
-        _conclude(spec, folder, conditions, ("interrupted", "The sweep was interrupted."))
+        _conclude(spec, folder, conditions, ("interrupted", "The sweep was interrupted."), check)
         raise
-    return _conclude(spec, folder, conditions, ending)
+    return _conclude(spec, folder, conditions, ending, check)
 
 
-def _environment(spec: Spec) -> dict[str, str]:
-    return {
-        # Exactly "0" is off; "false" would turn it on.
-        "PYTORCH_ENABLE_MPS_FALLBACK": "1" if spec.mps.fallback else "0",
-        # The low mark, where the cache is trimmed, must not lie above the cap.
-        "PYTORCH_MPS_HIGH_WATERMARK_RATIO": str(spec.mps.memory_fraction),
-        "PYTORCH_MPS_LOW_WATERMARK_RATIO": str(spec.mps.memory_fraction * 0.8),
-    }
+def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
+    """In a process of its own, which leaves the trial no warm cache and no high-water mark."""
+    file = folder.path / "check.json"
+    file.unlink(missing_ok=True)
+    arguments = [str(file), spec.as_config(), False]
+    with children.start("check_step", arguments, folder.log_file, environment_for(spec)) as child:
+        _, reason = _wait(child, spec, folder, Conditions())
+    return read_record(file, StepCheck) or StepCheck(problem=reason)
 
 
 def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions) -> Ending:
@@ -67,16 +74,30 @@ def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions)
     return "error", f"The process exited with code {code} before the trial was done.{last_words}"
 
 
-def _conclude(spec: Spec, folder: TrialFolder, conditions: Conditions, ending: Ending) -> Result:
+def _conclude(
+    spec: Spec, folder: TrialFolder, conditions: Conditions, ending: Ending, check: StepCheck | None
+) -> Result:
     result = read_record(folder.draft_file, Result) or Result(status="killed", config=spec.as_config())
     if result.status == "killed":
         result.status, result.reason = ending
-    _add_what_only_the_log_shows(result, _read_log(folder))
+    _add_what_only_the_log_shows(result, _read_log(folder).partition(LOG_MARK)[0])
+    if check:
+        _add_check(result, check)
     result.warnings += conditions.warnings()
     result.metrics.swap_growth_bytes = conditions.swap_growth
     write_record(folder.result_file, result)
     folder.draft_file.unlink(missing_ok=True)
     return result
+
+
+def _add_check(result: Result, check: StepCheck) -> None:
+    result.warnings += check.warnings
+    if check.problem is None:
+        result.verified = check.passed
+    elif result.status == "ok":  # Otherwise the trial's own reason says more.
+        result.warnings.append(check.verdict)
+    if check.disagreement:
+        result.environment = check.environment
 
 
 def _add_what_only_the_log_shows(result: Result, log: str) -> None:

@@ -6,6 +6,8 @@ from runner.spec import Spec
 from runner.text import first_line
 from runner.training.devices import Device
 
+SEE_LOG = " The traceback is in trial.log."
+
 
 def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[Status, str]:
     if isinstance(error, UnsupportedError):
@@ -25,7 +27,7 @@ def _on_any_device(error: BaseException) -> tuple[Status, str]:
         return "oom", "Out of main memory."
     if "Expected more than 1 value per channel" in text:
         return "unsupported", "BatchNorm cannot train on one value per channel. Raise batch or dataset.size."
-    return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}. The traceback is in trial.log."
+    return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}.{SEE_LOG}"
 
 
 def _less_memory(spec: Spec) -> str:

@@ -12,6 +12,7 @@ import torch
 
 from runner.errors import TrialWarning
 from runner.outputs import TrialFolder, read_record, replacing, write_record
+from runner.profile import LOG_MARK
 from runner.result import Metrics, Result
 from runner.spec import Spec
 from runner.text import first_line
@@ -20,6 +21,7 @@ from runner.training.devices import Device
 from runner.training.environment import describe_host
 from runner.training.journal import Journal
 from runner.training.loop import Loop
+from runner.training.profiling.profiler import write_profile
 from runner.training.setup import Setup, set_up
 from runner.training.stopwatch import Stopwatch
 
@@ -45,6 +47,8 @@ class Trial:
                 with suppress(RuntimeError):
                     self._measure()
         self.result.metrics.total_seconds = time.perf_counter() - self._started
+        if self.spec.profile and self.loop and self.result.status == "ok":
+            self._profile(self.loop.setup)
         write_record(self.folder.draft_file, self.result)
         return self.result
 
@@ -93,6 +97,22 @@ class Trial:
         }
         with replacing(self.folder.checkpoint_file) as scratch, scratch.open("wb") as file:
             torch.save(weights, file)
+
+    def _profile(self, setup: Setup) -> None:
+        """Last of all, so that it changes nothing that the trial reports."""
+        result = self.result
+        # The trial stands even if this process does not live to take the warning back.
+        result.warnings.append("The profiler did not finish: its process was stopped or crashed.")
+        write_record(self.folder.draft_file, result)
+        result.warnings.pop()
+        print(LOG_MARK)
+        try:
+            write_profile(self.spec, setup, result.metrics, self.folder)
+        except Exception as error:
+            traceback.print_exc()
+            result.warnings.append(
+                f"The profiler failed. {failures.explain(error, self.spec, self.device)[1]}"
+            )
 
     def _count_flops(self, setup: Setup) -> None:
         metrics = self.result.metrics

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from runner.outputs import TrialFolder
+from runner.outputs import TrialFolder, write_record
 from runner.spec import Spec
 
 _PRELOADED = ("runner.training.trial", "torchvision.models", "torch._dynamo")
@@ -87,7 +87,21 @@ def find_missing_devices(answer_file: str, *names: str) -> None:
     Path(answer_file).write_text(json.dumps({name: reason for name, reason in reasons.items() if reason}))
 
 
-_FUNCTIONS: dict[str, Callable[..., None]] = {"train": train, "find_missing_devices": find_missing_devices}
+def survey_device(answer_file: str, config: dict[str, Any], timed: bool) -> None:
+    from runner.training.checks import probes
+
+    write_record(Path(answer_file), probes.survey_device(Spec.model_validate(config), timed))
+
+
+def check_step(answer_file: str, config: dict[str, Any], list_operators: bool) -> None:
+    from runner.training.checks import probes
+
+    write_record(Path(answer_file), probes.check_step(Spec.model_validate(config), list_operators))
+
+
+_FUNCTIONS: dict[str, Callable[..., None]] = {
+    function.__name__: function for function in (train, find_missing_devices, survey_device, check_step)
+}
 
 if __name__ == "__main__":
     main()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch as pytorch
@@ -148,3 +149,21 @@ class Device(ABC):
     def joules(self) -> float | None:
         """An energy counter that only rises."""
         return None
+
+    # Profiling
+
+    def traced_activities(self) -> list[pytorch.profiler.ProfilerActivity]:
+        """What torch.profiler can see besides the host."""
+        return []
+
+    def run_native_profilers(self, step: Callable[[], None], folder: Path) -> list[str]:
+        """Run `step` under the vendor's own tools, as `profiler.*` asks. Returns notes for the profile."""
+        asked = [key for key in ("signposts", "metal_capture") if getattr(self.spec.profiler, key)]
+        return [f"profiler.{key} did nothing: it exists only on MPS." for key in asked]
+
+    def advisable_speedups(self) -> set[str]:
+        return (self.fast_defaults() | {"compile"}) - self.refused_speedups().keys()
+
+    def memory_budget(self) -> int:
+        """What a trial can use before it fails or swaps."""
+        return self.total_memory()

@@ -142,3 +142,8 @@ class Cuda(Device):
         except pynvml.NVMLError:
             return None
         return lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
+
+    # Profiling
+
+    def traced_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        return [torch.profiler.ProfilerActivity.CUDA]

@@ -3,6 +3,9 @@
 import platform
 import re
 import sys
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -129,3 +132,39 @@ class Mps(Device):
             "allocated_bytes": torch.mps.current_allocated_memory(),
             "driver_bytes": torch.mps.driver_allocated_memory(),
         }
+
+    # Profiling
+
+    def run_native_profilers(self, step: Callable[[], None], folder: Path) -> list[str]:
+        asked = self.spec.profiler
+        return [
+            "On MPS, torch.profiler sees only the host: operators and the trace show the time to queue work, "
+            "not to do it. Phases and layers do include the GPU's time.",
+            self._emit_signposts(step)
+            if asked.signposts
+            else "profiler.signposts=true marks each operator for Instruments.",
+            self._capture(step, folder)
+            if asked.metal_capture
+            else "profiler.metal_capture=true writes a step's GPU work for Xcode.",
+        ]
+
+    def _emit_signposts(self, step: Callable[[], None]) -> str:
+        with torch.mps.profiler.profile(mode="interval", wait_until_completed=False):
+            for _ in range(self.spec.profiler.steps):
+                step()
+            self.synchronize()
+        return "Signposts were emitted. Instruments shows them if its Logging template was recording."
+
+    def _capture(self, step: Callable[[], None], folder: Path) -> str:
+        if not torch.mps.profiler.is_metal_capture_enabled():  # type: ignore[no-untyped-call, unused-ignore]
+            return "Metal refused a capture. It needs Xcode, and MTL_CAPTURE_ENABLED=1 when Python starts."
+        # torch puts a number before the name, so the name cannot be a path.
+        with chdir(folder), torch.mps.profiler.metal_capture("step"):
+            step()
+        return "The .gputrace in the profile's folder holds one step. Open it in Xcode."
+
+    def advisable_speedups(self) -> set[str]:
+        return super().advisable_speedups() - {"compile"}  # Its Metal backend is a prototype.
+
+    def memory_budget(self) -> int:
+        return min(self._cap, self.total_memory())

@@ -1,0 +1,163 @@
+"""`python -m runner doctor [overrides]`: check the devices, or one training step against the CPU."""
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+from contextlib import closing
+
+from runner.checkup import ADDITION_SIDE, ADDITIONS, PRODUCT_SIDE, Speed, StepCheck, Survey
+from runner.cli.flags import Parser
+from runner.config.composer import Composer
+from runner.config.plan import Plan
+from runner.outputs import trial_name
+from runner.result import Environment
+from runner.spec import Spec
+from runner.sweep import preflight
+from runner.sweep.children import Children, NoAnswerError, environment_for
+from runner.text import format_bytes, format_number
+
+_FURTHER_GPUS = [f"cuda:{index}" for index in range(1, 16)]
+_STAGES = {
+    "forward": "outputs",
+    "loss": "loss",
+    "backward": "gradients",
+    "update": "weights",
+    "buffers": "buffers",
+}
+_INDENT = 12
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("doctor", "Show and test the devices. With settings, hold that step against the CPU.")
+    parser.add_argument("overrides", nargs="*", help="key=value, as for training")
+    parser.add_argument("--config-name", "-cn", help="the primary config, in place of config.yaml")
+    parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
+    flags = parser.parse_intermixed_args(arguments)
+    plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
+    # Repeats of a setting would only be checked again.
+    steps = (
+        list({repr(spec): spec for spec in plan.specs}.values())
+        if flags.overrides or flags.config_name
+        else []
+    )
+
+    with closing(Children(reuse_imports=True)) as children:
+        children.warm_up()
+        if steps:
+            preflight.check_devices(steps, ["doctor", *arguments], children)
+            preflight.fetch_data(steps, _show_download)
+        passed = [_show_devices(plan.specs[0], children, timed=not steps)]
+        passed += [_show_step(spec, plan.keys, children) for spec in steps]
+    if not steps:
+        print("\nTo check a model's step against the CPU: python -m runner doctor model=resnet18 batch=64")
+    return 0 if all(passed) else 1
+
+
+def _show_devices(spec: Spec, children: Children, timed: bool) -> bool:
+    try:
+        missing = preflight.missing_devices(["mps", "cuda", *_FURTHER_GPUS], children)
+    except NoAnswerError as error:
+        _row("torch", f"does not load. {error} Reinstall it: pip install --force-reinstall torch")
+        return False
+    surveys: dict[str, Survey] = {}
+    for name in ["cpu", "mps", "cuda", *(name for name in _FURTHER_GPUS if name not in missing)]:
+        if name in missing:
+            _row(name, f"Not available. {missing[name]}")
+            continue
+        survey = surveys[name] = _survey(spec.model_copy(update={"device": name}), children, timed)
+        if name == "cpu" and survey.environment.os:
+            _show_host(survey.environment)
+        _show_device(name, survey, surveys["cpu"])
+    return not any(survey.problem for survey in surveys.values())
+
+
+def _survey(spec: Spec, children: Children, timed: bool) -> Survey:
+    try:
+        arguments = [spec.as_config(), timed]
+        answer = children.ask("survey_device", arguments, environment_for(spec), preflight.PROBE_SECONDS)
+    except NoAnswerError as error:
+        return Survey(environment=Environment(), problem=str(error))
+    return Survey.model_validate_json(answer)
+
+
+def _show_host(host: Environment) -> None:
+    _row("system", f"{host.os}, {host.cpu_count} cores")
+    _row("versions", ", ".join(f"{name} {version}" for name, version in host.versions.items()))
+    print()
+
+
+def _show_device(name: str, survey: Survey, cpu: Survey) -> None:
+    found, lines = survey.environment, []
+    if found.chip:
+        own = [
+            f"{key} {value}" for key, value in found.versions.items() if key not in cpu.environment.versions
+        ]
+        lines.append(", ".join([found.chip, format_bytes(found.device_memory_bytes or 0), *own]))
+        lines.append(f"Precisions: {', '.join(survey.precisions) or 'none'}")
+    lines += [f"No {precision}: {reason}" for precision, reason in survey.refused.items()]
+    if survey.speed:
+        lines += _speed_lines(survey.speed, None if survey is cpu else cpu.speed)
+    if survey.problem:
+        lines.append(f"Failed. {survey.problem}")
+    _row(name, *lines)
+
+
+def _speed_lines(speed: Speed, cpu: Speed | None) -> list[str]:
+    gigaflops = 2 * PRODUCT_SIDE**3 / speed.product_seconds / 1e9
+    additions = f"{ADDITIONS} additions of {ADDITION_SIDE}x{ADDITION_SIDE}: {_ms(speed.additions_seconds)}"
+    product = f"Product of {PRODUCT_SIDE}x{PRODUCT_SIDE}: {_ms(speed.product_seconds)}"
+    product += f", {format_number(gigaflops)} GFLOP/s"
+    if cpu:
+        additions += f" ({format_number(cpu.additions_seconds / speed.additions_seconds)}x the CPU)"
+        product += f" ({format_number(cpu.product_seconds / speed.product_seconds)}x the CPU)"
+    return [additions, product]
+
+
+def _show_step(spec: Spec, keys: list[str], children: Children) -> bool:
+    print()
+    _row("step", trial_name(spec.as_config(), list(dict.fromkeys(["model", "precision", "batch", *keys]))))
+    try:
+        seconds = spec.timeout or spec.stall_timeout
+        answer = children.ask("check_step", [spec.as_config(), True], environment_for(spec), seconds)
+        check = StepCheck.model_validate_json(answer)
+    except NoAnswerError as error:
+        check = StepCheck(problem=str(error))
+    if check.worst:
+        _row("speed-ups", ", ".join(check.speedups) or "none")
+    for worst in check.worst:
+        size = "not finite" if worst.error is None else f"error {worst.error:.1e}"
+        where = f"worst in layer {worst.layer}"
+        if worst.stage == "loss":
+            where = f"{_loss(check.loss)} against {_loss(check.cpu_loss)}"
+        _row(_STAGES[worst.stage], f"{size} of {worst.tolerance:.1e} allowed, {where}")
+    if check.missing_on_mps:
+        _row(
+            "MPS lacks",
+            ", ".join(check.missing_on_mps),
+            "mps.fallback=true runs these on the CPU, more slowly.",
+        )
+    elif check.missing_on_mps is not None:
+        _row("MPS lacks", "none of this step's operators")
+    _row("passed" if check.passed else "FAILED", check.verdict, *check.warnings)
+    return check.passed
+
+
+def _show_download(name: str, done: int, size: int | None) -> None:
+    if done == size:
+        _row("downloaded", name)
+
+
+def _row(heading: str, *lines: str) -> None:
+    width = max(60, shutil.get_terminal_size().columns)
+    wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * _INDENT, break_on_hyphens=False)
+    for number, line in enumerate(lines):
+        wrapper.initial_indent = ("" if number else heading).ljust(_INDENT)
+        print(wrapper.fill(line), flush=True)
+
+
+def _ms(seconds: float) -> str:
+    return f"{format_number(1000 * seconds)} ms"
+
+
+def _loss(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.6f}"

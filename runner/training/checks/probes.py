@@ -1,0 +1,69 @@
+"""The jobs that a child does for `doctor` and `verify=true`. A failure is part of the answer."""
+
+import traceback
+
+import torch
+
+from runner.checkup import StepCheck, Survey
+from runner.errors import UnsupportedError
+from runner.result import Environment
+from runner.spec import Spec
+from runner.text import first_line
+from runner.training import devices, failures
+from runner.training.checks.comparison import compare_step
+from runner.training.checks.mps_operators import missing_on_mps
+from runner.training.checks.speed import time_device
+from runner.training.devices.base import DTYPES, Device
+from runner.training.environment import describe_host
+
+
+def survey_device(spec: Spec, timed: bool) -> Survey:
+    survey, device = Survey(environment=describe_host()), None
+    try:
+        device = devices.select(spec.model_copy(update={"precision": "fp32"}))
+        _describe(survey.environment, device)
+        for precision in DTYPES:
+            try:
+                _try_precision(devices.select(spec.model_copy(update={"precision": precision})))
+                survey.precisions.append(precision)
+            except (UnsupportedError, RuntimeError, TypeError) as error:
+                survey.refused[precision] = first_line(error)
+        if timed:
+            survey.speed = time_device(device)
+    except Exception as error:
+        survey.problem = _explain(error, spec, device)
+    return survey
+
+
+def check_step(spec: Spec, list_operators: bool = False) -> StepCheck:
+    check, device = StepCheck(environment=describe_host()), None
+    try:
+        if list_operators:  # First: on MPS, such an operator ends the comparison.
+            check.missing_on_mps = missing_on_mps(spec)
+        device = devices.select(spec)
+        _describe(check.environment, device)
+        compare_step(spec, device, check)
+    except Exception as error:
+        check.problem = _explain(error, spec, device)
+    return check
+
+
+def _try_precision(device: Device) -> None:
+    weight = torch.ones(8, 8, device=device.torch, requires_grad=True)
+    with device.autocast():
+        product = weight @ weight
+    if product.dtype != device.dtype:
+        raise UnsupportedError("Autocast does not use it here.")
+    device.scaler().scale(product.float().mean()).backward()
+    device.synchronize()
+
+
+def _describe(environment: Environment, device: Device) -> None:
+    environment.device, environment.chip = device.kind, device.chip()
+    environment.device_memory_bytes = device.total_memory()
+    environment.versions |= device.versions()
+
+
+def _explain(error: Exception, spec: Spec, device: Device | None) -> str:
+    traceback.print_exc()
+    return failures.explain(error, spec, device)[1].removesuffix(failures.SEE_LOG)

@@ -1,0 +1,118 @@
+"""Profiling a trial that has finished training."""
+
+from contextlib import suppress
+
+import psutil
+import torch
+
+from runner.errors import UnsupportedError
+from runner.outputs import TrialFolder, write_record
+from runner.profile import Evidence, Profile
+from runner.result import Metrics
+from runner.spec import Spec
+from runner.training import devices, flops
+from runner.training.profiling.diagnosis import diagnose
+from runner.training.profiling.layers import time_layers
+from runner.training.profiling.memory import split_memory
+from runner.training.profiling.operators import trace_operators
+from runner.training.profiling.pace import TINY_BATCH, time_launch, time_pace
+from runner.training.profiling.phases import time_phases
+from runner.training.profiling.stepping import full_groups
+from runner.training.setup import Setup
+
+
+def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolder) -> None:
+    """This steps the model on, so call it once the weights are saved and the metrics taken."""
+    device, engine, steps = setup.device, setup.engine, spec.profiler.steps
+    step, order = engine.step, engine.step.feed.order
+    groups = full_groups(step.feed)
+    folder.profile_dir.mkdir(exist_ok=True)
+
+    pace = time_pace(engine, groups, steps)
+    phases = time_phases(step, groups, steps)
+    memory = split_memory(step, next(groups))
+    layers = time_layers(step, next(groups), steps)
+    traced = trace_operators(step, groups, steps, folder.profile_dir)
+
+    fetch_ms = phases.pop("fetch")
+    batch = order.sizes(0)[0]
+    evidence = Evidence(
+        step_ms=pace.step_ms,
+        preloaded_ms=pace.preloaded_ms,
+        tiny_ms=pace.tiny_ms,
+        loading_ms=pace.fetch_ms + phases["copy"],
+        transform_share=phases["data"] / sum(phases.values()),
+        operator_calls=traced.calls,
+        launch_ms=time_launch(device),
+        precision_gains=_precision_gains(spec, metrics),
+        peak_bytes=(metrics.peak_memory_bytes or 0) + (metrics.data_bytes or 0),
+        budget_bytes=device.memory_budget(),
+        swap_growth_bytes=_swap_growth(folder),
+        activation_bytes=memory["activations"],
+        optimizer_state_bytes=memory["optimizer_state"],
+        batch=batch,
+        tiny_batch=min(batch, TINY_BATCH),
+        accumulation=spec.accumulation,
+        train_samples=order.used,
+        replayed=engine.switches["cuda_graph"],
+        augmented=spec.augment != "none",
+        can_drop_optimizer_state=not isinstance(step.optimizer, torch.optim.SGD),
+        workers=None if engine.switches["resident_data"] else setup.data.workers,
+        cores=psutil.cpu_count() or 1,
+        untried=_untried(setup),
+    )
+    profile = Profile(
+        steps=steps,
+        phases_ms=phases | {"data": fetch_ms + phases["data"]},
+        memory_bytes=memory,
+        layers=layers,
+        operators=traced.top,
+        evidence=evidence,
+        diagnosis=diagnose(evidence),
+        notes=_notes(setup),
+    )
+    write_record(folder.profile_file, profile)  # Already now, in case the device's own tools fail.
+    profile.notes += device.run_native_profilers(lambda: step(next(groups)), folder.profile_dir)
+    write_record(folder.profile_file, profile)
+
+
+def _untried(setup: Setup) -> list[str]:
+    """The speed-ups that are off, and could be on."""
+    switches = setup.engine.switches
+    names = setup.device.advisable_speedups() - switches.left_out.keys()
+    if not any(parameter.ndim == 4 for parameter in setup.model.parameters()):
+        names -= {"channels_last", "cudnn_benchmark"}
+    if "fused" not in setup.engine.step.optimizer.defaults:
+        names -= {"fused_optimizer", "cuda_graph"}
+    return sorted(name for name in names if not switches[name])
+
+
+def _precision_gains(spec: Spec, metrics: Metrics) -> dict[str, float]:
+    """Measured, because half precision is several times faster on some chips and slower on others."""
+    gains = {}
+    if spec.precision == "fp32":
+        ceiling = metrics.ceiling_flops_per_second or flops.matmul_ceiling(devices.select(spec))
+        for precision in ("bf16", "fp16"):
+            with suppress(UnsupportedError, ZeroDivisionError):
+                device = devices.select(spec.model_copy(update={"precision": precision}))
+                gains[precision] = flops.matmul_ceiling(device) / ceiling
+    return gains
+
+
+def _swap_growth(folder: TrialFolder) -> int:
+    used = [
+        event.values.get("swap_bytes") or 0 for event in folder.read_events()[0] if event.kind == "memory"
+    ]
+    return int(max(used) - used[0]) if used else 0
+
+
+def _notes(setup: Setup) -> list[str]:
+    notes = []
+    if setup.engine.switches["cuda_graph"]:
+        notes.append(
+            "Training replayed CUDA graphs, which cannot be timed in parts. Phases, layers and operators are "
+            "from steps without them, and so add up to more; the diagnosis is from replayed steps."
+        )
+    if setup.engine.switches["compile"]:
+        notes.append("Layers are timed without the compiler, which fuses across them.")
+    return notes
