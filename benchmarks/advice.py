@@ -21,18 +21,20 @@ from runner.profile import Profile  # noqa: E402
 
 def planted_cases(device: str) -> dict[str, list[str]]:
     """The first word of each is its model."""
-    heavy = ["dataset.size=32", "batch=128"] if device == "cpu" else ["dataset.size=128", "batch=256"]
+    heavy = ["simplecnn", "dataset.size=128", "dataset.limit=1024", "batch=256", "steps=40"]
+    if device == "cpu":
+        heavy = ["mobilenet_v2", "speedups.channels_last=false", "steps=20"]
     return {
         "data": ["mlp", "model.hidden=[32]", "engine=plain", "augment=crop_flip", "batch=256", "steps=60"],
         "launch": [
             "mlp",
-            f"model.hidden={[32] * 16}",
+            f"model.hidden=[{','.join(['32'] * 16)}]",
             "dataset.size=8",
             "batch=16",
             "speedups.cuda_graph=false",
             "steps=300",
         ],
-        "compute": ["simplecnn", *heavy, "steps=40"],
+        "compute": heavy,
     }
 
 

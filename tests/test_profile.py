@@ -161,8 +161,8 @@ def test_pace_tells_loading_from_fixed_and_growing_work():
 def test_memory_split_against_sizes_by_hand(device):
     step = setup_of(*TINY, f"device={device}", "accumulation=2").engine.step
     weights = 4 * (192 * 16 + 16 + 16 * 10 + 10)
-    # One pass keeps its inputs, the ReLU's output, log-probabilities, labels and the loss's total weight.
-    activations = 16 * (4 * 192 + 4 * 16 + 4 * 10 + 8) + 4
+    # One pass keeps its inputs, the ReLU's output, log-probabilities, indices with labels, and a total.
+    activations = 16 * (4 * 192 + 4 * 16 + 4 * 10 + 2 * 8) + 4
     assert split_memory(step, next(full_groups(step.feed))) == {
         "weights": weights,
         "gradients": weights,
@@ -175,14 +175,14 @@ def test_a_slow_loader_is_data_bound_and_the_advice_removes_it(train, device, mo
     transform, slowed = SampleTransform.__call__, []
 
     def slowly(*arguments):
-        slowed.append(time.sleep(0.03))
+        slowed.append(time.sleep(0.02))
         return transform(*arguments)
 
     monkeypatch.setattr(SampleTransform, "__call__", slowly)
     settings = (*TINY, "batch=4", "steps=1", "dataset.val_limit=1", "engine=plain", f"device={device}")
     profile = profile_of(train(*settings, "profile=true", "profiler.steps=1"))
     assert profile.diagnosis.bound_by == "data", profile
-    assert profile.phases_ms["data"] >= 4 * 30
+    assert profile.phases_ms["data"] >= 4 * 20
     slowed.clear()
     assert train(*settings, *profile.diagnosis.advice).result.status == "ok"
     assert not slowed

@@ -45,6 +45,7 @@ def test_a_failing_trial_is_an_error_that_names_the_layer(supervised, device):
     assert not trained.folder.checkpoint_file.exists()
 
 
+@pytest.mark.slow
 def test_a_check_that_dies_leaves_the_trial_unverified(supervised):
     result = supervised(*faulty.model("dies_when_checked"), "verify=true").result
     assert (result.status, result.verified) == ("ok", None)

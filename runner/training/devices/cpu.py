@@ -65,8 +65,3 @@ class Cpu(Device):
         # The system's peak cannot be reset, and dates from loading the data.
         method = "RSS after each forward pass, above the RSS before the model"
         return Peak(self._sampled - self._baseline, method, is_lower_bound=True)
-
-    # Profiling
-
-    def advisable_speedups(self) -> set[str]:
-        return super().advisable_speedups() | {"channels_last"}  # oneDNN's own layout

@@ -12,6 +12,8 @@ from runner.training.step import Step
 
 
 def split_memory(step: Step, group: Group) -> dict[str, int]:
+    # Copies, or a batch that is a view would count all of the epoch's rows.
+    group = [tuple(tensor.clone() for tensor in batch) for batch in group]
     weights = _storages([*step.model.parameters(), *step.model.buffers()])
     split = {"weights": sum(weights.values()), "gradients": 0, "optimizer_state": 0, "activations": 0}
     saved: dict[int, int] = {}
