@@ -44,7 +44,7 @@ def test_a_model_full_of_false_alarms_passes(device, precision):
 @pytest.mark.parametrize("model", ["mlp", "simplecnn", "resnet18", "mobilenet_v2", "efficientnet_b0"])
 def test_healthy_models_pass(device, precision, model):
     dropout = ["model.dropout=0.3"] if model in ("mlp", "simplecnn") else []
-    batch = 64 if device == "cuda" else 2 if precision == "fp16" else 8  # A CPU's fp16 is very slow.
+    batch = 64 if device == "cuda" else 4 if precision == "fp16" else 8  # A CPU's fp16 is very slow.
     settings = (f"model={model}", *dropout, f"batch={batch}", "dataset=digits", "dataset.limit=64")
     assert_passes(check(*settings, f"device={device}", f"precision={precision}"))
 

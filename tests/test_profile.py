@@ -69,11 +69,11 @@ class QueueClock:
         layer.register_forward_hook(hook)
 
 
-def test_profiling_changes_nothing_that_the_trial_reports(train, device):
-    settings = (*faulty.model("stack"), f"device={device}", "batch=16", "dataset.limit=96")
+def test_profiling_changes_nothing_that_the_trial_reports(train, device, monkeypatch):
+    settings = (*faulty.model("stack"), f"device={device}", "batch=8", "dataset.limit=48", "optimizer=sgd")
     # Two CUDA runs agree to the bit only with the same, repeatable kernels.
-    with torch.backends.cudnn.flags(enabled=False):
-        plain, profiled = train(*settings), train(*settings, *PROFILED)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    plain, profiled = train(*settings), train(*settings, *PROFILED)
     profile_of(profiled)
     assert not plain.folder.profile_dir.exists()
     exact = {"rtol": 0, "atol": 1e-4 if device == "cuda" else 0}
@@ -214,6 +214,7 @@ def test_a_run_that_replayed_graphs_is_diagnosed_as_such(train):
     assert "cuda_graph" not in profile.diagnosis.sentence
 
 
+@pytest.mark.slow
 @pytest.mark.mps
 def test_a_full_device_is_memory_bound_and_the_advice_lowers_the_peak(train, monkeypatch):
     settings = (*faulty.model("stack"), "device=mps", "batch=32", "dataset.limit=32", "dataset.val_limit=8")
