@@ -26,7 +26,7 @@ published:
   source: Daniel Bourke, May 2022, github.com/mrdbourke/pytorch-apple-silicon
   cost: 1 h, nearly all of it the CPU at 224 pixels
   deviations:
-    - Images are resized as tensors, not through PIL.
+    - The loader works on tensors and the source's on PIL images, at the same values but another cost.
   references:
     - metric: mean_epoch_seconds_with_eval
       where: {dataset.size: 32}

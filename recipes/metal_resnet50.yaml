@@ -20,6 +20,7 @@ published:
   source: Daniel Bourke, December 2023, github.com/mrdbourke/mac-ml-speed-test, the PyTorch results
   cost: 10 min on a Mac's GPU, 2 h on a CPU
   deviations:
+    - The loader works on tensors and the source's on PIL images, at the same values but another cost.
     - His CIFAR-100 script loads CIFAR-10, which is the same size.
     - He reads two values back in each step; this reads one.
     - Each epoch is evaluated, outside the time.

@@ -22,7 +22,7 @@ published:
   source: Sebastian Raschka, May 2022, github.com/rasbt/machine-learning-notes, benchmark/pytorch-m1-gpu
   cost: 30 s on a CPU
   deviations:
-    - Images are resized in floating point; PIL rounds them to bytes.
+    - The loader works on tensors and the source's on PIL images, at the same values but another cost.
   references:
     - metric: test_accuracy
       unit: percent

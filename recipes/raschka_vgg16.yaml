@@ -21,8 +21,8 @@ published:
   source: Sebastian Raschka, May 2022, github.com/rasbt/machine-learning-notes, benchmark/pytorch-m1-gpu
   cost: 5 to 85 min on a GPU, hours on a CPU
   deviations:
-    - Images are resized as tensors, not through PIL.
-    - TF32 is on where the GPU has it. In the source's torch it covered convolutions, and perhaps no more.
+    - The loader works on tensors and the source's on PIL images, at the same values but another cost.
+    - TF32 is on where the GPU has it. It covers matrix products too, which the source may not have had.
     - The Macs' times are those of the later of his two versions of torch.
   references:
     - metric: first_epoch_seconds

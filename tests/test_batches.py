@@ -32,20 +32,30 @@ def test_augmentation_draws_its_whole_range_anew_each_epoch(augment, shifts, fli
     assert not torch.equal(order.rows(0), order.rows(1))
 
 
-@pytest.mark.parametrize("size", [28, 63, 16])
-def test_transforms_are_torchvisions(device, size):
+@pytest.mark.parametrize(("size", "resize"), [(28, None), (32, None), (63, None), (16, None), (48, 56)])
+@pytest.mark.parametrize("augment", ["none", "crop_flip"])
+def test_transforms_are_those_of_torchvision_on_pil_images(device, size, resize, augment):
     pixels = torch.randint(
         256, (20, 3, 28, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
     )
-    rows = Order(20, 20, 20, augment="crop_flip").rows(0)
     mean, std = torch.tensor([0.4, 0.5, 0.6]), torch.tensor([0.2, 0.3, 0.25])
-    expected = []
-    for image, (_, top, left, flip) in zip(pixels, rows.tolist(), strict=True):
-        image = vision.crop(vision.pad(vision.resize(image / 255, [size, size]), [4]), top, left, size, size)
-        expected.append(vision.normalize(vision.hflip(image) if flip else image, mean.tolist(), std.tolist()))
+    one = SampleTransform(size, mean.view(3, 1, 1), std.view(3, 1, 1), resize)
+    rows = Order(20, 20, 20, augment=augment, margin=one.margin).rows(0)
 
-    one = SampleTransform(size, mean.view(3, 1, 1), std.view(3, 1, 1))
+    def reference(image, row):
+        image = vision.resize(vision.to_pil_image(image), [resize or size] * 2)
+        if augment == "none":
+            image = vision.center_crop(image, [size, size])
+        else:
+            image = vision.crop(image if resize else vision.pad(image, [4]), row[1], row[2], size, size)
+            image = vision.hflip(image) if row[3] else image
+        return vision.normalize(vision.pil_to_tensor(image) / 255, mean.tolist(), std.tolist())
+
+    expected = torch.stack(list(map(reference, pixels, rows.tolist())))
     chosen = devices.select(spec_of(f"device={device}"))
-    batch = BatchTransform(one, chosen)(pixels.to(device), rows.to(device), torch.contiguous_format)
-    torch.testing.assert_close(batch.cpu(), torch.stack(expected), atol=1e-4, rtol=0)
-    torch.testing.assert_close(list(map(one, pixels, rows.tolist())), expected, atol=1e-4, rtol=0)
+    batch = BatchTransform(one, chosen)(pixels.to(device), rows.to(device), torch.contiguous_format).cpu()
+    for ours in (batch, torch.stack(list(map(one, pixels, rows.tolist())))):
+        # PIL's weights are fixed-point, so at sizes that are no power of 2 a tie can round the other way.
+        levels = (ours - expected).abs() * 255 * std.view(3, 1, 1)
+        assert levels.max() < (2.01 if size == 63 else 1.01 if size == 16 else 0.01)
+        assert (levels > 0.01).float().mean() < 0.02

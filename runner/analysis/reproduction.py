@@ -1,12 +1,12 @@
 """Holding a sweep against the figures that its recipe's source published."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 from runner.analysis.comparison import Comparison, Row
-from runner.recipe import Check, Published, Reference, Reproduction, Verdict
+from runner.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
 from runner.result import Environment, spell
 from runner.spec import GROUPS
 
@@ -29,7 +29,7 @@ _SPEED_ONLY = (
 )
 _DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes$|joules|ceiling")
 _VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple", "gpu", "cpu"}
-_UNITS = {
+_UNITS: dict[Unit | None, Callable[[float], float]] = {
     None: lambda value: value,
     "percent": lambda share: 100 * share,
     "error_percent": lambda share: 100 * (1 - share),

@@ -12,10 +12,13 @@ from runner.training.devices import Device
 
 
 def _resize(images: Tensor, size: int) -> Tensor:
-    if images.shape[-2:] == (size, size):
-        return images
-    shrinking = size < max(images.shape[-2:])
-    return functional.interpolate(images.float(), size=(size, size), mode="bilinear", antialias=shrinking)
+    """As PIL does it, and so most published pipelines: across, then down, each rounded to whole bytes."""
+    for shape in ((images.shape[-2], size), (size, size)):
+        if images.shape[-2:] != shape:
+            shrinking = shape < images.shape[-2:]
+            smooth = functional.interpolate(images.float(), shape, mode="bilinear", antialias=shrinking)
+            images = smooth.add_(0.5).floor_()
+    return images
 
 
 @dataclass(frozen=True)
