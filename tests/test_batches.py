@@ -55,7 +55,8 @@ def test_transforms_are_those_of_torchvision_on_pil_images(device, size, resize,
     chosen = devices.select(spec_of(f"device={device}"))
     batch = BatchTransform(one, chosen)(pixels.to(device), rows.to(device), torch.contiguous_format).cpu()
     for ours in (batch, torch.stack(list(map(one, pixels, rows.tolist())))):
-        # PIL's weights are fixed-point, so at sizes that are no power of 2 a tie can round the other way.
+        # PIL's weights are fixed-point, so a tie can round the other way. From 28 pixels to 32 or 56 they
+        # are exact; to 63, one value in 18 is a tie in each of the two passes.
         levels = (ours - expected).abs() * 255 * std.view(3, 1, 1)
-        assert levels.max() < (2.01 if size == 63 else 1.01 if size == 16 else 0.01)
-        assert (levels > 0.01).float().mean() < 0.02
+        assert levels.max() < (2.01 if size in (16, 63) else 0.01)
+        assert (levels > 0.01).float().mean() < 2 / 18
