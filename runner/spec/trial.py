@@ -1,4 +1,4 @@
-"""The validated settings of one trial. Their defaults are in conf/config.yaml."""
+"""The settings of one trial as a whole."""
 
 import os
 import re
@@ -6,37 +6,14 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_serializer, field_validator, model_validator
 
+from runner.spec.components import Component, DatasetSpec, ModelSpec
+from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 from runner.text import hide_passwords
 
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-_NUMBER = BeforeValidator(_no_bool)
-Count = Annotated[int, Field(ge=1, le=10**12), _NUMBER]
-Whole = Annotated[int, Field(ge=0, lt=2**63), _NUMBER]
-Positive = Annotated[float, Field(gt=0), _NUMBER]
-NonNegative = Annotated[float, Field(ge=0), _NUMBER]
-BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Share = Annotated[float, Field(gt=0, le=1), _NUMBER]
 Precision = Literal["fp32", "bf16", "fp16"]
 Shuffle = Literal[True, False, "global"]
-Task = Literal["images", "text"]
-
-GROUPS = ("model", "dataset", "optimizer", "scheduler")
 
 _SPELLINGS = {
     "precision": {
@@ -46,113 +23,6 @@ _SPELLINGS = {
     },
     "augment": {"true": "crop_flip", "false": "none"},
 }
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        serialize_by_alias=True,
-        defer_build=True,
-    )
-
-
-class _BuiltInArguments(Settings):
-    """What the built-in factories take, so that a wrong value stops the sweep before it starts."""
-
-    model_config = ConfigDict(extra="allow")
-
-    activation: Literal["relu", "gelu", "sigmoid", "tanh"] = "relu"
-    betas: tuple[BelowOne, BelowOne] = (0, 0)
-    bias: bool = False
-    channels: Count = 1
-    classes: Count = 1
-    conv_dropout: BelowOne = 0
-    depth: Count = 1
-    dropout: BelowOne = 0
-    eps: Positive = 1
-    every: Count | None = None
-    filters: tuple[Count, ...] = ()
-    gamma: Positive = 1
-    heads: Count = 1
-    hidden: tuple[Count, ...] = ()
-    init: Literal["torch", "glorot"] = "torch"
-    kernel: Count = 1
-    layers: Count = 1
-    milestones: tuple[Count, ...] | None = None
-    min_lr: NonNegative = 0
-    momentum: BelowOne = 0
-    nesterov: bool = False
-    padding: Whole = 0
-    pct_start: Share = 1
-    pool_every: Count = 1
-    rho: Share = 1
-    unit: Literal["epochs", "steps"] = "epochs"
-    val_share: BelowOne = 0
-    warmup_steps: Whole = 0
-    weight_decay: NonNegative = 0
-    width: Count = 1
-
-
-class Component(Settings):
-    """A factory named by `_target_`. Keys that are not fields here are its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-
-    name: str
-    target: str = Field(alias="_target_")
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_built_in(cls, given: Any) -> Any:
-        if isinstance(given, dict) and str(given.get("_target_")).startswith(("runner.", "torch.optim.")):
-            return _BuiltInArguments.model_validate(given).model_dump(mode="json", exclude_unset=True)
-        return given
-
-
-class ModelSpec(Component):
-    task: Task = "images"
-    min_size: Count = 1
-    size_multiple: Count = 1
-
-    def least_size(self, at_least: int) -> int:
-        """The smallest side of `at_least` pixels or more that the model takes."""
-        return -(-max(at_least, self.min_size) // self.size_multiple) * self.size_multiple
-
-
-class Download(Settings):
-    """Published files: each is at `<mirror><name>`, with `.gz` if gzipped, or in `<mirror><archive>`."""
-
-    mirrors: tuple[str, ...] = Field(min_length=1)
-    folder: str
-    files: dict[str, str]
-    gzipped: bool = True
-    archive: str | None = None
-
-
-class DatasetSpec(Component):
-    task: Task = "images"
-    path: Path | None = None
-    context: Count | None = None
-    size: Count | None = None
-    resize: Count | None = None
-    holdout: BelowOne | None = None
-    limit: Count | None = None
-    val_limit: Count | None = None
-    mean: tuple[float, ...] = Field(default=(0.5,), min_length=1)
-    std: tuple[Positive, ...] = Field(default=(0.5,), min_length=1)
-    download: Download | None = None
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _absolute_path(cls, given: Any) -> Path | None:
-        return None if given is None else _absolute(given)
 
 
 class Speedups(Settings):
@@ -170,7 +40,7 @@ class Speedups(Settings):
 
 
 class MpsSpec(Settings):
-    memory_fraction: Annotated[float, Field(gt=0, le=2), _NUMBER]
+    memory_fraction: Annotated[float, Field(gt=0, le=2), NUMBER]
     fallback: bool
 
 
@@ -274,7 +144,7 @@ class Spec(Settings):
     @field_validator("data_dir", mode="before")
     @classmethod
     def _absolute_data_dir(cls, given: Any) -> Path:
-        return _absolute(given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner")
+        return absolute(given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -299,10 +169,6 @@ class Spec(Settings):
         if self.stop_at_target and self.target_accuracy is None:
             raise ValueError("stop_at_target=true needs a target. Add target_accuracy=0.99, for example.")
         return self
-
-
-def _absolute(path: object) -> Path:
-    return Path(os.path.expanduser(str(path))).absolute()  # noqa: PTH111 (pathlib raises on `~nobody`)
 
 
 def _user_cache() -> Path:

@@ -1,0 +1,37 @@
+"""The kinds of value that settings take."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+NUMBER = BeforeValidator(_no_bool)
+Count = Annotated[int, Field(ge=1, le=10**12), NUMBER]
+Whole = Annotated[int, Field(ge=0, lt=2**63), NUMBER]
+Positive = Annotated[float, Field(gt=0), NUMBER]
+NonNegative = Annotated[float, Field(ge=0), NUMBER]
+BelowOne = Annotated[float, Field(ge=0, lt=1), NUMBER]
+Share = Annotated[float, Field(gt=0, le=1), NUMBER]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        serialize_by_alias=True,
+        defer_build=True,
+    )
+
+
+def absolute(path: object) -> Path:
+    return Path(os.path.expanduser(str(path))).absolute()  # noqa: PTH111 (pathlib raises on `~nobody`)
