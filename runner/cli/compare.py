@@ -10,6 +10,7 @@ from runner.analysis.stored import read_sweep
 from runner.cli.console import make_console
 from runner.cli.flags import Parser
 from runner.cli.table import print_comparison
+from runner.cli.verdict import print_verdict
 from runner.errors import RequestError
 from runner.outputs import SweepFolder
 
@@ -29,7 +30,10 @@ def main(arguments: Sequence[str]) -> int:
         raise RequestError(f"No trial in {paths} has a result yet. Wait for one, or name another sweep.")
 
     if flags.format == "table":
-        print_comparison(make_console(), comparison)
+        console = make_console()
+        print_comparison(console, comparison)
+        if len(comparison.sweeps) == 1 and (reproduction := comparison.sweeps[0].record.recipe):
+            print_verdict(console, reproduction, comparison)
         return 0
     sys.stdout.write(_FORMATS[flags.format](comparison))
     if flags.format != "md":
