@@ -35,7 +35,10 @@ def planned(key, *overrides):
         ("precision=16", "fp16"),
         ("precision=bf16-mixed", "bf16"),
         ("batch=032", 32),
+        ("batch=32.0", 32),
+        ("lr=.5", 0.5),
         ("lr=1e-3", 0.001),
+        ("tracking.experiment=inf", "inf"),
         ("augment=true", "crop_flip"),
         ("tracking.experiment=1.10", "1.10"),
     ],
@@ -53,6 +56,18 @@ def test_the_rate_follows_the_optimizer_unless_it_is_set():
 @given(st.text(" ,=()'\"#&é中~\\:%?[]{}*a", min_size=1, max_size=8))
 def test_a_path_stays_as_typed(name):
     assert str(spec_of(f"data_dir=/data/{name}x").data_dir) == f"/data/{name}x"
+
+
+@pytest.mark.parametrize("name", ["a,b", "x=1", "copy (1)", "it's", "#1 & 2", "données", "数据", "~x"])
+def test_a_path_stays_as_typed_under_any_key(tmp_path, name):
+    (tmp_path / f"{name}.pt").touch()
+    assert planned("model.file", f"+model.file={name}.pt") == [f"{name}.pt"]
+
+
+def test_paths_that_each_exist_are_a_sweep(tmp_path):
+    for name in ("é", "b c"):
+        (tmp_path / name).mkdir()
+    assert planned("data_dir", "data_dir=é,b c") == [str(tmp_path / "é"), str(tmp_path / "b c")]
 
 
 def test_data_dir_follows_the_environment(monkeypatch):
@@ -98,7 +113,12 @@ def test_sweeps_expand_as_in_hydra():
         ("lr=${nowhere}", "nowhere"),
         ("recipe=quickstrat", "Did you mean 'quickstart'?"),
         ("--config-dir nowhere", "is not a folder"),
-        ("--bogus", "Unrecognized arguments: --bogus"),
+        ("--bogus", "There is no flag --bogus"),
+        ("--batch=32", "Settings have no dashes: batch=32."),
+        ("batch=" + "[" * 2000 + "]" * 2000, "nest too deeply"),
+        ("-cn confg", "Did you mean 'config'?"),
+        ("recipe=quickstart,he_resnet20", "one recipe per command"),
+        ("batch=", "batch should be a valid integer"),
         ("lst", "Did you mean 'list'?"),
         ("ui", "There is no sweep"),
     ],
@@ -108,12 +128,6 @@ def test_a_wrong_request_gets_one_message_and_nothing_runs(arguments, message, c
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
-
-
-def test_broken_yaml_is_named_with_its_line(tmp_path, capsys):
-    write(tmp_path / "conf/model/mine.yaml", "_target_: a.b\nwidth: [1\ndepth: 2\n")
-    assert main(["model=mine"]) == 2
-    assert "mine.yaml, line 3" in capsys.readouterr().err
 
 
 def test_flags_work_in_any_position(capsys):

@@ -38,4 +38,11 @@ def hydra_parser() -> Parser:
 
 
 def parse_hydra_flags(arguments: Sequence[str]) -> argparse.Namespace:
-    return hydra_parser().parse_intermixed_args(arguments)
+    flags, unknown = hydra_parser().parse_known_intermixed_args(arguments)
+    if unknown:
+        flag, _, value = unknown[0].partition("=")
+        raise RequestError(
+            f"There is no flag {flag}. Settings have no dashes: {flag.lstrip('-')}={value or '...'}. "
+            "See them with: python -m runner --help"
+        )
+    return flags

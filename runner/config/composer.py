@@ -1,5 +1,6 @@
 """Hydra, set up with our search path."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -7,13 +8,13 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -22,8 +23,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from runner.config import messages
-from runner.config.locations import BUILT_IN, recipe_files, search_folders
-from runner.config.overrides import tidy
+from runner.config.locations import BUILT_IN, recipe_files, search_folders, yaml_files
+from runner.config.messages import SettingError
+from runner.config.overrides import quote, tidy
+from runner.config.source import PRIMARY, FolderSource, find_file
+from runner.config.yaml_file import Keys, read_yaml
 from runner.config.zoo import CLASSIFIERS, TorchvisionSource
 from runner.errors import RequestError
 from runner.result import flatten
@@ -38,25 +42,41 @@ class Composer:
     """One request: its overrides, and the primary config that they apply to."""
 
     def __init__(
-        self, overrides: Sequence[str], config_name: str | None = None, config_dir: str | None = None
+        self,
+        overrides: Sequence[str],
+        config_name: str | None = None,
+        config_dir: str | None = None,
+        root: Path | None = None,
     ) -> None:
-        self._config_dir = config_dir
-        settings, self._recipe_folders = search_folders(config_dir)
+        """`root` holds the user's conf/ and recipes/, if the working directory does not."""
         self.overrides = tidy(overrides)
-        self.config_name = self._take_recipe() or config_name or "config"
+        self._config_dirs = [config_dir, *self._take_search_path()]
+        settings, self._recipe_folders = search_folders(*self._config_dirs, root=root)
+        self._folders = list(dict.fromkeys([*settings, *self._recipe_folders]))
+        self.name = self._take_recipe() or config_name or "config"
+        if (file := self._find(self.name)) is None:
+            hint = did_you_mean(self.name, yaml_files(self._folders))
+            raise RequestError(f"There is no config '{self.name}' in conf/ or recipes/.{hint}")
+        self._is_built_in = _is_built_in(file)
+        self.config_name = self.name if self.name == "config" else PRIMARY + self.name
 
         if version.getbase() is None or not version.base_at_least("1.2"):
             version.setbase("1.3")
-        Plugins.instance().register(TorchvisionSource)
         path = create_config_search_path(None)
         last = SearchPathQuery(provider="schema")
-        for folder in dict.fromkeys([*settings, *self._recipe_folders]):
-            path.prepend("main", f"file://{folder}", last)
+        for source in (FolderSource, TorchvisionSource):
+            Plugins.instance().register(source)
+        for folder in self._folders:
+            path.prepend("main", f"folder://{folder}", last)
         path.prepend("torchvision", "torchvision://", last)
         self.hydra = Hydra("runner", ConfigLoaderImpl(path))
 
-    def without_overrides(self) -> "Composer":
-        return Composer([], self.config_name, self._config_dir)
+    def as_published(self) -> "Composer":
+        """Without the overrides, and for a built-in recipe without the user's files too."""
+        if self._is_built_in:
+            return Composer([], self.name, root=BUILT_IN)
+        folders = ",".join(quote(folder) for folder in self._config_dirs if folder)
+        return Composer([f"hydra.searchpath=[{folders}]"], self.name)
 
     def help(self, resolve: bool) -> str:
         """Hydra's help template. Its own renderer takes half a second to list groups that ours leaves out."""
@@ -86,22 +106,73 @@ class Composer:
         before = holder.cfg
         holder.set_config(config)  # for `${hydra:...}`
         try:
-            return to_spec(config)
+            with self.locating(overrides):
+                return to_spec(config)
         finally:
             holder.cfg = before
 
+    @contextmanager
+    def locating(self, overrides: Sequence[str]) -> Iterator[None]:
+        """Add the file and line to the message about a setting that is wrong in a user's file."""
+        try:
+            yield
+        except SettingError as error:
+            keys = tuple(error.key.split("."))
+            typed = {tuple(override.lstrip("+").partition("=")[0].split(".")) for override in overrides}
+            if not any(keys[: len(key)] == key and key[-1] not in GROUPS for key in typed):
+                for file, lines in self._users_files(overrides):
+                    if line := lines.get(keys):
+                        raise RequestError(f"{file}, line {line}: {error}") from None
+            raise
+
+    def _users_files(self, overrides: Sequence[str]) -> Iterator[tuple[Path, dict[Keys, int]]]:
+        """Those that went into the config, the winning one first, with the line of each full key."""
+        loader = self.hydra.config_loader
+        used = loader.compute_defaults_list(self.config_name, list(overrides), RunMode.MULTIRUN).defaults
+        for entry in reversed(used):
+            if (file := self._find(str(entry.config_path))) and not _is_built_in(file):
+                lines = read_yaml(file).lines.items()
+                yield (
+                    file,
+                    {tuple(".".join([entry.package or "", *k]).strip(".").split(".")): n for k, n in lines},
+                )
+
+    def _find(self, name: str) -> Path | None:
+        return next(filter(None, (find_file(folder, name) for folder in self._folders)), None)
+
+    def _take(self, *keys: str) -> str | None:
+        """The value of an override that is ours to handle, not Hydra's."""
+        for override in self.overrides:
+            key, _, value = override.lstrip("+").partition("=")
+            if key in keys:
+                self.overrides.remove(override)
+                return value
+        return None
+
+    def _take_search_path(self) -> list[str]:
+        """Hydra would search these folders last, and ignore a file named like a built-in one."""
+        given = self._take("hydra.searchpath") or "[]"
+        with explaining():
+            folders = OverridesParser.create().parse_override(f"folders={given}").value()
+        return [
+            str(name).removeprefix("file://")
+            for name in (folders if isinstance(folders, list) else [folders])
+        ]
+
     def _take_recipe(self) -> str | None:
-        chosen = [override for override in self.overrides if override.lstrip("+").startswith("recipe=")]
-        if not chosen:
+        if (given := self._take("recipe", "recipes")) is None:
             return None
-        self.overrides.remove(chosen[0])
-        name, known = chosen[0].partition("=")[2].removesuffix(".yaml"), recipe_files(self._recipe_folders)
+        name, known = re.sub(r"\.ya?ml$", "", given.strip("'")), recipe_files(self._recipe_folders)
         if "," in name:
             raise RequestError("A recipe is a sweep of its own. Run one recipe per command.")
         if name not in known:
             hint = did_you_mean(name, known)
             raise RequestError(f"There is no recipe '{name}'.{hint} See them with: python -m runner list")
         return name
+
+
+def _is_built_in(file: Path) -> bool:
+    return file.is_relative_to(BUILT_IN / "conf") or file.is_relative_to(BUILT_IN / "recipes")
 
 
 def _without_hydra(config: DictConfig) -> DictConfig:
@@ -128,13 +199,15 @@ def explaining() -> Iterator[None]:
         yield
     except ValidationError as error:
         raise messages.validation_error(error, _known_keys) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+    except (HydraException, OmegaConfBaseException) as error:
         raise messages.composition_error(error, _known_keys) from None
+    except RecursionError:
+        raise RequestError("The settings nest too deeply, or include themselves. Simplify them.") from None
 
 
 def _known_keys() -> list[str]:
     def read(file: Path) -> dict[str, Any]:
-        return {key: value for key, value in yaml.safe_load(file.read_bytes()).items() if key != "hydra"}
+        return {key: value for key, value in read_yaml(file).content.items() if key != "hydra"}
 
     keys = [*GROUPS, "recipe", *flatten(read(BUILT_IN / "conf" / "config.yaml"))]
     for file in sorted(BUILT_IN.glob("conf/*/*.yaml")):

@@ -1,5 +1,6 @@
 """Where conf/ and recipes/ are."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner.errors import RequestError
@@ -7,23 +8,29 @@ from runner.errors import RequestError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 BUILT_IN = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+ENDINGS = (".yaml", ".yml")
 
 
-def search_folders(config_dir: str | None) -> tuple[list[Path], list[Path]]:
+def search_folders(*config_dirs: str | None, root: Path | None = None) -> tuple[list[Path], list[Path]]:
     """The folders of settings and those of recipes. Earlier ones win."""
-    settings, recipes = ([Path.cwd() / name, BUILT_IN / name] for name in ("conf", "recipes"))
-    if config_dir is not None:
+    settings, recipes = ([(root or Path.cwd()) / name, BUILT_IN / name] for name in ("conf", "recipes"))
+    for config_dir in reversed(list(filter(None, config_dirs))):
         given = Path(config_dir).expanduser().resolve()
         if not given.is_dir():
-            raise RequestError(f"--config-dir {config_dir} is not a folder. Check the path.")
+            raise RequestError(f"The config folder {config_dir} is not a folder. Check the path.")
         settings.insert(0, given)
         recipes[:0] = [given, given / "recipes"]
     return _existing(settings), _existing(recipes)
 
 
-def recipe_files(folders: list[Path]) -> dict[str, Path]:
-    files = (file for folder in reversed(folders) for file in folder.glob("*.yaml"))
-    return {file.stem: file for file in files if file.stem != "config"}
+def yaml_files(folders: Sequence[Path]) -> dict[str, Path]:
+    """By name, without hidden ones such as the `._x.yaml` that a Mac leaves on other disks."""
+    patterns = [f"[!.]*{ending}" for ending in reversed(ENDINGS)]
+    return {file.stem: file for folder in reversed(folders) for p in patterns for file in folder.glob(p)}
+
+
+def recipe_files(folders: Sequence[Path]) -> dict[str, Path]:
+    return {name: file for name, file in yaml_files(folders).items() if name != "config"}
 
 
 def _existing(folders: list[Path]) -> list[Path]:

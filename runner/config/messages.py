@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 
-import yaml
 from hydra.errors import MissingConfigException, OverrideParseException
-from omegaconf.errors import MissingMandatoryValue
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from runner.errors import RequestError
@@ -14,6 +13,17 @@ from runner.spec import GROUPS
 from runner.text import did_you_mean, first_line, hide_passwords
 
 Keys = Callable[[], Iterable[str]]
+
+
+class SettingError(RequestError):
+    """A wrong request that one key is to blame for."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+    def __reduce__(self) -> tuple[type[RequestError], tuple[str]]:
+        return RequestError, (str(self),)  # for launchers that pickle it
 
 
 def composition_error(error: Exception, keys: Keys) -> RequestError:
@@ -36,10 +46,10 @@ def composition_error(error: Exception, keys: Keys) -> RequestError:
         return RequestError(_unknown_key(unknown[1], keys))
     if isinstance(error, MissingMandatoryValue):
         return RequestError(f"The setting '{error.full_key}' needs a value. Add {error.full_key}=...")
-    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-        return RequestError(f"{mark.name}, line {mark.line + 1}: {error.problem}. Correct the YAML there.")
-    if isinstance(error, UnicodeDecodeError):
-        return RequestError("A YAML file in conf/ or recipes/ is not UTF-8. Save it as UTF-8.")
+    if isinstance(error.__cause__, RequestError):
+        return error.__cause__
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        return SettingError(error.full_key, f"{error.full_key}: {first_line(error)}. Correct that value.")
     cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
     summary = text.strip().partition("\n\n")[0].partition("\n    full_key")[0]
     return RequestError(hide_passwords(f"{summary or 'The settings do not compose'}{cause}"))
@@ -52,22 +62,21 @@ def validation_error(error: ValidationError, keys: Keys) -> RequestError:
     message = problem["msg"].removeprefix("Value error, ")
     if key.startswith("published"):
         place = ".".join(map(str, problem["loc"]))
-        return RequestError(
-            f"The recipe's {place} is wrong: {message}. docs/writing-recipes.md lists the keys."
-        )
+        advice = "docs/writing-recipes.md lists the keys."
+        return SettingError(place, f"The recipe's {place} is wrong: {message}. {advice}")
     if problem["type"] == "extra_forbidden":
-        return RequestError(_unknown_key(key, keys))
+        return SettingError(key, _unknown_key(key, keys))
     if problem["type"] == "missing":
         return RequestError(
-            f"The setting '{key}' is missing. Add it; a file that takes the place of a built-in one, such as "
-            "conf/config.yaml, must hold all of its keys."
+            f"The setting '{key}' is missing. Add it; a file that takes the place of a built-in one must "
+            "hold all of its keys."
         )
     if not key:
         return RequestError(message)
     if problem["type"] in ("model_type", "dict_type"):
         message = f"should hold keys, as in {key}.<key>=<value>"
     message = re.sub(r"^\w+ should", "should", message).partition(", unable to")[0].replace("'", "")
-    return RequestError(hide_passwords(f"{key}={spell(problem['input'])}: {key} {message}."))
+    return SettingError(key, hide_passwords(f"{key}={spell(problem['input'])}: {key} {message}."))
 
 
 def _unknown_key(key: str, keys: Keys) -> str:

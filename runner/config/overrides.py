@@ -1,5 +1,7 @@
 """From overrides as people type them to what Hydra's grammar takes."""
 
+import os
+import re
 from collections.abc import Iterable
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -9,7 +11,7 @@ from runner.spec import GROUPS
 from runner.text import hide_passwords
 
 # Their values are free text: a comma is no sweep, and `1.10` is no number.
-_TEXT_KEYS = {
+TEXT_KEYS = {
     "data_dir",
     "dataset.path",
     "tracking.uri",
@@ -17,6 +19,8 @@ _TEXT_KEYS = {
     "hydra.sweep.dir",
     "hydra.run.dir",
 }
+# What Hydra's grammar takes without quotes, and the commas of a sweep.
+_BARE = re.compile(r"[\w/:\-+.$%*@?|\\ ,]*", re.ASCII)
 
 
 def tidy(overrides: Iterable[str]) -> list[str]:
@@ -31,19 +35,40 @@ def tidy(overrides: Iterable[str]) -> list[str]:
     for override in joined:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
-            raise RequestError(f"'{override}' is not a setting. Write key=value, with no spaces around '='.")
-        if key in _TEXT_KEYS and value not in ("", "null") and not _is_hydra_syntax(value):
-            override = f"{key}={quote(value)}"
-        elif key in GROUPS and value in ("", "null"):
+            raise RequestError(
+                f"'{hide_passwords(override)}' is not a setting. Write key=value, with no spaces around '=', "
+                "and put quotes around a value that holds spaces."
+            )
+        if key in GROUPS and value in ("", "null"):
             raise RequestError(f"{key} cannot be empty. See the options with: python -m runner list")
-        if by_key.setdefault(key, override) != override:
-            both = hide_passwords(f"{by_key[key]} and {override}")
+        override = f"{key}{equals}{_protected(key.lstrip('+'), value)}"
+        if by_key.setdefault(key.lstrip("+"), override) != override:
+            both = hide_passwords(f"{by_key[key.lstrip('+')]} and {override}")
             raise RequestError(f"{key} is given twice: {both}. Keep one, or sweep with {key}=a,b.")
     return list(by_key.values())
 
 
 def quote(text: str) -> str:
     return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def _protected(key: str, value: str) -> str:
+    """Text goes into quotes. The files on disk tell a path with a comma from a sweep over paths."""
+    if value in ("", "null") or _is_hydra_syntax(value) or key in GROUPS:
+        return value
+    parts = value.split(",")
+    if "," in value and _exists(value):
+        return quote(value)
+    if key in TEXT_KEYS:
+        is_sweep = key in ("data_dir", "dataset.path") and all(map(_exists, parts))
+        return ",".join(map(quote, parts)) if is_sweep else quote(value)
+    if _BARE.fullmatch(value) or re.match(r"""\s*([\[{('"]|\w+\(.*\)$)""", value):
+        return value
+    return ",".join(part if _BARE.fullmatch(part) else quote(part) for part in parts)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 (pathlib raises on odd names)
 
 
 def _is_hydra_syntax(value: str) -> bool:

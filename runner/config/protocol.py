@@ -36,11 +36,11 @@ def read_protocol(composer: Composer) -> Protocol | None:
         )
     if "published" not in composer.master:
         return None
-    with explaining():
+    with composer.locating([]), explaining():
         block = OmegaConf.to_container(OmegaConf.masked_copy(composer.master, "published"))
         published = _Recipe.model_validate(block).published
-    trials = [flatten(spec.as_config()) for spec in Plan(composer.without_overrides()).specs]
-    name = composer.config_name
+    trials = [flatten(spec.as_config()) for spec in Plan(composer.as_published()).specs]
+    name = composer.name
     for metric in (*published.show, *(reference.metric for reference in published.references)):
         if metric not in Metrics.model_fields:
             raise RequestError(

@@ -1,0 +1,126 @@
+"""A folder of YAML files, as Hydra sees it."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.locations import BUILT_IN, ENDINGS, yaml_files
+from runner.config.yaml_file import read_yaml
+from runner.errors import RequestError
+from runner.result import spell
+from runner.spec import GROUPS
+from runner.text import first_line
+
+# Before a name, this marks the config that a request starts from, such as a recipe.
+PRIMARY = "primary+"
+# The built-in config.yaml, under a name that the user's own does not hide.
+_DEFAULTS = "runner_defaults"
+_DEFAULTS_FILE = BUILT_IN / "conf" / "config.yaml"
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    if name == _DEFAULTS:
+        return _DEFAULTS_FILE
+    stem = re.sub(r"\.ya?ml$", "", name.removeprefix(PRIMARY))
+    return next((file for ending in ENDINGS if (file := folder / f"{stem}{ending}").is_file()), None)
+
+
+class FolderSource(ConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "folder"
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return find_file(Path(self.path), config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if (file := find_file(Path(self.path), config_path)) is None:
+            raise ConfigLoadError(f"Config not found: {config_path}")
+        read = read_yaml(file)
+        content, package = copy.deepcopy(read.content), read.package
+        if file != _DEFAULTS_FILE and (config_path.startswith(PRIMARY) or config_path == "config"):
+            content, package = _layered(file, content), None
+        elif package == "_global_":
+            content = _as_meant(file, content)
+        try:
+            return ConfigResult(
+                self.provider, self.full_path(), OmegaConf.create(content), {"package": package}
+            )
+        except OmegaConfBaseException as error:
+            line = read.lines.get(tuple(str(error.full_key).split(".")), 1)
+            raise RequestError(f"{file}, line {line}: {first_line(error)}. Correct that value.") from None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        folder = Path(self.path, config_path)
+        groups = {path.name for path in folder.glob("[!._]*") if path.is_dir()}
+        configs = set(yaml_files([folder]))
+        wanted = {ObjectType.GROUP: groups, ObjectType.CONFIG: configs}
+        return sorted(wanted[results_filter] if results_filter else groups | configs)
+
+
+def _layered(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """A recipe, or the user's config.yaml, needs to hold only what it changes."""
+    content = _as_meant(file, content)
+    entries = content.get("defaults", [])
+    if not any(
+        isinstance(entry, str) and entry != "_self_" and "/" not in entry.lstrip("/") for entry in entries
+    ):
+        entries.insert(0, _DEFAULTS if file.stem == "config" else "config")
+    elif file.stem == "config":
+        entries.insert(0, _DEFAULTS)
+    return content | {"defaults": entries + ["_self_"] * ("_self_" not in entries)}
+
+
+def _as_meant(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Accept top-level settings as the command line spells them: `model: lenet`, `dataset.size: 64`."""
+    entries = content.pop("defaults", None) or []
+    if not isinstance(entries, list):
+        raise _wrong(file, ("defaults",), "defaults must be a list. Start each of its lines with `- `.")
+    entries += [{group: content.pop(group)} for group in GROUPS if isinstance(content.get(group), str)]
+    # Hydra wants a choice that replaces another to say so, and to come last.
+    entries = sorted(map(_as_override, entries), key=lambda entry: str(entry).startswith("{'override "))
+
+    for dotted in [key for key in content if "." in str(key)]:
+        *parents, last = str(dotted).split(".")
+        holder = content
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+            if not isinstance(holder, dict):
+                raise _wrong(file, (dotted,), f"{parent} is also set to a single value. Keep one of the two.")
+        holder[last] = content.pop(dotted)
+
+    if isinstance(hydra := content.get("hydra"), dict):
+        if "searchpath" in hydra:
+            raise _wrong(file, ("hydra", "searchpath"), "give a further folder with --config-dir instead.")
+        if isinstance(sweeper := hydra.get("sweeper"), dict) and isinstance(sweeper.get("params"), dict):
+            sweeper["params"] = {key: _as_sweep(values) for key, values in sweeper["params"].items()}
+    return content | ({"defaults": entries} if entries else {})
+
+
+def _as_override(entry: Any) -> Any:
+    if isinstance(entry, dict) and len(entry) == 1:
+        ((key, option),) = entry.items()
+        if (group := str(key).lstrip("/")) in GROUPS:
+            return {f"override /{group}": option}
+    return entry
+
+
+def _as_sweep(values: Any) -> str:
+    """`[32, 64]` is two trials. Hydra would make it one, whose batch is a list."""
+    return ",".join(map(spell, values)) if isinstance(values, list) else spell(values)
+
+
+def _wrong(file: Path, keys: tuple[str, ...], message: str) -> RequestError:
+    return RequestError(f"{file}, line {read_yaml(file).lines.get(keys, 1)}: {message}")
