@@ -58,6 +58,7 @@ hooks: {}           # your own code, by name: {_target_: ...}
 
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life
+checkpoint_every: 60  # seconds between the states that `resume` continues from
 
 mps:
   memory_fraction: 1.0  # cap, as a share of Metal's recommended maximum
@@ -77,9 +78,12 @@ hydra:
 
       == Commands ==
       python -m runner [key=value ...]         train; a value such as a,b,c sweeps
+      python -m runner recipe=NAME             run a published benchmark, with a verdict
+      python -m runner resume [SWEEP]          continue a sweep that was stopped
       python -m runner compare [SWEEP ...]     compare trials, also across machines
       python -m runner doctor [key=value ...]  check the devices, or a model's step
       python -m runner ui [SWEEP]              open a sweep in MLflow
+      python -m runner sync [SWEEP ...]        rebuild MLflow from the files
       python -m runner list                    show the models, datasets and recipes
 
       Example: python -m runner model=resnet18 device=mps -m batch=32,64,128

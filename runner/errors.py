@@ -1,6 +1,11 @@
 """Failures that are explained in a sentence rather than a traceback."""
 
+import errno
+import signal
 import warnings
+
+# Asks a trial to save its state and end with StoppedError.
+STOP_SIGNAL = signal.SIGUSR1
 
 
 class RequestError(Exception):
@@ -13,6 +18,19 @@ class UnsupportedError(Exception):
 
 class DivergedError(Exception):
     """The loss ran away."""
+
+
+class StoppedError(Exception):
+    """The trial was asked to stop, and has saved where it was."""
+
+
+class StorageError(OSError):
+    """One of our own files cannot be written."""
+
+    def __str__(self) -> str:
+        is_full = self.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space" if is_full else "Make the folder writable, or copy it to one that is"
+        return f"Cannot write {self.filename}: {self.strerror}. {fix}."
 
 
 class TrialWarning(UserWarning):

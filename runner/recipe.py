@@ -71,6 +71,15 @@ class Published(Settings):
         return given
 
 
+class Protocol(Settings):
+    """protocol.json: what the recipe prescribed when the sweep began."""
+
+    name: str
+    published: Published
+    # The flat settings of each trial that the recipe itself asks for.
+    trials: list[dict[str, Any]]
+
+
 class Check(Settings):
     """One reference beside one setting's figure."""
 

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from runner.recipe import Reproduction, Verdict
 
 Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "killed", "error", "interrupted"]
+# Endings that came from outside the trial, and that `resume` takes up again.
+RESUMABLE: tuple[Status, ...] = ("interrupted", "killed", "timeout")
 
 
 class Record(BaseModel):
@@ -107,6 +109,7 @@ class Result(Record):
     memory_is_lower_bound: bool = False
     learned: bool | None = None
     verified: bool | None = None
+    resumed_at_steps: list[int] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
 
@@ -130,7 +133,7 @@ class Sweep(Record):
     """sweep.json: what was asked for, and how the whole command went."""
 
     format: Literal[1] = 1
-    name: str
+    name: str = Field(pattern=r"^[^'\\]+$")  # It goes into MLflow's filters, which have no escapes.
     arguments: list[str]
     started: float
     keys: list[str]

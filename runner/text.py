@@ -1,11 +1,8 @@
 """Small helpers for what people read."""
 
 import difflib
-import re
 import shlex
 from collections.abc import Iterable
-
-_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s]*@")
 
 
 def format_bytes(count: float) -> str:
@@ -34,7 +31,3 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
     """A question naming the nearest option, with a space before it; empty if none is near."""
     nearest = difflib.get_close_matches(word.lower(), list(options), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
-
-
-def hide_passwords(text: str) -> str:
-    return _PASSWORD.sub(r"\1***@", text)

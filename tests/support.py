@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -57,13 +58,20 @@ def train_here(path, *overrides):
     return Trained(Trial(spec_of(*small(*overrides)), folder).run(), folder)
 
 
+def own_temp():
+    """Sweeps notice one another through the temporary folder, and tests run side by side."""
+    temp = Path(tempfile.gettempdir(), f"runner-tests-{os.getpid()}")
+    temp.mkdir(exist_ok=True)
+    return temp
+
+
 def start(folder, *arguments, env=None):
     """The real command, started in `folder`."""
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     return subprocess.Popen(
         [sys.executable, "-m", "runner", *arguments],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": paths, "COLUMNS": "80"} | (env or {}),
+        env=os.environ | {"PYTHONPATH": paths, "COLUMNS": "80", "TMPDIR": str(own_temp())} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

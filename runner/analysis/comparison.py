@@ -14,7 +14,15 @@ from runner.result import Status, spell
 from runner.spec import GROUPS
 
 # These say where things are kept and how long to wait, not what is measured.
-_INCIDENTAL = ("data_dir", "dataset.download.", "tracking.", "repeats", "timeout", "stall_timeout")
+_INCIDENTAL = (
+    "data_dir",
+    "dataset.download.",
+    "tracking.",
+    "repeats",
+    "timeout",
+    "stall_timeout",
+    "checkpoint_every",
+)
 
 
 @dataclass(eq=False)

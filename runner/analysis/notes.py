@@ -21,7 +21,12 @@ def cautions(comparison: Comparison) -> list[str]:
 
 def trial_notes(comparison: Comparison) -> list[str]:
     """Why trials failed, and their warnings."""
-    return by_sentence(comparison, lambda trial: filter(None, [trial.result.reason, *warnings_of(trial)]))
+
+    def notes(trial: Trial) -> Iterator[str]:
+        # Any further lines are a traceback, which was shown when the trial ended.
+        return filter(None, [(trial.result.reason or "").partition("\n")[0], *warnings_of(trial)])
+
+    return by_sentence(comparison, notes)
 
 
 def diagnoses(comparison: Comparison) -> list[str]:
@@ -63,6 +68,7 @@ def by_sentence(comparison: Comparison, sentences: Callable[[Trial], Iterable[st
 
 def _unfinished(comparison: Comparison) -> Iterator[str]:
     for sweep in comparison.sweeps:
+        yield from sweep.unreadable
         record, done = sweep.record, len(sweep.trials)
         if record.status != "finished" or done < (record.trials or 0):
             name = f"Sweep {comparison.sweep_name(sweep)}" if len(comparison.sweeps) > 1 else "The sweep"

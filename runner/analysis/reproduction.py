@@ -13,7 +13,7 @@ from runner.spec import GROUPS
 # Settings that leave a protocol whole, and those that change only how long it takes.
 _NEUTRAL = (
     *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "threads", "repeats"),
-    *("timeout", "stall_timeout", "profile", "profiler", "verify", "target_accuracy"),
+    *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify", "target_accuracy"),
 )
 _SPEED_ONLY = (
     *(
@@ -109,7 +109,7 @@ def _measured(reference: Reference, row: Row) -> float | None:
     losses = [
         loss
         for trial in row.ok_trials
-        for event in trial.folder.read_events()[0]
+        for event in trial.folder.read_history()
         if event.kind == "train"
         and event.step == reference.step
         and (loss := event.values["loss"]) is not None

@@ -8,13 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import yaml
-
 from runner.analysis.slowdown import slowdown, timed_windows
 from runner.errors import RequestError
-from runner.outputs import SweepFolder, TrialFolder, read_record
+from runner.outputs import DamagedError, SweepFolder, TrialFolder, read_record
 from runner.profile import Profile
 from runner.result import Confusion, Event, Result, Sweep, flatten
+from runner.text import format_command
 
 _MOST_POINTS = 200
 
@@ -50,7 +49,7 @@ class Trial:
             yield
         except FileNotFoundError:
             pass
-        except (RequestError, OSError, TypeError, ValueError, yaml.YAMLError):
+        except (RequestError, OSError, TypeError, ValueError):
             self.damaged_files.append(file.name)
 
 
@@ -59,14 +58,22 @@ class StoredSweep:
     folder: SweepFolder
     record: Sweep
     trials: list[Trial]  # those with a result
+    unreadable: list[str]  # why others were left out
 
 
 def read_sweep(folder: SweepFolder) -> StoredSweep:
     try:
-        trials = [_read_trial(trial, result) for trial in folder.trials() if (result := trial.read_result())]
-        return StoredSweep(folder, folder.read(), trials)
+        sweep = StoredSweep(folder, folder.read(), [], [])
+        for trial in folder.trials():
+            try:
+                if result := trial.read_result():
+                    sweep.trials.append(_read_trial(trial, result))
+            except RequestError as error:
+                again = f" Or run the trial again: {format_command(['resume', folder.argument])}"
+                sweep.unreadable.append(f"{error}{again * isinstance(error, DamagedError)}")
     except OSError as error:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Copy the sweep again.") from None
+    return sweep
 
 
 def _read_trial(folder: TrialFolder, result: Result) -> Trial:
@@ -74,7 +81,7 @@ def _read_trial(folder: TrialFolder, result: Result) -> Trial:
     with trial.tolerating(folder.config_file):
         trial.settings = flatten(folder.read_config())
     with trial.tolerating(folder.metrics_file):
-        events, _ = folder.read_events()
+        events = folder.read_history()
         trial.curves, trial.slowdown = curves(events), slowdown(timed_windows(events))
         trial.epoch_steps = next((e.values.get("epoch_steps") for e in events if e.kind == "start"), None)
     with trial.tolerating(folder.profile_file):
@@ -84,9 +91,12 @@ def _read_trial(folder: TrialFolder, result: Result) -> Trial:
 
 def curves(events: Sequence[Event]) -> dict[str, Curve]:
     found: dict[str, Curve] = defaultdict(list)
+    began = seconds = 0.0
     for event in events:
+        if event.kind == "start" or event is events[0]:
+            began = event.time - seconds  # without the pause before a resumption
         values = {name: value for name, value in event.values.items() if value is not None}
-        seconds = event.time - events[0].time
+        seconds = event.time - began
         if event.kind in ("train", "val"):
             for name, value in values.items():
                 found[f"{event.kind}/{name}"].append((event.step, value))

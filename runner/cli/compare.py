@@ -27,7 +27,9 @@ def main(arguments: Sequence[str]) -> int:
     comparison = compare([read_sweep(folder) for folder in folders])
     if not comparison.rows:
         paths = " or ".join(str(folder.path) for folder in folders)
-        raise RequestError(f"No trial in {paths} has a result yet. Wait for one, or name another sweep.")
+        unreadable = [sentence for sweep in comparison.sweeps for sentence in sweep.unreadable]
+        none_yet = f"No trial in {paths} has a result yet. Wait for one, or name another sweep."
+        raise RequestError("\n".join(unreadable) or none_yet)
 
     if flags.format == "table":
         console = make_console()

@@ -1,13 +1,12 @@
 """What shows when a sweep is over: the comparison, what to be wary of, and where to look next."""
 
 import os
-from collections.abc import Iterator
 
 from rich.console import Console
 
 from runner.cli.table import print_comparison, print_sentences
 from runner.cli.verdict import print_verdict
-from runner.sweep.execute import REPORT, Outcome
+from runner.sweep.execute import Outcome
 from runner.text import format_command
 from runner.tracking import server
 from runner.tracking.locations import is_server, sweep_link
@@ -18,23 +17,19 @@ def print_ending(console: Console, outcome: Outcome) -> None:
     print_comparison(console, outcome.comparison)
     if outcome.sweep.recipe:
         print_verdict(console, outcome.sweep.recipe, outcome.comparison)
-    print_sentences(console, _problems(outcome), "yellow")
+    print_sentences(console, outcome.notes, "yellow")
     _print_files(console, outcome)
     _print_link(console, outcome)
-
-
-def _problems(outcome: Outcome) -> Iterator[str]:
-    if outcome.report_problem:
-        yield f"The report could not be finished, but the results are whole: {outcome.report_problem}"
-    if outcome.tracking_problem:
-        yield f"MLflow did not get everything, but the files are whole: {outcome.tracking_problem}"
+    stopped = any(result.status in ("interrupted", "killed") for result in outcome.results.values())
+    if stopped or outcome.sweep.status == "interrupted":
+        console.print(f"To go on: {format_command(['resume', outcome.folder.argument])}", soft_wrap=True)
 
 
 def _print_files(console: Console, outcome: Outcome) -> None:
     how = "Interrupted after" if outcome.sweep.status == "interrupted" else "Took"
     folder = os.path.relpath(outcome.folder.path)
     console.print(f"{how} {outcome.sweep.wall_seconds:,.1f} s in all. Files: {folder}", soft_wrap=True)
-    if (report := outcome.folder.path / REPORT).is_file():
+    if (report := outcome.folder.report_file).is_file():
         console.print(f"Report: {os.path.relpath(report)}", soft_wrap=True)
 
 

@@ -1,6 +1,8 @@
 """Parsing flags: Hydra's for training, and each command's own."""
 
 import argparse
+import os
+import re
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -14,6 +16,12 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help")
+
+
+def split_settings(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A command's own words, and its key=value settings. A folder's name may hold a `=` too."""
+    settings = [word for word in arguments if re.match(r"[+\w.]+=", word) and not os.path.isdir(word)]  # noqa: PTH112
+    return [word for word in arguments if word not in settings], settings
 
 
 def hydra_parser() -> Parser:

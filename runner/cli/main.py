@@ -6,12 +6,15 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from runner.errors import RequestError
+from runner.errors import RequestError, StorageError
+from runner.locks import is_held
+from runner.redaction import hide_secrets
 from runner.text import did_you_mean
 
 # Each is a module here with a `main(arguments)`, imported only when it is asked for.
-COMMANDS = {"compare": "compare", "doctor": "doctor", "list": "listing", "ui": "ui"}
+COMMANDS = {name: name for name in ("compare", "doctor", "resume", "sync", "ui")} | {"list": "listing"}
 
 STARTED = time.monotonic()
 
@@ -25,14 +28,26 @@ def main(arguments: Sequence[str]) -> int:
         sys.stdout.flush()
         return status
     except RequestError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(hide_secrets(f"Error: {error}"), file=sys.stderr)
         return 2
+    except StorageError as error:
+        print(f"Error: {error}", *getattr(error, "__notes__", []), file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again while it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def close_abandoned_sweeps(quiet: bool) -> None:
+    if any(not is_held(marker) for marker in Path().glob("outputs/*/.running")):
+        from runner.sweep.recovery import close_abandoned  # Late: it is rare, and `list` must be quick.
+
+        for sentence in close_abandoned():
+            if not quiet:
+                print(sentence, file=sys.stderr)
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -45,4 +60,5 @@ def _dispatch(arguments: list[str]) -> int:
                 f"{', '.join(COMMANDS)}; to train, give key=value settings."
             )
         module = COMMANDS[word]
+    close_abandoned_sweeps(quiet=module == "resume")
     return int(importlib.import_module(f"runner.cli.{module}").main(arguments))

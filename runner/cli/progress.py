@@ -90,7 +90,6 @@ class Screen:
         yield self
 
     def started(self, trial: TrialFolder) -> None:
-
         state = _Trial(f"#{trial.number} {trial_name(trial.read_config(), self._sweep.keys)}")
         self._trials[trial.number] = state
         self._show(state.label, 0, None, state.status())

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from runner.cli import main as entry
@@ -13,7 +13,7 @@ from runner.errors import RequestError
 from runner.result import Result
 
 if TYPE_CHECKING:
-    from runner.sweep.execute import Outcome
+    from runner.sweep.execute import Display, Outcome
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -22,8 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     if _only_shows(flags):
         _show(flags, composer)
         return 0
-    outcome = _train(Plan(composer), arguments, entry.STARTED, quiet=False)
-    return 1 if outcome.sweep.verdict == "differs" else exit_status(outcome.results.values())
+    return exit_status_of(_train(Plan(composer), arguments, entry.STARTED, quiet=False))
 
 
 def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
@@ -31,6 +30,7 @@ def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
     flags = parse_hydra_flags(arguments)
     if _only_shows(flags):
         raise RequestError("runner.run() only trains. Use --help, --cfg and --info on the command line.")
+    entry.close_abandoned_sweeps(quiet)
     plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
     return list(_train(plan, arguments, started, quiet).results.values())
 
@@ -41,16 +41,24 @@ def exit_status(results: Iterable[Result]) -> int:
     return 0 if "ok" in statuses and statuses <= {"ok", "oom", "unsupported"} else 1
 
 
+def exit_status_of(outcome: "Outcome") -> int:
+    return 1 if outcome.sweep.verdict == "differs" else exit_status(outcome.results.values())
+
+
 def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) -> "Outcome":
-    # Late: help and a mistyped key need none of this.
+    from runner.sweep.execute import execute  # Late: help and a mistyped key need none of this.
+
+    return on_screen(lambda screen: execute(plan, arguments, screen, started), quiet)
+
+
+def on_screen(sweep: Callable[["Display"], "Outcome"], quiet: bool = False) -> "Outcome":
     from runner.cli.console import make_console
     from runner.cli.ending import print_ending
     from runner.cli.progress import Screen
-    from runner.sweep.execute import execute
 
     console = make_console(quiet)
     with Screen(console) as screen:
-        outcome = execute(plan, arguments, screen, started)
+        outcome = sweep(screen)
     print_ending(console, outcome)
     if outcome.sweep.status == "interrupted":
         raise KeyboardInterrupt

@@ -6,9 +6,11 @@ from contextlib import suppress
 
 from runner.cli.flags import Parser
 from runner.errors import RequestError
-from runner.outputs import SweepFolder
+from runner.locks import is_held
+from runner.outputs import SweepFolder, enter_project
+from runner.sweep import recovery
 from runner.tracking import server
-from runner.tracking.locations import DATABASE, is_server, sweep_link
+from runner.tracking.locations import is_server, stored_uri, sweep_link
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -19,10 +21,17 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
 
     folder = SweepFolder.find(flags.sweep)
+    enter_project(folder)
     sweep = folder.read()
-    uri = sweep.tracking_uri
-    if sweep.experiment_id is None or (uri is None and not DATABASE.exists()):
-        raise RequestError(f"MLflow holds no runs of {sweep.name}. Its results are in {folder.path}.")
+    uri = sweep.tracking_uri if is_server(sweep.tracking_uri) else stored_uri(sweep)
+    if not is_server(uri) and not is_held(folder.marker):
+        # The folder may have been moved, or the sweep copied in from another machine.
+        mirror = recovery.sync(folder, uri)
+        if mirror.problem:
+            raise RequestError(" ".join(mirror.remarks()))
+        sweep = mirror.sweep
+    if sweep.experiment_id is None:
+        raise RequestError(f"MLflow holds no runs of {sweep.name} yet. Send them: python -m runner sync")
 
     def show(address: str) -> None:
         link = sweep_link(address, sweep)

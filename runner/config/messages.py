@@ -8,9 +8,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from runner.errors import RequestError
+from runner.redaction import hide_secrets
 from runner.result import spell
 from runner.spec import GROUPS
-from runner.text import did_you_mean, first_line, hide_passwords
+from runner.text import did_you_mean, first_line
 
 Keys = Callable[[], Iterable[str]]
 
@@ -35,7 +36,7 @@ def composition_error(error: Exception, keys: Keys) -> RequestError:
             return RequestError(f"There is no {group} '{option}'.{hint} See them with: python -m runner list")
         return RequestError(f"There is no {group} '{option}'.{hint} Choose from {', '.join(error.options)}.")
     if isinstance(error, OverrideParseException):
-        override = hide_passwords(error.override)
+        override = hide_secrets(error.override)
         key, _, value = override.partition("=")
         if "while evaluating" in text:
             return RequestError(f"Cannot read '{override}': {first_line(error).rpartition(': ')[2]}.")
@@ -52,7 +53,7 @@ def composition_error(error: Exception, keys: Keys) -> RequestError:
         return SettingError(error.full_key, f"{error.full_key}: {first_line(error)}. Correct that value.")
     cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
     summary = text.strip().partition("\n\n")[0].partition("\n    full_key")[0]
-    return RequestError(hide_passwords(f"{summary or 'The settings do not compose'}{cause}"))
+    return RequestError(hide_secrets(f"{summary or 'The settings do not compose'}{cause}"))
 
 
 def validation_error(error: ValidationError, keys: Keys) -> RequestError:
@@ -76,7 +77,7 @@ def validation_error(error: ValidationError, keys: Keys) -> RequestError:
     if problem["type"] in ("model_type", "dict_type"):
         message = f"should hold keys, as in {key}.<key>=<value>"
     message = re.sub(r"^\w+ should", "should", message).partition(", unable to")[0].replace("'", "")
-    return SettingError(key, hide_passwords(f"{key}={spell(problem['input'])}: {key} {message}."))
+    return SettingError(key, hide_secrets(f"{key}={spell(problem['input'])}: {key} {message}."))
 
 
 def _unknown_key(key: str, keys: Keys) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from runner.errors import RequestError
+from runner.redaction import hide_secrets
 from runner.spec import GROUPS
-from runner.text import hide_passwords
 
 # Their values are free text: a comma is no sweep, and `1.10` is no number.
 TEXT_KEYS = {
@@ -36,14 +36,14 @@ def tidy(overrides: Iterable[str]) -> list[str]:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
             raise RequestError(
-                f"'{hide_passwords(override)}' is not a setting. Write key=value, with no spaces around '=', "
+                f"'{hide_secrets(override)}' is not a setting. Write key=value, with no spaces around '=', "
                 "and put quotes around a value that holds spaces."
             )
         if key in GROUPS and value in ("", "null"):
             raise RequestError(f"{key} cannot be empty. See the options with: python -m runner list")
         override = f"{key}{equals}{_protected(key.lstrip('+'), value)}"
         if by_key.setdefault(key.lstrip("+"), override) != override:
-            both = hide_passwords(f"{by_key[key.lstrip('+')]} and {override}")
+            both = hide_secrets(f"{by_key[key.lstrip('+')]} and {override}")
             raise RequestError(f"{key} is given twice: {both}. Keep one, or sweep with {key}=a,b.")
     return list(by_key.values())
 

@@ -1,25 +1,14 @@
 """What a recipe prescribes, apart from the overrides that it is run with."""
 
-from dataclasses import dataclass
-from typing import Any
-
 from omegaconf import OmegaConf
 from pydantic import BaseModel
 
 from runner.config.composer import Composer, explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
-from runner.recipe import Published
+from runner.recipe import Protocol, Published
 from runner.result import Metrics, flatten
 from runner.text import did_you_mean
-
-
-@dataclass(frozen=True)
-class Protocol:
-    name: str
-    published: Published
-    # The flat settings of each trial that the recipe itself asks for.
-    trials: list[dict[str, Any]]
 
 
 class _Recipe(BaseModel):
@@ -51,4 +40,4 @@ def read_protocol(composer: Composer) -> Protocol | None:
             raise RequestError(f"{name}: no trial of the recipe has {reference.where}. Correct that `where`.")
         if reference.step and any(trial["log_every"] != 1 for trial in trials):
             raise RequestError(f"{name}: the loss of a single step needs `log_every: 1`. Add that.")
-    return Protocol(name, published, trials)
+    return Protocol(name=name, published=published, trials=trials)

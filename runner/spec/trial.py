@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
-from runner.text import hide_passwords
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Shuffle = Literal[True, False, "global"]
@@ -53,10 +52,6 @@ class ProfilerSpec(Settings):
 class TrackingSpec(Settings):
     uri: str | None
     experiment: str = Field(min_length=1, max_length=256)
-
-    @field_serializer("uri")
-    def _without_password(self, uri: str | None) -> str | None:
-        return uri and hide_passwords(uri)
 
 
 class Spec(Settings):
@@ -103,6 +98,7 @@ class Spec(Settings):
 
     timeout: Positive | None
     stall_timeout: Positive | None
+    checkpoint_every: Positive | None
     mps: MpsSpec
     tracking: TrackingSpec
 

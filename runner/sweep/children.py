@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from runner.errors import RequestError
+from runner.errors import STOP_SIGNAL, RequestError
 from runner.spec import Spec
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
@@ -68,6 +68,8 @@ class Child:
         with suppress(BrokenPipeError):
             worker.jobs.write(json.dumps(job).encode() + b"\n")
         answer = worker.answers.readline()
+        if not answer and worker.process.wait() < 0:
+            raise NoAnswerError(f"The training process was killed by signal {-worker.process.returncode}.")
         if not answer:
             worker.errors.seek(0)
             last = worker.errors.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -84,6 +86,10 @@ class Child:
             # No answer means that the fork server itself was killed.
             self._code = int(worker.answers.readline() or worker.process.wait())
         return self._code
+
+    def ask_to_stop(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, STOP_SIGNAL)
 
     def kill(self) -> None:
         """The child and all that it started."""

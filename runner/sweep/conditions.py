@@ -4,18 +4,23 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
+from runner.locks import HeldError, holding, is_held
 from runner.text import format_bytes
 
 _PROBE_EVERY_SECONDS = 30
 _SLEEP_SECONDS = 5
 _NOTABLE_SWAP_BYTES = 100e6
 _ON_BATTERY = "The machine ran on battery, which can slow it. Plug it in to compare speeds."
+_SHARED = "Its timings shared the machine with another sweep. Run one at a time to compare speeds."
 
 # A Mac's own commands, the output that is a bad sign, and what to tell the user.
 _PROBES = (
@@ -39,15 +44,19 @@ _PROBES = (
 
 
 class Conditions:
-    def __init__(self) -> None:
+    def __init__(self, sweep: Path) -> None:
         self.swap_growth = 0
+        self._own = _notice(sweep)
         self._found: dict[str, None] = {}
         self._swap_at_start = psutil.swap_memory().used
         # The monotonic clock stands still while the machine sleeps; the calendar does not.
         self._clock_gap = time.time() - time.monotonic()
         self._probe()
+        self.sample()
 
     def sample(self) -> None:
+        if any(notice != self._own and is_held(notice) for notice in self._own.parent.glob("*")):
+            self._found[_SHARED] = None
         self.swap_growth = max(self.swap_growth, psutil.swap_memory().used - self._swap_at_start)
         if time.monotonic() - self._probed > _PROBE_EVERY_SECONDS:
             self._probe()
@@ -72,6 +81,24 @@ class Conditions:
                 self._found[sentence] = None
         if _on_battery():
             self._found[_ON_BATTERY] = None
+
+
+@contextmanager
+def announcing(sweep: Path) -> Iterator[None]:
+    """Let this user's other sweeps see this one, whichever folder they run in."""
+    notice = _notice(sweep)
+    with ExitStack() as stack:
+        with suppress(OSError):
+            notice.parent.mkdir(mode=0o700, exist_ok=True)
+            for stale in notice.parent.glob("*"):
+                with suppress(HeldError), holding(stale, wait_seconds=0):
+                    pass
+            stack.enter_context(holding(notice))
+        yield
+
+
+def _notice(sweep: Path) -> Path:
+    return Path(tempfile.gettempdir(), f"runner-sweeps-{os.getuid()}", f"{zlib.crc32(bytes(sweep)):08x}")
 
 
 @contextmanager

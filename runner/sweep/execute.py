@@ -3,39 +3,40 @@
 import importlib
 import math
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, suppress
+import typing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from runner.analysis.comparison import Comparison, compare
 from runner.analysis.reproduction import reproduce
 from runner.analysis.stored import read_sweep
-from runner.config.plan import Plan
+from runner.config.plan import Plan, Task
 from runner.config.protocol import read_protocol
-from runner.outputs import OUTPUTS, SweepFolder, new_sweep_name
+from runner.errors import StorageError
+from runner.outputs import OUTPUTS, DamagedError, SweepFolder, new_sweep_name, read_record, write_record
+from runner.recipe import Protocol
+from runner.redaction import hide_secrets
 from runner.result import Result, Sweep
 from runner.spec import Spec
-from runner.sweep import preflight
+from runner.sweep import preflight, recovery
 from runner.sweep.children import Children
-from runner.sweep.conditions import staying_awake
+from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.supervisor import run_trial
 from runner.sweep.watcher import Observer, Watcher
-from runner.text import first_line, hide_passwords
+from runner.text import first_line, format_command
 from runner.tracking.locations import chosen_uri
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
-
-REPORT = "report.html"
 
 # Seldom enough that the parent takes no CPU time to speak of from a trial.
 _DISPLAY_SECONDS = 0.5
 _TRACKING_SECONDS = 4.0
 
 
-class Display(Protocol):
+class Display(typing.Protocol):
     def downloading(self, name: str, done: int, size: int | None) -> None: ...
 
     def following(self, sweep: Sweep) -> AbstractContextManager[Observer]: ...
@@ -46,83 +47,122 @@ class Outcome:
     folder: SweepFolder
     sweep: Sweep
     comparison: Comparison
-    tracking_problem: str | None
-    report_problem: str | None
+    # What went wrong or was put right around the trials.
+    notes: list[str]
 
     @property
     def results(self) -> dict[int, Result]:
         return {trial.number: trial.result for trial in self.comparison.sweeps[0].trials}
 
 
+@dataclass(frozen=True)
+class Work:
+    """The trials that are to run in a sweep's folder."""
+
+    launch: Callable[[Task], None]
+    uri: str | None
+    # None where a launcher sends the trials elsewhere.
+    children: Children | None
+    # Trials that hold the files of an earlier attempt.
+    again: Collection[int] = ()
+
+
 def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
     """`started` is when the command began, by `time.monotonic`. An interrupt ends in an outcome too."""
     protocol = read_protocol(plan.composer)
-    with closing(Children(reuse_imports=plan.is_local)) as children, staying_awake():
-        children.warm_up()
-        preflight.fetch_data(plan.specs, display.downloading)
-        from runner.tracking.mirror import Mirror  # Takes seconds, so it loads while torch does.
-
-        with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.
-            importlib.import_module("runner.analysis.report.page")
+    with preparing(plan.specs, display, plan.is_local) as children:
         if plan.is_local and not plan.is_search:
             preflight.check_devices(plan.specs, arguments, children)
         uri = chosen_uri(plan.specs[0].tracking)
-        folder, sweep = _create(plan, arguments, uri)
-        mirror = Mirror(folder, sweep, uri)
-        try:
-            mirror.connect_if_local()
-            with (
-                Watcher(folder, mirror, _TRACKING_SECONDS) as tracker,
-                display.following(sweep) as screen,
-                Watcher(folder, screen, _DISPLAY_SECONDS) as viewer,
-            ):
-                local = _Task(folder, children, [tracker, viewer])
-                plan.launch(folder.path, local if plan.is_local else _Task(folder))
-            sweep.status = "finished"
-        except KeyboardInterrupt:
-            sweep.status = "interrupted"
+        sweep = Sweep(
+            name=new_sweep_name(),
+            arguments=[hide_secrets(argument) for argument in arguments],
+            started=time.time(),
+            keys=plan.keys,
+            trials=None if plan.is_search else len(plan.specs),
+            tracking_uri=uri and hide_secrets(uri),
+            experiment=plan.specs[0].tracking.experiment,
+        )
+        folder = SweepFolder.create(plan.chosen_folder() or OUTPUTS / sweep.name)
+        with recovery.claiming(folder):
+            for number, spec in enumerate([] if plan.is_search else plan.specs):
+                folder.trial(number).write_config(spec.as_config())
+            if protocol:
+                write_record(folder.protocol_file, protocol)
+            work = Work(lambda task: plan.launch(folder.path, task), uri, children if plan.is_local else None)
+            return conduct(folder, sweep, work, display, started)
+
+
+@contextmanager
+def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterator[Children]:
+    with closing(Children(reuse_imports=is_local)) as children, staying_awake():
+        children.warm_up()
+        preflight.fetch_data(specs, display.downloading)
+        importlib.import_module("runner.tracking.mirror")  # Takes seconds, so it loads while torch does.
+        with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.
+            importlib.import_module("runner.analysis.report.page")
+        yield children
+
+
+def conduct(folder: SweepFolder, sweep: Sweep, work: Work, display: Display, started: float) -> Outcome:
+    """Run the work in a folder that this process has claimed, and sum up all that the folder then holds."""
+    from runner.tracking.mirror import Mirror
+
+    sweep.status = "running"
+    folder.write(sweep)  # From here on, `resume` can take over.
+    mirror = Mirror(folder, sweep, work.uri)
+    try:
+        _run_trials(folder, sweep, work, display, mirror)
+        return _sum_up(folder, sweep, mirror, started)
+    except StorageError as error:
+        error.add_note(f"Finished trials are whole. To go on: {format_command(['resume', folder.argument])}")
+        raise
+
+
+def _run_trials(folder: SweepFolder, sweep: Sweep, work: Work, display: Display, mirror: "Mirror") -> None:
+    old = {trial.number for trial in folder.trials() if trial.has_started or trial.result_file.exists()}
+    tracker = Watcher(folder, mirror, _TRACKING_SECONDS, ignored=work.again)
+    try:
+        if mirror.connect_if_local():
+            tracker.catch_up()
+        with (
+            announcing(folder.path),
+            tracker,
+            display.following(sweep) as screen,
+            Watcher(folder, screen, _DISPLAY_SECONDS, ignored=old) as viewer,
+        ):
+            work.launch(_Task(folder, work.children, [tracker, viewer]) if work.children else _Task(folder))
+        sweep.status = "finished"
+    except KeyboardInterrupt:
+        sweep.status = "interrupted"
+        recovery.settle(folder, "The sweep was interrupted.")
+        tracker.follow(*work.again)
+        tracker.catch_up()
     folder.write(sweep)  # The record is whole before the report is tried.
+
+
+def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float) -> Outcome:
+    notes = []
     comparison = compare([read_sweep(folder)])
-    if protocol:
-        sweep.recipe = reproduce(protocol.name, protocol.published, protocol.trials, comparison)
-        sweep.verdict = sweep.recipe.verdict
-        folder.write(sweep)
-        mirror.log_verdict(sweep.recipe)
-        comparison = compare([read_sweep(folder)])
-    report_problem = _report(comparison, folder.path / REPORT, mirror)
-    sweep.wall_seconds = time.monotonic() - started
-    folder.write(sweep)
-    return Outcome(folder, sweep, comparison, mirror.problem, report_problem)
-
-
-def _report(comparison: Comparison, file: Path, mirror: "Mirror") -> str | None:
-    """Write the report and log it. Returns what went wrong, which must not cost the sweep."""
+    try:
+        if protocol := read_record(folder.protocol_file, Protocol):
+            sweep.recipe = reproduce(protocol.name, protocol.published, protocol.trials, comparison)
+            sweep.verdict = sweep.recipe.verdict
+            folder.write(sweep)
+            mirror.log_verdict(sweep.recipe)
+            comparison = compare([read_sweep(folder)])
+    except DamagedError as error:
+        notes.append(f"There is no verdict: {error}")
     try:
         from runner.analysis.report.page import write_report
 
-        write_report(comparison, file)
-        mirror.log_report(file)
-    except (Exception, KeyboardInterrupt) as error:
-        return first_line(error)
-    return None
-
-
-def _create(plan: Plan, arguments: Sequence[str], uri: str | None) -> tuple[SweepFolder, Sweep]:
-    sweep = Sweep(
-        name=new_sweep_name(),
-        arguments=[hide_passwords(argument) for argument in arguments],
-        started=time.time(),
-        keys=plan.keys,
-        trials=None if plan.is_search else len(plan.specs),
-        tracking_uri=uri and hide_passwords(uri),
-        experiment=plan.specs[0].tracking.experiment,
-    )
-    folder = SweepFolder.create(plan.chosen_folder() or OUTPUTS / sweep.name)
+        write_report(comparison, folder.report_file)
+        mirror.log_report()
+    except (Exception, KeyboardInterrupt) as error:  # which must not cost the sweep
+        notes.append(f"The report could not be finished, but the results are whole: {first_line(error)}")
+    sweep.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     folder.write(sweep)
-    if not plan.is_search:
-        for number, spec in enumerate(plan.specs):
-            folder.trial(number).write_config(spec.as_config())
-    return folder, sweep
+    return Outcome(folder, sweep, comparison, [*notes, *mirror.remarks()])
 
 
 @dataclass(frozen=True)
@@ -134,7 +174,11 @@ class _Task:
     watchers: list[Watcher] = field(default_factory=list)
 
     def __call__(self, number: int, spec: Spec) -> float:
-        result = run_trial(spec, self.folder.trial(number), self.children or Children(reuse_imports=False))
+        trial = self.folder.trial(number)
+        trial.result_file.unlink(missing_ok=True)
+        for watcher in self.watchers:
+            watcher.follow(number)
+        result = run_trial(spec, trial, self.children or Children(reuse_imports=False))
         for watcher in self.watchers:
             watcher.wake()  # Now, while nothing is being timed.
         loss = result.metrics.val_loss

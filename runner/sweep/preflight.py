@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from runner.datasets.download import Progress, download_missing
 from runner.datasets.files import read_files
 from runner.errors import RequestError, TrialWarning
+from runner.redaction import hide_secrets
 from runner.spec import Spec
 from runner.sweep.children import Children, NoAnswerError
-from runner.text import format_command, hide_passwords
+from runner.text import format_command
 
 PROBE_SECONDS = 120
 
@@ -33,7 +34,7 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
         if "device=auto" not in instead:
             instead.append("device=auto")
         reasons = "\n".join(f"device={name} is not available. {reason}" for name, reason in missing.items())
-        command = hide_passwords(format_command(instead))
+        command = hide_secrets(format_command(instead))
         raise RequestError(f"{reasons}\nTo use the best device that this machine has, run:\n\n  {command}")
 
 

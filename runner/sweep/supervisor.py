@@ -1,42 +1,62 @@
 """Seeing one trial through, so that it ends in a result.json however its process ends."""
 
-import re
+import shutil
 import signal
 import time
 
 from runner.checkup import StepCheck
 from runner.errors import RequestError
-from runner.outputs import TrialFolder, read_record, write_record
-from runner.profile import LOG_MARK
-from runner.result import Result, Status
+from runner.locks import holding
+from runner.outputs import TrialFolder, read_record, writing
+from runner.result import Result
 from runner.spec import Spec
-from runner.sweep.children import Child, Children, environment_for
+from runner.sweep.children import Child, Children, NoAnswerError, environment_for
+from runner.sweep.conclusion import RESUMED_MARK, Ending, conclude, read_log
 from runner.sweep.conditions import Conditions
 
 _CHECK_EVERY_SECONDS = 1.0
-
-Ending = tuple[Status, str]
+# How long an interrupted trial gets to finish its step and save its state.
+_GRACE_SECONDS = 5.0
+_FULL_DISK_BYTES = 1_000_000
 
 
 def run_trial(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     folder.write_config(spec.as_config())
-    folder.log_file.touch()
-    folder.metrics_file.touch()  # From here on, the trial counts as started.
-    conditions, check = Conditions(), None
+    with writing(folder.path), holding(folder.marker):
+        with folder.log_file.open("a") as log:
+            log.write(RESUMED_MARK * folder.has_started)
+        folder.metrics_file.touch()  # From here on, the trial counts as started.
+        return _supervise(spec, folder, children)
+
+
+def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
+    config, check = spec.as_config(), None
+    conditions = Conditions(folder.path.parent)
     try:
         check = _verify(spec, folder, children) if spec.verify else None
         if check and check.disagreement:
             ending: Ending = ("error", f"{check.verdict} Try engine=plain, precision=fp32 or device=cpu.")
         else:
-            conditions = Conditions()  # Afresh: what the check swapped is not the trial's doing.
-            with children.start("train", [str(folder.path)], folder.log_file, environment_for(spec)) as child:
-                ending = _wait(child, spec, folder, conditions)
+            conditions = Conditions(folder.path.parent)  # Afresh: the check's swapping is not the trial's.
+            ending = _train(spec, folder, children, conditions)
     except RequestError as error:
         ending = ("error", str(error))
+    except NoAnswerError as error:
+        ending = ("killed", str(error))
     except KeyboardInterrupt:
-        _conclude(spec, folder, conditions, ("interrupted", "The sweep was interrupted."), check)
+        conclude(folder, config, ("interrupted", "The sweep was interrupted."), conditions, check)
         raise
-    return _conclude(spec, folder, conditions, ending, check)
+    return conclude(folder, config, ending, conditions, check)
+
+
+def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Conditions) -> Ending:
+    with children.start("train", [str(folder.path)], folder.log_file, environment_for(spec)) as child:
+        try:
+            return _wait(child, spec, folder, conditions)
+        except KeyboardInterrupt:
+            child.ask_to_stop()
+            child.wait(_GRACE_SECONDS)
+            raise
 
 
 def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
@@ -45,7 +65,7 @@ def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
     file.unlink(missing_ok=True)
     arguments = [str(file), spec.as_config(), False]
     with children.start("check_step", arguments, folder.log_file, environment_for(spec)) as child:
-        _, reason = _wait(child, spec, folder, Conditions())
+        _, reason = _wait(child, spec, folder, Conditions(folder.path.parent))
     return read_record(file, StepCheck) or StepCheck(problem=reason)
 
 
@@ -67,53 +87,10 @@ def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions)
             )
     if code == -signal.SIGKILL:
         return "killed", "Killed by SIGKILL, which is how the system reclaims memory. Try a smaller batch."
-    last_line = _read_log(folder).strip().rpartition("\n")[2][:300]
+    if code > 0 and shutil.disk_usage(folder.path).free < _FULL_DISK_BYTES:
+        return "interrupted", "The disk is full. Free some space."
+    last_line = read_log(folder).strip().rpartition("\n")[2][:300]
     last_words = f" The last line of trial.log: {last_line}" if last_line else ""
     if code < 0:
         return "killed", f"Killed by signal {-code} ({signal.strsignal(-code)}).{last_words}"
     return "error", f"The process exited with code {code} before the trial was done.{last_words}"
-
-
-def _conclude(
-    spec: Spec, folder: TrialFolder, conditions: Conditions, ending: Ending, check: StepCheck | None
-) -> Result:
-    result = read_record(folder.draft_file, Result) or Result(status="killed", config=spec.as_config())
-    if result.status == "killed":
-        result.status, result.reason = ending
-    _add_what_only_the_log_shows(result, _read_log(folder).partition(LOG_MARK)[0])
-    if check:
-        _add_check(result, check)
-    result.warnings += conditions.warnings()
-    result.metrics.swap_growth_bytes = conditions.swap_growth
-    write_record(folder.result_file, result)
-    folder.draft_file.unlink(missing_ok=True)
-    return result
-
-
-def _add_check(result: Result, check: StepCheck) -> None:
-    result.warnings += check.warnings
-    if check.problem is None:
-        result.verified = check.passed
-    elif result.status == "ok":  # Otherwise the trial's own reason says more.
-        result.warnings.append(check.verdict)
-    if check.disagreement:
-        result.environment = check.environment
-
-
-def _add_what_only_the_log_shows(result: Result, log: str) -> None:
-    """Metal reports some failures, and torch its CPU fallback, only on standard error."""
-    if "command buffer exited with error status" in log and result.status in ("ok", "diverged"):
-        result.status = "oom" if "OutOfMemory" in log else "error"
-        result.reason = (
-            "Metal reported a failed command buffer, so the numbers are unsound. Try a smaller batch."
-        )
-    if "will fall back to run on the CPU" in log:
-        operators = sorted(set(re.findall(r"operator '([^']+)'[^\n]*will fall back to run on the CPU", log)))
-        named = ", ".join(operators) or "an operator"
-        result.warnings.append(
-            f"CPU fallback: {named} ran on the CPU, so the speed is not that of MPS alone."
-        )
-
-
-def _read_log(folder: TrialFolder) -> str:
-    return folder.log_file.read_text(encoding="utf-8", errors="replace")

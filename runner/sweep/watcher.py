@@ -5,9 +5,11 @@ runs it, and where.
 """
 
 import threading
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Protocol, Self
 
+from runner.errors import RequestError
 from runner.outputs import SweepFolder, TrialFolder
 from runner.result import Event, Result
 
@@ -23,8 +25,12 @@ class Observer(Protocol):
 class Watcher:
     """Tells an observer what is new: every so often from a thread, and once more at the end."""
 
-    def __init__(self, folder: SweepFolder, observer: Observer, every_seconds: float) -> None:
+    def __init__(
+        self, folder: SweepFolder, observer: Observer, every_seconds: float = 1, ignored: Iterable[int] = ()
+    ) -> None:
+        self.unreadable: dict[int, str] = {}
         self._folder, self._observer, self._every_seconds = folder, observer, every_seconds
+        self._ignored = set(ignored)
         self._offsets: dict[int, int] = {}
         self._finished: set[int] = set()
         self._wake = threading.Event()
@@ -41,6 +47,10 @@ class Watcher:
         self._thread.join()
         self.catch_up()
 
+    def follow(self, *numbers: int) -> None:
+        """Stop ignoring these trials."""
+        self._ignored.difference_update(numbers)
+
     def wake(self) -> None:
         self._wake.set()
 
@@ -52,15 +62,20 @@ class Watcher:
 
     def catch_up(self) -> None:
         for number in self._folder.numbers():
-            if number not in self._finished and (self._folder.path / str(number) / "metrics.jsonl").exists():
-                self._catch_up_on(self._folder.trial(number))
+            if number not in self._finished and number not in self._ignored:
+                try:
+                    self._catch_up_on(self._folder.trial(number))
+                except RequestError as error:
+                    self.unreadable[number] = str(error)
 
     def _catch_up_on(self, trial: TrialFolder) -> None:
+        # The result first: once it is there, the events are complete.
+        result = trial.read_result()
+        if not (result or trial.has_started):
+            return
         if trial.number not in self._offsets:
             self._offsets[trial.number] = 0
             self._observer.started(trial)
-        # The result first: once it is there, the events are complete.
-        result = trial.read_result()
         events, self._offsets[trial.number] = trial.read_events(self._offsets[trial.number])
         if events:
             self._observer.progressed(trial, events)

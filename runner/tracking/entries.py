@@ -8,7 +8,7 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunTag
 
 from runner.recipe import Check
-from runner.result import Event, Result, Sweep, flatten, spell
+from runner.result import RESUMABLE, Event, Result, Sweep, flatten, spell
 from runner.tracking.locations import sweep_filter
 
 _HEADLINE = ("samples_per_second", "val_accuracy", "peak_memory_mb", "step_ms")
@@ -54,6 +54,8 @@ def curves(event: Event) -> Iterator[Metric]:
 
 
 def summary(result: Result, timestamp_ms: int) -> list[Metric]:
+    if result.status in RESUMABLE:
+        return []  # A metric cannot be taken back when the trial goes on.
     values = result.metrics.model_dump(exclude_none=True)
     if "peak_memory_bytes" in values:
         values["peak_memory_mb"] = values["peak_memory_bytes"] / 1e6

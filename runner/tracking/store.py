@@ -1,6 +1,8 @@
-"""Opening the MLflow store and the experiment, safely beside other sweeps."""
+"""Opening the MLflow store and the experiment: safely beside other sweeps, and wherever outputs/ now is."""
 
 import sqlite3
+import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -9,29 +11,42 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-from runner.outputs import replacing
+from runner.errors import RequestError
+from runner.outputs import OUTPUTS, remove_scratch_files, replacing, writing
 from runner.tracking.locations import ARTIFACTS, DATABASE, is_server, sqlite_uri
 
+# Called with a sentence about something that had to be put right.
+Tell = Callable[[str], None]
 
-def open_client(uri: str | None) -> MlflowClient:
+_BUSY_SECONDS = 30
+
+
+def open_client(uri: str | None, tell: Tell) -> MlflowClient:
     if uri is None:
-        _create_database(DATABASE.absolute())
+        with writing(DATABASE), _lock():
+            if DATABASE.exists() and DATABASE.stat().st_size:
+                _follow_move()
+            else:
+                if ARTIFACTS.exists():
+                    tell(f"{DATABASE} was missing. To bring earlier sweeps back: python -m runner sync")
+                _create(DATABASE.absolute())
     return MlflowClient(uri or sqlite_uri(DATABASE))
 
 
-def _create_database(path: Path) -> None:
-    """Under a lock and another name: two creators collide, and a half-made database never opens."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(".mlflow.lock")):
-        if path.exists():
-            return
-        with replacing(path) as scratch:
-            SqlAlchemyStore(sqlite_uri(scratch), ARTIFACTS.absolute().as_uri()).engine.dispose()
-            with closing(sqlite3.connect(scratch)) as database:
-                database.execute("PRAGMA journal_mode=WAL")  # so that an open UI never blocks a write
+def renew_if_damaged(tell: Tell) -> None:
+    """Leave a sound database in outputs/. A damaged one is kept under another name."""
+    with writing(DATABASE), _lock():
+        if DATABASE.exists() and not _is_sound():
+            kept = DATABASE.with_name(f"mlflow.damaged-{time.strftime('%Y-%m-%d_%H-%M-%S')}.db")
+            for ending in ("-wal", ""):
+                if (file := Path(f"{DATABASE}{ending}")).exists():
+                    file.rename(f"{kept}{ending}")
+            tell(f"{DATABASE} was damaged, and is kept as {kept}.")
+        if not DATABASE.exists():
+            _create(DATABASE.absolute())
 
 
-def open_experiment(client: MlflowClient, name: str, uri: str | None) -> str:
+def open_experiment(client: MlflowClient, name: str, uri: str | None, tell: Tell) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:
@@ -43,4 +58,59 @@ def open_experiment(client: MlflowClient, name: str, uri: str | None) -> str:
                 raise
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)  # Its name cannot be used again otherwise.
+        tell(f"The experiment '{name}' had been deleted in MLflow, and is restored with its runs.")
     return str(experiment.experiment_id)
+
+
+def _lock() -> FileLock:
+    OUTPUTS.mkdir(exist_ok=True)
+    return FileLock(OUTPUTS / ".mlflow.lock")
+
+
+def _create(path: Path) -> None:
+    """Under another name, since a half-made database never opens."""
+    remove_scratch_files(path.parent, path.name)
+    for ending in ("-wal", "-shm"):  # An old log would be replayed into the new database.
+        Path(f"{path}{ending}").unlink(missing_ok=True)
+    root = ARTIFACTS.absolute().as_uri()
+    with replacing(path) as scratch:
+        SqlAlchemyStore(sqlite_uri(scratch), root).engine.dispose()
+        with closing(sqlite3.connect(scratch)) as database:
+            database.execute("PRAGMA journal_mode=WAL")  # so that an open UI never blocks a write
+    # In a notebook, MLflow may still hold connections to a database that was here before.
+    SqlAlchemyStore(sqlite_uri(path), root).engine.dispose()
+
+
+def _follow_move() -> None:
+    """MLflow stores each run's artifact folder as an absolute path."""
+    here = ARTIFACTS.absolute().as_uri()
+    try:
+        with closing(sqlite3.connect(DATABASE, timeout=_BUSY_SECONDS)) as database, database:
+            # The default experiment was made with the database, so it tells where that was.
+            query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
+            for (location,) in database.execute(query).fetchall():
+                if (before := location.removesuffix("/0")) != here:
+                    for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                        database.execute(
+                            f"UPDATE {table} SET {column} = :here || substr({column}, :length + 1) "
+                            f"WHERE substr({column} || '/', 1, :length + 1) = :before || '/'",
+                            {"here": here, "before": before, "length": len(before)},
+                        )
+    except sqlite3.DatabaseError as error:
+        raise RequestError(
+            f"{DATABASE} {'is damaged' if _is_damage(error) else 'cannot be used'}: {error}"
+        ) from None
+
+
+def _is_sound() -> bool:
+    try:
+        with closing(sqlite3.connect(DATABASE, timeout=_BUSY_SECONDS)) as database:
+            database.execute("SELECT count(*) FROM runs")
+            return bool(database.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
+    except sqlite3.DatabaseError as error:
+        return not _is_damage(error)
+
+
+def _is_damage(error: sqlite3.DatabaseError) -> bool:
+    """As against a database that is only busy, read-only or on a full disk."""
+    return not isinstance(error, sqlite3.OperationalError) or "no such" in str(error)

@@ -1,6 +1,7 @@
 """The training loss. It is summed on the device and read only when the device is idle anyway."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,17 @@ class LossCurve:
         self._marks: list[tuple[int, float, int]] = []
         self._sums: list[Tensor] = []
         self.start_epoch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Call it straight after `read`."""
+        ends = [point and astuple(point) for point in (self.first, self.last)]
+        sums = (self._samples, self._epoch_sum, self._epoch_samples)
+        return {"ends": ends, "sums": sums, "loss_sum": self._loss_sum}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.first, self.last = (point and Point(*point) for point in state["ends"])
+        self._samples, self._epoch_sum, self._epoch_samples = state["sums"]
+        self._loss_sum.copy_(state["loss_sum"])
 
     def start_epoch(self) -> None:
         self._epoch_sum, self._epoch_samples = 0.0, 0

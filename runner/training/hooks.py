@@ -38,8 +38,8 @@ class Hooks:
     def __init__(self, view: TrialView) -> None:
         self.view = view
         self._methods: dict[str, list[Callable[[TrialView], object]]] = {moment: [] for moment in MOMENTS}
-        for component in view.spec.hooks.values():
-            hook = factories.build(component)
+        self.objects = {name: factories.build(component) for name, component in view.spec.hooks.items()}
+        for component, hook in zip(view.spec.hooks.values(), self.objects.values(), strict=True):
             known = [moment for moment in MOMENTS if callable(getattr(hook, moment, None))]
             if not known:
                 raise RequestError(f"The hook '{component.target}' needs a method: {', '.join(MOMENTS)}.")

@@ -1,9 +1,12 @@
 """Writing metrics.jsonl, which the parent follows."""
 
+import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from runner.outputs import writing
 from runner.result import Event
 
 
@@ -12,6 +15,8 @@ class Journal:
         self.path = path
         self._pending: list[str] = []
         self._last_sign = time.monotonic()
+        with suppress(FileNotFoundError):  # A process that was killed may have left half a line.
+            os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
 
     def add(self, kind: str, step: int, values: Mapping[str, float | None]) -> None:
         self._pending.append(
@@ -19,7 +24,7 @@ class Journal:
         )
 
     def flush(self) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in self._pending)
         self._pending.clear()
 

@@ -1,15 +1,17 @@
 """The training loop."""
 
 import math
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import psutil
+import torch
 
 from runner.errors import DivergedError
 from runner.spec import Spec
 from runner.training import process
 from runner.training.curve import LossCurve
-from runner.training.data.feeds import Feed
+from runner.training.data.feeds import Batch, Feed
 from runner.training.evaluation import Score, Scorer
 from runner.training.hooks import Hooks, TrialView
 from runner.training.journal import Journal
@@ -29,6 +31,7 @@ class Loop:
         self.hooks = Hooks(TrialView(spec, setup.model, step.optimizer, journal.path.parent, journal))
         self.steps = 0
         self.epoch_seconds: list[float] = []
+        self.epoch_started, self.epoch_rng_state = 0.0, torch.get_rng_state()
         self.eval_seconds = 0.0
         self.score: Score | None = None
         self.test_score: Score | None = None
@@ -36,15 +39,15 @@ class Loop:
         # The steps and the training time at which `target_accuracy` was first reached.
         self.reached: tuple[int, float] | None = None
 
-    def run(self) -> None:
+    def run(self, between_windows: Callable[[], None] = lambda: None) -> None:
+        """`between_windows` is called where the trial's state is whole and nothing is being timed."""
         setup = self.setup
-        self.journal.add(
-            "start", 0, {"total_steps": setup.total_steps, "epoch_steps": setup.data.train.order.steps}
-        )
+        lengths = {"total_steps": setup.total_steps, "epoch_steps": setup.data.train.order.steps}
+        self.journal.add("start", self.steps, lengths)
         self._call_hooks("start")
         self.journal.flush()
         while not self._finished():
-            self._train_epoch(len(self.epoch_seconds))
+            self._train_epoch(len(self.epoch_seconds), between_windows)
         first, last = self.curve.first, self.curve.last
         if first and last and last.loss > _RUNAWAY_FACTOR * max(first.loss, 1):
             raise DivergedError(f"The loss grew from {first.loss:.3g} to {last.loss:.3g}.")
@@ -56,15 +59,13 @@ class Loop:
     def _finished(self) -> bool:
         return self.steps >= self.setup.total_steps or (self.spec.stop_at_target and self.reached is not None)
 
-    def _train_epoch(self, epoch: int) -> None:
+    def _train_epoch(self, epoch: int, between_windows: Callable[[], None]) -> None:
         engine, feed, stopwatch = self.setup.engine, self.setup.data.train, self.stopwatch
         epoch_steps = feed.order.steps
         eval_every = self.spec.eval_every or epoch_steps
-        started = stopwatch.seconds
-        self.curve.start_epoch()
-        batches = feed.batches(epoch)  # Lazy, so that shuffling and loading are timed.
+        batches = self._open_epoch(epoch)
 
-        for position in range(epoch_steps):
+        for position in range(self.steps % epoch_steps, epoch_steps):
             sizes = feed.order.sizes(position)
             warm = engine.is_warm(sizes)
             if stopwatch.open and not warm:
@@ -85,10 +86,26 @@ class Loop:
             if evaluates:
                 self._evaluate()
             if ends_epoch:
-                self.epoch_seconds.append(stopwatch.seconds - started)
+                self.epoch_seconds.append(stopwatch.seconds - self.epoch_started)
                 self._call_hooks("epoch")
             if self._finished():
                 return
+            if not stopwatch.open:
+                between_windows()
+
+    def _open_epoch(self, epoch: int) -> Iterator[Batch]:
+        feed = self.setup.data.train
+        batches = feed.batches(epoch)  # Lazy, so that shuffling and loading are timed.
+        if done := self.steps % feed.order.steps:
+            # Resumed in mid-epoch. With shuffle=global, the order came from the generator as it was then.
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(self.epoch_rng_state)
+                for _ in islice(batches, done * feed.order.accumulation):
+                    self.journal.alive()
+        else:
+            self.epoch_started, self.epoch_rng_state = self.stopwatch.seconds, torch.get_rng_state()
+            self.curve.start_epoch()
+        return batches
 
     def _close_window(self) -> None:
         window, journal = self.stopwatch.stop(), self.journal
@@ -120,6 +137,8 @@ class Loop:
         # Early on, BatchNorm's statistics can lag far enough to overflow; only the last score must be sound.
         if self._finished() and not math.isfinite(score.loss):
             raise DivergedError(f"The validation loss was {score.loss} after step {self.steps}.")
+        if evaluated := getattr(self.setup.schedule, "evaluated", None):
+            evaluated(score.loss, score.accuracy)
         target = self.spec.target_accuracy
         if target is not None and self.reached is None and score.accuracy >= target:
             self.reached = (self.steps, self.stopwatch.seconds)

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 # Long enough that waiting for the device costs nothing, short enough for a live progress bar.
 WINDOW_SECONDS = 0.5
@@ -44,6 +45,12 @@ class Stopwatch:
     @property
     def seconds(self) -> float:
         return self.steady.seconds + self.warmup.seconds
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steady": asdict(self.steady), "warmup": asdict(self.warmup)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steady, self.warmup = Window(**state["steady"]), Window(**state["warmup"])
 
     def start(self, warm: bool) -> None:
         self._synchronize()

@@ -1,5 +1,6 @@
 """One trial from start to end, inside its own process."""
 
+import signal
 import sys
 import time
 import traceback
@@ -10,13 +11,13 @@ from typing import Any
 
 import torch
 
-from runner.errors import TrialWarning
-from runner.outputs import TrialFolder, read_record, replacing, write_record
+from runner.errors import STOP_SIGNAL, RequestError, StoppedError, StorageError, TrialWarning, warn
+from runner.outputs import TrialFolder, replacing, write_record
 from runner.profile import LOG_MARK
 from runner.result import Metrics, Result
 from runner.spec import Spec
 from runner.text import first_line
-from runner.training import devices, failures, flops, process, summary
+from runner.training import checkpoint, devices, failures, flops, process, summary
 from runner.training.devices import Device
 from runner.training.environment import describe_host
 from runner.training.journal import Journal
@@ -33,20 +34,25 @@ class Trial:
         self.result = Result(status="killed", config=spec.as_config(), environment=describe_host())
         self.device: Device | None = None
         self.loop: Loop | None = None
-        self._started = time.perf_counter()
+        self._started = self._saved = time.perf_counter()
+        # What the processes before this one measured, if the trial was resumed.
+        self._earlier = Metrics()
+        self._must_stop = False
 
     def run(self) -> Result:
         with _collecting_warnings(self.result):
             try:
                 self._train()
                 self.result.status = "ok"
+            except (StoppedError, StorageError) as error:
+                self.result.status, self.result.reason = "interrupted", str(error)
             except Exception as error:
                 traceback.print_exc()
                 self.result.status, self.result.reason = failures.explain(error, self.spec, self.device)
                 # What was measured before the failure is kept, if the device still answers.
                 with suppress(RuntimeError):
                     self._measure()
-        self.result.metrics.total_seconds = time.perf_counter() - self._started
+        self.result.metrics.total_seconds = self._seconds()
         if self.spec.profile and self.loop and self.result.status == "ok":
             self._profile(self.loop.setup)
         write_record(self.folder.draft_file, self.result)
@@ -61,13 +67,18 @@ class Trial:
         environment.versions |= device.versions()
         write_record(self.folder.draft_file, result)
 
+        state = checkpoint.read(self.folder.resume_file)  # first, or it would count as the model's memory
         setup = set_up(spec, device)
         result.config["dataset"]["size"] = setup.data.facts.get("image_size")
         shape = "x".join(map(str, setup.data.input_shape))
         print(f"Training {spec.model.name} on {spec.dataset.name} at {shape}, on {environment.chip}")
         stopwatch = Stopwatch(device.synchronize, device.joules)
         loop = self.loop = Loop(spec, setup, Journal(self.folder.metrics_file), stopwatch)
-        loop.run()
+        if state and checkpoint.restore(loop, state):
+            self._carry_on(Result.model_validate_json(state["result"]), loop.steps)
+        del state
+        with self._stopping_on_request():
+            loop.run(lambda: self._save_if_due(loop))
 
         self._measure()
         result.learned = summary.learned(loop)
@@ -80,6 +91,39 @@ class Trial:
         self._count_flops(setup)
         print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
 
+    def _carry_on(self, earlier: Result, steps: int) -> None:
+        result = self.result
+        print(f"Resuming after step {steps}")
+        self._earlier = earlier.metrics
+        result.resumed_at_steps = [*earlier.resumed_at_steps, steps]
+        result.warnings = list(dict.fromkeys([*earlier.warnings, *result.warnings]))
+        before, now = (f"{r.environment.chip} ({r.environment.device})" for r in (earlier, result))
+        if before != now:
+            warn(f"Begun on {before} and resumed on {now}, so its figures mix the two.")
+
+    @contextmanager
+    def _stopping_on_request(self) -> Iterator[None]:
+        """Outside the loop there is nothing to save, and the signal simply ends the process."""
+        before = signal.signal(STOP_SIGNAL, lambda *_: setattr(self, "_must_stop", True))
+        try:
+            yield
+        finally:
+            signal.signal(STOP_SIGNAL, before)
+
+    def _save_if_due(self, loop: Loop) -> None:
+        every = self.spec.checkpoint_every
+        if self._must_stop or (every and time.perf_counter() - self._saved >= every):
+            self._measure()
+            self.result.metrics.total_seconds = self._seconds()
+            loop.journal.flush()
+            checkpoint.write(self.folder.resume_file, loop, self.result)
+            self._saved = time.perf_counter()
+            if self._must_stop:
+                raise StoppedError(f"Stopped after step {loop.steps:,} of {loop.setup.total_steps:,}.")
+
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started + (self._earlier.total_seconds or 0)
+
     def _measure(self) -> None:
         result = self.result
         if self.loop:
@@ -88,6 +132,7 @@ class Trial:
             result.metrics.peak_memory_bytes = peak.bytes
             result.memory_method, result.memory_is_lower_bound = peak.method, peak.is_lower_bound
         result.metrics.peak_rss_bytes = process.peak_rss()
+        checkpoint.add_earlier(result.metrics, self._earlier)
 
     def _save_weights(self, setup: Setup) -> None:
         # On the CPU and contiguous, so that the file loads on any machine.
@@ -135,7 +180,9 @@ class Trial:
             return result.environment, result.config["precision"], result.applied.tf32, result.applied.threads
 
         before = TrialFolder(self.folder.path.with_name(str(self.folder.number - 1)))
-        earlier = read_record(before.result_file, Result)
+        earlier = None
+        with suppress(RequestError):
+            earlier = before.read_result()
         known = earlier.metrics if earlier and conditions(earlier) == conditions(self.result) else Metrics()
         return known.ceiling_flops_per_second or flops.matmul_ceiling(device)
 

@@ -1,0 +1,76 @@
+"""From what a trial's process left behind to its result.json."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from runner.checkup import StepCheck
+from runner.outputs import DamagedError, TrialFolder, read_record, replacing, write_record
+from runner.profile import LOG_MARK
+from runner.redaction import hide_secrets, without_secrets
+from runner.result import Result, Status
+from runner.sweep.conditions import Conditions
+
+RESUMED_MARK = "--- resumed ---\n"
+
+Ending = tuple[Status, str]
+
+
+def conclude(
+    folder: TrialFolder,
+    config: dict[str, Any],
+    ending: Ending,
+    conditions: Conditions | None = None,
+    check: StepCheck | None = None,
+) -> Result:
+    """`ending` holds unless the process recorded one of its own."""
+    result = Result(status="killed", config=without_secrets(config))
+    with suppress(DamagedError):
+        result = read_record(folder.draft_file, Result) or result
+    if result.status == "killed":
+        result.status, result.reason = ending
+    log = read_log(folder)
+    # The log of a resumed trial also holds what ended the attempts before.
+    _add_what_only_the_log_shows(result, log.rpartition(RESUMED_MARK)[2].partition(LOG_MARK)[0])
+    if (hidden := hide_secrets(log)) != log:  # Libraries in C write past the child's own filter.
+        with replacing(folder.log_file) as scratch:
+            scratch.write_text(hidden, encoding="utf-8")
+    if check:
+        _add_check(result, check)
+    if conditions:
+        result.warnings += conditions.warnings()
+        result.metrics.swap_growth_bytes = conditions.swap_growth
+    write_record(folder.result_file, result)
+    folder.draft_file.unlink(missing_ok=True)
+    if result.status == "ok":
+        folder.resume_file.unlink(missing_ok=True)
+    return result
+
+
+def _add_check(result: Result, check: StepCheck) -> None:
+    result.warnings += check.warnings
+    if check.problem is None:
+        result.verified = check.passed
+    elif result.status == "ok":  # Otherwise the trial's own reason says more.
+        result.warnings.append(check.verdict)
+    if check.disagreement:
+        result.environment = check.environment
+
+
+def _add_what_only_the_log_shows(result: Result, log: str) -> None:
+    """Metal reports some failures, and torch its CPU fallback, only on standard error."""
+    if "command buffer exited with error status" in log and result.status in ("ok", "diverged"):
+        result.status = "oom" if "OutOfMemory" in log else "error"
+        result.reason = (
+            "Metal reported a failed command buffer, so the numbers are unsound. Try a smaller batch."
+        )
+    if "will fall back to run on the CPU" in log:
+        operators = sorted(set(re.findall(r"operator '([^']+)'[^\n]*will fall back to run on the CPU", log)))
+        named = ", ".join(operators) or "an operator"
+        result.warnings.append(
+            f"CPU fallback: {named} ran on the CPU, so the speed is not that of MPS alone."
+        )
+
+
+def read_log(folder: TrialFolder) -> str:
+    return folder.log_file.read_text(encoding="utf-8", errors="replace") if folder.log_file.exists() else ""

@@ -1,0 +1,140 @@
+"""resume.pt: all that a new process needs to take the very next step of a trial."""
+
+import pickle
+import random
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.errors import RequestError, warn
+from runner.outputs import replacing
+from runner.redaction import hide_secrets
+from runner.result import Metrics, Result
+from runner.training.evaluation import Score
+from runner.training.loop import Loop
+
+State = dict[str, Any]
+
+_FORMAT = 1
+_PROGRESS = (
+    *("steps", "epoch_seconds", "epoch_started", "epoch_rng_state"),
+    *("eval_seconds", "best_loss", "best_accuracy", "reached"),
+)
+# How the optimizer runs in this process, as against what it has learned.
+_OWN_OPTIONS = ("lr", "fused", "foreach", "capturable")
+
+
+def write(file: Path, loop: Loop, result: Result) -> None:
+    step, device = loop.setup.engine.step, loop.setup.device
+    _, words, *rest = np.random.get_state()
+    state = {
+        "format": _FORMAT,
+        "result": hide_secrets(result.model_dump_json()),
+        "model": step.model.state_dict(),
+        "unsaved_buffers": _unsaved_buffers(step.model),
+        "optimizer": step.optimizer.state_dict(),
+        "scaler": step.scaler.state_dict(),
+        "first_gradient_norm": step.first_gradient_norm,
+        "parts": {name: part.state_dict() for name, part in _parts(loop).items()},
+        "progress": {name: getattr(loop, name) for name in _PROGRESS},
+        "score": loop.score and asdict(loop.score),
+        "random": {
+            "python": random.getstate(),
+            "numpy": ("MT19937", np.asarray(words).tolist(), *rest),
+            "device": device.kind,
+            "torch": device.rng_state(),
+        },
+    }
+    with replacing(file) as scratch, scratch.open("wb") as opened:
+        torch.save(state, opened)
+
+
+def read(file: Path) -> State | None:
+    try:
+        state: State = torch.load(file, map_location="cpu", weights_only=True)
+        found = state["format"]
+    except FileNotFoundError:
+        return None
+    except (OSError, RuntimeError, EOFError, LookupError, TypeError, ValueError, pickle.UnpicklingError):
+        warn(
+            f"{file.name} was cut off, damaged, or more than tensors and plain values. The trial began again."
+        )
+        return None
+    if found != _FORMAT:
+        raise RequestError(f"{file} was written by a later version of runner. Upgrade it.")
+    return state
+
+
+def restore(loop: Loop, state: State) -> bool:
+    """Whether it could be done. If not, nothing was changed."""
+    step, device = loop.setup.engine.step, loop.setup.device
+    if _shapes(state["model"]) != _shapes(step.model.state_dict()):
+        warn("The model has changed since the trial was stopped, so the trial began again.")
+        return False
+    step.model.load_state_dict(state["model"])
+    for name, buffer in _unsaved_buffers(step.model).items():
+        if (saved := state["unsaved_buffers"].get(name)) is not None and saved.shape == buffer.shape:
+            buffer.copy_(saved)
+    _restore_optimizer(step.optimizer, state["optimizer"])
+    step.scaler.load_state_dict(state["scaler"])
+    step.first_gradient_norm = state["first_gradient_norm"]
+    for name, part in _parts(loop).items():
+        if name in state["parts"]:
+            part.load_state_dict(state["parts"][name])
+    for name, value in state["progress"].items():
+        setattr(loop, name, value)
+    loop.score = state["score"] and Score(**state["score"])
+
+    generators = state["random"]
+    random.setstate(generators["python"])
+    np.random.set_state(generators["numpy"])
+    if generators["device"] == device.kind:
+        device.set_rng_state(generators["torch"])
+    return True
+
+
+def add_earlier(metrics: Metrics, earlier: Metrics) -> None:
+    """Fold in the figures that a process keeps only for itself."""
+    for name in ("peak_memory_bytes", "peak_rss_bytes"):
+        if peak := getattr(earlier, name):
+            setattr(metrics, name, max(peak, getattr(metrics, name) or 0))
+    if earlier.compile_seconds and metrics.warmup_seconds is not None:
+        metrics.compile_seconds = (metrics.compile_seconds or 0) + earlier.compile_seconds
+        metrics.warmup_seconds = max(0, metrics.warmup_seconds - earlier.compile_seconds)
+
+
+def _parts(loop: Loop) -> dict[str, Any]:
+    """Whatever else has a state: our meters, and any schedule, loss or hook that offers one."""
+    parts = {
+        "curve": loop.curve,
+        "stopwatch": loop.stopwatch,
+        "schedule": loop.setup.schedule,
+        "loss": getattr(loop.setup.engine.step, "loss", None),
+        **{f"hooks.{name}": hook for name, hook in loop.hooks.objects.items()},
+    }
+    return {name: part for name, part in parts.items() if hasattr(part, "load_state_dict")}
+
+
+def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:
+    for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        group.update({name: own[name] for name in _OWN_OPTIONS if name in own})
+    optimizer.load_state_dict(saved)
+    # A fused optimizer walks a parameter and its state in step, whatever their strides.
+    for parameter, kept in optimizer.state.items():
+        for name, value in kept.items():
+            if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                kept[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name not in saved}
+
+
+def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: getattr(value, "shape", None) for name, value in weights.items()}
