@@ -4,6 +4,7 @@ defaults:
   - dataset: digits
   - optimizer: adamw
   - scheduler: cosine
+  - loss: cross_entropy
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

@@ -9,7 +9,7 @@ from runner.spec.values import BelowOne, Count, NonNegative, Positive, Settings,
 
 Task = Literal["images", "text"]
 
-GROUPS = ("model", "dataset", "optimizer", "scheduler")
+GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss")
 
 
 class _BuiltInArguments(Settings):

@@ -64,6 +64,7 @@ class Spec(Settings):
     dataset: DatasetSpec
     optimizer: Component
     scheduler: Component
+    loss: Component
 
     device: str
     precision: Precision

@@ -1,0 +1,3 @@
+# Cross-entropy of the logits.
+_target_: torch.nn.CrossEntropyLoss
+label_smoothing: 0.0
