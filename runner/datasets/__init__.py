@@ -1,1 +1,1 @@
-"""Finding, checking and downloading published data files. Both parent and child use it."""
+"""Reading data files, published or the user's own, without torch. Both parent and child use it."""

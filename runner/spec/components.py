@@ -1,15 +1,23 @@
 """The settings of what a `_target_` builds: the model, the dataset and so on."""
 
+import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from runner.spec.values import BelowOne, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 Task = Literal["images", "text"]
 
 GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss")
+
+TORCHVISION = "runner.training.models.zoo.torchvision_classifier"
+TIMM = "runner.training.models.published.timm_classifier"
+# The targets whose arguments are known. Others may use the same names for other things.
+_BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
+
+_Path = Annotated[Path, BeforeValidator(absolute)]
 
 
 class _BuiltInArguments(Settings):
@@ -18,6 +26,7 @@ class _BuiltInArguments(Settings):
     model_config = ConfigDict(extra="allow")
 
     activation: Literal["relu", "gelu", "sigmoid", "tanh"] = "relu"
+    architecture: str = ""
     betas: tuple[BelowOne, BelowOne] = (0, 0)
     bias: bool = False
     channels: Count = 1
@@ -28,11 +37,18 @@ class _BuiltInArguments(Settings):
     eps: Positive = 1
     every: Count | None = None
     filters: tuple[Count, ...] = ()
+    fit: Literal["crop", "pad", "stretch"] = "crop"
     gamma: Positive = 1
     heads: Count = 1
     hidden: tuple[Count, ...] = ()
+    image_column: str | None = None
+    image_dir: _Path | None = None
     init: Literal["torch", "glorot"] = "torch"
+    inputs_key: str | None = None
     kernel: Count = 1
+    label_column: str | None = None
+    label_smoothing: Annotated[NonNegative, Field(le=1)] = 0
+    labels_key: str | None = None
     layers: Count = 1
     milestones: tuple[Count, ...] | None = None
     min_lr: NonNegative = 0
@@ -42,8 +58,9 @@ class _BuiltInArguments(Settings):
     pct_start: Share = 1
     pool_every: Count = 1
     rho: Share = 1
+    skip_unreadable: bool = False
+    split_column: str | None = None
     unit: Literal["epochs", "steps"] = "epochs"
-    val_share: BelowOne = 0
     warmup_steps: Whole = 0
     weight_decay: NonNegative = 0
     width: Count = 1
@@ -64,7 +81,7 @@ class Component(Settings):
     @model_validator(mode="before")
     @classmethod
     def _check_built_in(cls, given: Any) -> Any:
-        if isinstance(given, dict) and str(given.get("_target_")).startswith(("runner.", "torch.optim.")):
+        if isinstance(given, dict) and _BUILT_IN.fullmatch(str(given.get("_target_"))):
             return _BuiltInArguments.model_validate(given).model_dump(mode="json", exclude_unset=True)
         return given
 
@@ -73,6 +90,28 @@ class ModelSpec(Component):
     task: Task = "images"
     min_size: Count = 1
     size_multiple: Count = 1
+    # True for the usual published weights, or the name of others, or a file.
+    pretrained: bool | str | None = None
+    # True for all but the last layer, or the names of layers.
+    freeze: bool | tuple[str, ...] | None = None
+
+    @property
+    def weights_file(self) -> Path | None:
+        return Path(self.pretrained) if isinstance(self.pretrained, str) and "/" in self.pretrained else None
+
+    @property
+    def wants_published_weights(self) -> bool:
+        return bool(self.pretrained) and self.weights_file is None
+
+    @field_validator("pretrained", mode="before")
+    @classmethod
+    def _absolute_file(cls, given: Any) -> Any:
+        return str(absolute(given)) if isinstance(given, str) and re.search(r"[./]", given) else given
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_layer(cls, given: Any) -> Any:
+        return (given,) if isinstance(given, str) else given
 
     def least_size(self, at_least: int) -> int:
         """The smallest side of `at_least` pixels or more that the model takes."""
@@ -91,18 +130,28 @@ class Download(Settings):
 
 class DatasetSpec(Component):
     task: Task = "images"
-    path: Path | None = None
+    path: _Path | None = None
     context: Count | None = None
     size: Count | None = None
     resize: Count | None = None
     holdout: BelowOne | None = None
     limit: Count | None = None
     val_limit: Count | None = None
-    mean: tuple[float, ...] = Field(default=(0.5,), min_length=1)
-    std: tuple[Positive, ...] = Field(default=(0.5,), min_length=1)
-    download: Download | None = None
+    mean: Annotated[tuple[float, ...], Field(min_length=1)] | None = None
+    std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
+    # Where the data brings no validation set: the share to set aside, and the seed that picks it.
+    val_share: BelowOne | None = None
+    split_seed: Whole | None = None
+    # For a Dataset of the user's: what its `split` calls the validation set, and how many classes it has.
+    val_split: str | None = None
+    num_classes: Count | None = None
+    # True or false is for the factory, as torchvision's datasets take it.
+    download: Download | bool | None = None
 
-    @field_validator("path", mode="before")
-    @classmethod
-    def _absolute_path(cls, given: Any) -> Path | None:
-        return None if given is None else absolute(given)
+    @property
+    def is_own_files(self) -> bool:
+        return self.target.startswith("runner.datasets.")
+
+    @property
+    def published(self) -> Download | None:
+        return self.download if isinstance(self.download, Download) else None

@@ -1,17 +1,24 @@
-"""What is checked before the first trial: the devices and the data."""
+"""What is checked before the first trial: the devices, the user's code and the data."""
 
+import importlib.util
 import json
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from runner import targets
 from runner.datasets.download import Progress, download_missing
 from runner.datasets.files import read_files
 from runner.errors import RequestError, TrialWarning
-from runner.spec import Spec
+from runner.spec import GROUPS, Spec
+from runner.spec.components import TIMM
 from runner.sweep.children import Children, NoAnswerError
-from runner.text import format_command, hide_passwords
+from runner.text import did_you_mean, format_command, hide_passwords
 
 PROBE_SECONDS = 120
+_TEXT_FILE = "runner.training.data.text.from_file"
 
 
 def missing_devices(names: Sequence[str], children: Children) -> dict[str, str]:
@@ -37,10 +44,48 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
         raise RequestError(f"{reasons}\nTo use the best device that this machine has, run:\n\n  {command}")
 
 
-def fetch_data(specs: Sequence[Spec], progress: Progress) -> None:
-    needs = {(repr(spec.dataset.download), spec.data_dir): spec.dataset.download for spec in specs}
-    for (_, data_dir), download in needs.items():
-        if download is not None:
-            download_missing(download, data_dir, progress)
-            with warnings.catch_warnings(action="ignore", category=TrialWarning):  # Each trial reports these.
-                read_files(download, data_dir)
+def fetch_data(
+    specs: Sequence[Spec], progress: Progress, decoding: Callable[[int, int], None] = lambda done, total: None
+) -> None:
+    """Find all that the settings name, then download and decode it."""
+    check_names(specs)
+    with warnings.catch_warnings(action="ignore", category=TrialWarning):  # Each trial reports these.
+        for spec in {(repr(spec.dataset.published), spec.data_dir): spec for spec in specs}.values():
+            if download := spec.dataset.published:
+                download_missing(download, spec.data_dir, progress)
+                read_files(download, spec.data_dir)
+        for spec in {(repr(spec.dataset), spec.data_dir): spec for spec in specs}.values():
+            if spec.dataset.is_own_files:
+                # Late: other datasets need neither NumPy nor Pillow here.
+                from runner.datasets.cache import Cache
+                from runner.datasets.own import read_own_files
+
+                read_own_files(spec.dataset, Cache(spec.data_dir, decoding))
+
+
+def check_names(specs: Sequence[Spec]) -> None:
+    """Modules and files are only looked for. None of the user's code runs in this process."""
+    components = [getattr(spec, group) for spec in specs for group in GROUPS]
+    components += [hook for spec in specs for hook in spec.hooks.values()]
+    for target in dict.fromkeys(component.target for component in components):
+        targets.check_module(target)
+    if any(spec.model.target == TIMM for spec in specs) and not importlib.util.find_spec("timm"):
+        raise RequestError("model=timm needs a package: pip install timm")
+    for spec in specs:
+        dataset = spec.dataset
+        if dataset.path is not None:
+            _check_exists("dataset.path", dataset.path, is_file=dataset.target == _TEXT_FILE)
+        elif dataset.is_own_files or dataset.target == _TEXT_FILE:
+            raise RequestError(f"dataset={dataset.name} needs your data. Add dataset.path=...")
+        if spec.model.weights_file:
+            _check_exists("model.pretrained", spec.model.weights_file, is_file=True)
+
+
+def _check_exists(key: str, path: Path, is_file: bool) -> None:
+    if not os.path.exists(path):  # noqa: PTH110 (pathlib raises where it has no permission)
+        hint = ""
+        with suppress(OSError):
+            hint = did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))
+        raise RequestError(f"There is no {path}.{hint} Correct {key}.")
+    if is_file and not (path.is_file() and os.access(path, os.R_OK)):
+        raise RequestError(f"{path} is not a file that can be read. Correct {key}.")
