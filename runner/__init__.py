@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from runner.errors import RequestError
@@ -18,6 +19,16 @@ def run(*arguments: str, quiet: bool = False) -> list[Result]:
 
     A trial that fails is a result with its status and reason. A wrong request raises `RequestError`.
     """
-    from runner.cli.train import train_from_python  # Late: every child process imports this package.
+    # Late: every child process imports this package.
+    from runner.targets import IN_TRIAL
+
+    if IN_TRIAL in os.environ:
+        raise RequestError(
+            "A trial imported the file that calls runner.run(), which would start the sweep again. "
+            'Put the call under `if __name__ == "__main__":`, or move the _target_ to a file of its own.'
+        )
+    if not all(isinstance(argument, str) for argument in arguments):
+        raise RequestError('Give each setting as text, as in runner.run("model=mlp", "batch=32,64").')
+    from runner.cli.train import train_from_python
 
     return train_from_python(arguments, quiet=quiet)

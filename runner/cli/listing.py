@@ -14,7 +14,7 @@ _INDENT = 22
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("list", "Show the models, datasets, optimizers, schedulers and recipes.")
+    parser = Parser("list", "Show the models, datasets, optimizers, schedulers, losses and recipes.")
     parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
     settings, recipes = search_folders(parser.parse_args(arguments).config_dir)
     for group in GROUPS:

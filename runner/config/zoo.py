@@ -6,6 +6,8 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
+from runner.spec.components import TORCHVISION
+
 # Names by the least side, in pixels, that their strides and pooling leave anything of.
 _BY_LEAST_SIZE = {
     1: """
@@ -62,8 +64,7 @@ class TorchvisionSource(ConfigSource):
         if not self.is_config(config_path):
             raise ConfigLoadError(f"Config not found: {config_path}")
         name = config_path.removesuffix(".yaml").removeprefix("model/")
-        factory = "runner.training.models.zoo.torchvision_classifier"
-        settings: dict[str, Any] = {"_target_": factory, "architecture": name, **CLASSIFIERS[name]}
+        settings: dict[str, Any] = {"_target_": TORCHVISION, "architecture": name, **CLASSIFIERS[name]}
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(settings), {"package": None})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:

@@ -48,11 +48,15 @@ class Engine:
             self.step.loss_sum.item()
 
     def evaluate(self, scorer: Scorer, alive: Callable[[], None]) -> Score:
-        self.step.model.eval()
+        modules = torch.nn.ModuleList([self.step.model, self.step.loss.module])
+        frozen = [module for module in modules.modules() if not module.training]
+        modules.eval()
         for batch in scorer.feed.batches(0):
             self._run((scorer, len(batch[0])), scorer, [batch])
             alive()
-        self.step.model.train()
+        modules.train()
+        for module in frozen:
+            module.training = False
         return scorer.take()
 
     def _run(self, key: Hashable, work: Work, group: Group) -> None:
@@ -102,7 +106,8 @@ class Engine:
             self.step.layout = torch.contiguous_format
             states = [value for state in self.step.optimizer.state.values() for value in state.values()]
             for tensor in (*self.step.model.parameters(), *self.step.model.buffers(), *states):
-                tensor.data = tensor.data.contiguous()
+                if isinstance(tensor, torch.Tensor):
+                    tensor.data = tensor.data.contiguous()
             return True
         return False
 

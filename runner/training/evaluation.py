@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runner.training.data.feeds import Feed
 from runner.training.devices.base import Group
-from runner.training.step import Step, cross_entropy
+from runner.training.step import Step
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,25 @@ class Scorer:
         self.output_dtype: torch.dtype | None = None
         self._step, self._classes = step, classes
         self._loss_sum = torch.zeros((), device=step.device.torch)
+        self._weight_sum = torch.zeros((), device=step.device.torch)
         self._counts = torch.zeros(classes**2 if classes else 2, dtype=torch.int32, device=step.device.torch)
 
     @torch.no_grad()
     def __call__(self, group: Group) -> None:
-        device, classes = self._step.device, self._classes
+        device, loss, classes = self._step.device, self._step.loss, self._classes
         for batch in group:
             inputs, targets = self.feed.prepare(tuple(map(device.receive, batch)), self._step.layout)
             with device.autocast():
                 logits = self._step.model(inputs)
+            if loss.class_weights is None:
+                self._loss_sum.add_(loss(logits, targets), alpha=targets.numel())
+            else:
+                weight = loss.weight_of(targets)
+                self._loss_sum.add_(loss(logits, targets) * weight)
+                self._weight_sum.add_(weight)
             self.output_dtype = logits.dtype
-            self._loss_sum.add_(cross_entropy(logits, targets), alpha=targets.numel())
-            answers = logits[..., :classes].argmax(
-                -1
-            )  # A model may have more outputs than there are classes.
+            # A model may have more outputs than there are classes.
+            answers = logits[..., :classes].argmax(-1)
             cells = (targets * classes + answers if classes else (answers == targets).long()).flatten()
             self._counts.index_add_(0, cells, self._counts.new_ones(len(cells)))
 
@@ -47,7 +52,10 @@ class Scorer:
         counts = self._counts.cpu().long()
         confusion = counts.view(self._classes, self._classes) if self._classes else None
         right, total = int(counts[1] if confusion is None else confusion.trace()), int(counts.sum())
-        score = Score(self._loss_sum.item() / total, right / total, total, confusion)
+        score = Score(
+            self._loss_sum.item() / (self._weight_sum.item() or total), right / total, total, confusion
+        )
         self._loss_sum.zero_()
+        self._weight_sum.zero_()
         self._counts.zero_()
         return score

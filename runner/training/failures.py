@@ -5,6 +5,7 @@ from runner.result import Status
 from runner.spec import Spec
 from runner.text import first_line
 from runner.training.devices import Device
+from runner.training.tracebacks import own_traceback
 
 SEE_LOG = " The traceback is in trial.log."
 
@@ -27,6 +28,8 @@ def _on_any_device(error: BaseException) -> tuple[Status, str]:
         return "oom", "Out of main memory."
     if "Expected more than 1 value per channel" in text:
         return "unsupported", "BatchNorm cannot train on one value per channel. Raise batch or dataset.size."
+    if own := own_traceback(error):
+        return "error", own
     return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}.{SEE_LOG}"
 
 

@@ -1,8 +1,13 @@
 """The optimizer, in the fastest form that is safe, and its learning rate."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import nn
 
+from runner import targets
+from runner.errors import RequestError, warn
 from runner.spec import Spec
 from runner.training import factories
 from runner.training.devices import Device
@@ -11,8 +16,17 @@ from runner.training.speedups import Switches
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
+def limit_speedups(spec: Spec, switches: Switches) -> None:
+    """Leave out what only torch's usual optimizers and our own schedules are known to take."""
+    target = spec.optimizer.target
+    if (not target.startswith("torch.optim.") or "LBFGS" in target) and not switches.asked["channels_last"]:
+        switches.leave_out("channels_last", f"{spec.optimizer.name} may need contiguous gradients")
+    if factories.takes(factories.resolve(spec.scheduler, without=("unit",)), "optimizer"):
+        switches.leave_out("cuda_graph", "a graph would freeze what the scheduler changes in the optimizer")
+
+
 def build_optimizer(
-    spec: Spec, model: nn.Module, device: Device, switches: Switches
+    spec: Spec, model: nn.Module, loss: nn.Module, device: Device, switches: Switches
 ) -> torch.optim.Optimizer:
     factory = factories.resolve(spec.optimizer)
     if factory.func not in _FUSABLE:
@@ -27,12 +41,12 @@ def build_optimizer(
         options["lr"] = torch.tensor(spec.lr, device=device.torch)
         if factories.takes(factory, "capturable"):
             options["capturable"] = True
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, object]] = [{"params": parameters}]
+    parameters = [p for module in (model, loss) for p in module.parameters() if p.requires_grad]
+    groups: list[Any] = parameters
     if spec.decay == "matrices":
         matrices, vectors = [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim <= 1]
         groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer: torch.optim.Optimizer = factory(groups, **options)
+    optimizer = _call(spec, factory, model, groups, options)
     if switches["fused_optimizer"] and isinstance(optimizer, torch.optim.SGD):
         _start_momentum_at_zero(optimizer)
     return optimizer
@@ -40,10 +54,43 @@ def build_optimizer(
 
 def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        if isinstance(group["lr"], torch.Tensor):
-            group["lr"].fill_(lr)
-        else:
-            group["lr"] = lr
+        rate = lr * group.get("lr_scale", 1)
+        if isinstance(group.get("lr"), torch.Tensor):
+            group["lr"].fill_(rate)
+        elif group.get("lr") is not None:
+            group["lr"] = rate
+
+
+def note_rates(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Keep each group's present rate as a multiple of `lr`, for `set_rate` to follow."""
+    for group in optimizer.param_groups:
+        if isinstance(group.get("lr"), int | float):
+            group["lr_scale"] = group["lr"] / lr if lr else 1.0
+
+
+def _call(
+    spec: Spec, factory: partial[Any], model: nn.Module, groups: list[Any], options: dict[str, object]
+) -> torch.optim.Optimizer:
+    known = targets.parameters(factory.func)
+    if "lr" not in known and not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        del options["lr"]
+    factory = (
+        partial(factory, **options)
+        if next(iter(known), "") == "model"
+        else partial(factory, groups, **options)
+    )
+    try:
+        optimizer = factories.call(spec.optimizer, factory, model=model)
+    except ValueError as error:
+        if not spec.optimizer.target.startswith("torch."):
+            raise
+        raise RequestError(f"{spec.optimizer.name} refuses these settings: {error}") from error
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise factories.wrong_kind(spec.optimizer, optimizer, "a torch.optim.Optimizer")
+    if "lr" not in options:
+        warn(f"'{spec.optimizer.target}' takes no lr, so the rates are its own, scaled by the schedule.")
+    note_rates(optimizer, spec.lr)
+    return optimizer
 
 
 def _start_momentum_at_zero(optimizer: torch.optim.SGD) -> None:

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.errors import RequestError
 from runner.spec import Spec
-from runner.training import factories
+from runner.training.closures import ClosureStep, needs_closure
 from runner.training.data.loading import Data, avoid_single_sample, load_data
 from runner.training.devices import Device
 from runner.training.engine import Engine
-from runner.training.optimizers import build_optimizer
+from runner.training.losses import build_loss
+from runner.training.models.building import make_model
+from runner.training.optimizers import build_optimizer, limit_speedups
+from runner.training.schedulers import build_schedule
 from runner.training.schedules import Schedule
 from runner.training.speedups import Switches
 from runner.training.step import Step
@@ -40,17 +42,23 @@ def set_up(spec: Spec, device: Device) -> Setup:
 
     device.start_peak()
     model = build_model(spec, data)
-    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+    if any(
+        isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in model.modules()
+    ):
         avoid_single_sample(data.train)
     device.place(model)
-    layout = _lay_out(model, switches)
+    limit_speedups(spec, switches)
+    layout = _lay_out(model, data, switches)
 
-    step = Step(model, build_optimizer(spec, model, device, switches), data.train, device, spec.clip)
+    loss = build_loss(spec.loss, len(data.classes), device, switches)
+    optimizer = build_optimizer(spec, model, loss.module, device, switches)
+    kind = ClosureStep if needs_closure(optimizer) else Step
+    step = kind(model, loss, optimizer, data.train, device, spec.clip)
     step.layout = layout
     engine = Engine(step, switches, spec.untimed_steps)
     epoch_steps = data.train.order.steps
     total_steps = spec.steps or spec.epochs * epoch_steps
-    schedule = factories.build(spec.scheduler, lr=spec.lr, total_steps=total_steps, epoch_steps=epoch_steps)
+    schedule = build_schedule(spec, optimizer, total_steps, epoch_steps)
     return Setup(device, data, model, engine, schedule, total_steps)
 
 
@@ -59,15 +67,16 @@ def build_model(spec: Spec, data: Data) -> nn.Module:
     random.seed(spec.seed)
     np.random.seed(spec.seed % 2**32)
     torch.manual_seed(spec.seed)
-    model = factories.build(spec.model, **data.facts)
-    if not isinstance(model, nn.Module):
-        raise RequestError(f"'{spec.model.target}' returned {type(model).__name__}, not a torch.nn.Module.")
-    return model.train()
+    return make_model(spec.model, data)
 
 
-def _lay_out(model: nn.Module, switches: Switches) -> torch.memory_format:
+def _lay_out(model: nn.Module, data: Data, switches: Switches) -> torch.memory_format:
     filters = [len(parameter) for parameter in model.parameters() if parameter.ndim == 4]
-    if not filters or any(parameter.ndim == 5 for parameter in model.parameters()):
+    if (
+        not filters
+        or len(data.input_shape) != 3
+        or any(parameter.ndim == 5 for parameter in model.parameters())
+    ):
         switches.leave_out("channels_last", "it is for models of 2-D convolutions")
     elif max(filters) < _FEWEST_FILTERS and not switches.asked["channels_last"]:
         switches.leave_out("channels_last", "it slows convolutions this narrow")

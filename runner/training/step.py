@@ -1,34 +1,31 @@
 """One optimizer step: the only code that trains. It reads nothing back from the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from runner.training.data.feeds import Feed
 from runner.training.devices import Device
 from runner.training.devices.base import Group
+from runner.training.losses import Loss
 
 Forward = Callable[[Tensor, Tensor], Tensor]
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The mean over images, or over tokens. Call it outside autocast, where MPS would round it."""
-    return functional.cross_entropy(logits.float().flatten(0, -2), targets.flatten())
 
 
 class Step:
     def __init__(
         self,
         model: nn.Module,
+        loss: Loss,
         optimizer: torch.optim.Optimizer,
         feed: Feed,
         device: Device,
         clip: float | None,
     ) -> None:
         self.model, self.optimizer, self.feed, self.device, self.clip = model, optimizer, feed, device, clip
+        self.loss = loss
         self.scaler = device.scaler()
         self.layout = torch.contiguous_format
         # A faster `forward` for full batches. A short batch is not worth compiling again.
@@ -40,8 +37,16 @@ class Step:
         self.first_gradient_norm: Tensor | None = None
 
     def __call__(self, group: Group) -> None:
+        self.accumulate(group)
+        with self.phase("optimizer"):
+            self.clip_gradients()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+
+    def accumulate(self, group: Group) -> None:
         total = sum(len(batch[0]) for batch in group)
-        for batch in group:
+        for batch, share in zip(group, self._shares(group, total), strict=True):
             count = len(batch[0])
             with self.phase("copy"):
                 received = tuple(map(self.device.receive, batch))
@@ -52,26 +57,29 @@ class Step:
                 loss = forward(inputs, targets)
                 self.device.sample_peak()
             with self.phase("backward"):
-                # Weighted by its samples, so that a short pass counts for no more than it holds.
-                self.scaler.scale(loss if count == total else loss * (count / total)).backward()
-                self.loss_sum.add_(loss.detach(), alpha=count)
-        with self.phase("optimizer"):
-            self._update()
+                part = loss if count == total else loss * share
+                self.scaler.scale(part * total if self.loss.sums else part).backward()
+                self.loss_sum.add_(part.detach(), alpha=total)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.device.autocast():
             logits = self.model(inputs)
-        return cross_entropy(logits, targets)
+        return self.loss(logits, targets)
 
-    def _update(self) -> None:
+    def clip_gradients(self) -> None:
         if self.clip is not None or self.first_gradient_norm is None:
             self.scaler.unscale_(self.optimizer)
-            parameters = list(self.model.parameters())
+            parameters = [*self.model.parameters(), *self.loss.module.parameters()]
             norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
             if self.clip is not None:
                 nn.utils.clip_grads_with_norm_(parameters, self.clip, norm)
             if self.first_gradient_norm is None:
                 self.first_gradient_norm = norm
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+
+    def _shares(self, group: Group, total: int) -> Iterable[Tensor | float]:
+        """Of the step's loss: a pass counts for no more than the samples, or class weights, that it holds."""
+        if self.loss.class_weights is None or len(group) == 1:
+            return [len(batch[0]) / total for batch in group]
+        prepared = (self.feed.prepare(tuple(map(self.device.receive, batch)), self.layout) for batch in group)
+        weights = torch.stack([self.loss.weight_of(targets) for _, targets in prepared])
+        return (weights / weights.sum()).unbind()

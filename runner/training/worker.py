@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from runner import targets
 from runner.outputs import TrialFolder, write_record
 from runner.spec import Spec
 
@@ -60,7 +61,8 @@ def _do(job: dict[str, Any]) -> NoReturn:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.environ.update(job["environment"])
-        sys.path.append(str(Path.cwd()))  # for `_target_`s in the user's files
+        os.environ[targets.IN_TRIAL] = "1"
+        targets.search_own_folder(job.get("path", ()))
         _FUNCTIONS[job["function"]](*job["arguments"])
         code = 0
     except SystemExit as error:

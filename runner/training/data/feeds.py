@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from runner.training.data.images import Split
+from runner.training.data.images import DiskSplit, Split
 from runner.training.data.order import INDEX, Order
 from runner.training.data.transforms import BatchTransform, SampleTransform
 from runner.training.devices import Device
@@ -110,20 +110,25 @@ class LoaderFeed(Feed):
 
 
 class _RawBatches(Dataset[Batch]):
-    def __init__(self, split: Split) -> None:
+    def __init__(self, split: Split | DiskSplit) -> None:
         self._split = split
 
     def __getitem__(self, rows: Any) -> Batch:
         rows = torch.from_numpy(rows)
         index = rows[:, INDEX]
-        return self._split.pixels.index_select(0, index), self._split.labels[index], rows
+        return self._split.take(index), self._split.labels[index], rows
 
 
 class StreamedFeed(LoaderFeed):
     """Workers gather batches as bytes, a quarter the size of floats; the device does the rest."""
 
     def __init__(
-        self, split: Split, order: Order, transform: SampleTransform, device: Device, loading: Loading
+        self,
+        split: Split | DiskSplit,
+        order: Order,
+        transform: SampleTransform,
+        device: Device,
+        loading: Loading,
     ) -> None:
         super().__init__(_RawBatches(split), order, True, loading)
         self._transform = BatchTransform(transform, device)
@@ -134,17 +139,19 @@ class StreamedFeed(LoaderFeed):
 
 
 class _Samples(Dataset[Batch]):
-    def __init__(self, split: Split, transform: SampleTransform) -> None:
+    def __init__(self, split: Split | DiskSplit, transform: SampleTransform) -> None:
         self._split, self._transform = split, transform
 
     def __getitem__(self, row: Any) -> Batch:
-        return self._transform(self._split.pixels[row[INDEX]], row), self._split.labels[row[INDEX]]
+        return self._transform(self._split.sample(row[INDEX]), row), self._split.labels[row[INDEX]]
 
 
 class PlainFeed(LoaderFeed):
     """The textbook DataLoader: each sample is transformed on the CPU, then they are stacked."""
 
-    def __init__(self, split: Split, order: Order, transform: SampleTransform, loading: Loading) -> None:
+    def __init__(
+        self, split: Split | DiskSplit, order: Order, transform: SampleTransform, loading: Loading
+    ) -> None:
         super().__init__(_Samples(split, transform), order, False, loading)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:

@@ -1,24 +1,36 @@
 """Loading the dataset that the settings name, and choosing how to feed it."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import psutil
 import torch
 
+from runner.datasets.cache import Cache
 from runner.datasets.files import read_files
+from runner.datasets.own import read_own_files
 from runner.errors import RequestError, warn
 from runner.spec import Spec
+from runner.spec.components import DatasetSpec
 from runner.text import format_bytes
 from runner.training import factories
-from runner.training.data.feeds import Feed, Loading, PlainFeed, ResidentFeed, StreamedFeed
-from runner.training.data.images import ImageData, Split
+from runner.training.data import own
+from runner.training.data.choices import choose_loading, choose_transform, training_order
+from runner.training.data.feeds import Feed, PlainFeed, ResidentFeed, StreamedFeed
+from runner.training.data.forms import choose_form
+from runner.training.data.images import DiskSplit, ImageData, Split
 from runner.training.data.order import Order
+from runner.training.data.own_feed import DatasetFeed, why_no_workers
+from runner.training.data.samples import keeping_generators, seed_generators
 from runner.training.data.text import LoadedText, ResidentText, TextData
 from runner.training.data.transforms import SampleTransform
 from runner.training.devices import Device
 from runner.training.speedups import Switches
 
-_MOST_WORKERS = 8
+# Of the memory that is free. Decoded data beyond it stays on disk.
+_MEMORY_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,11 +42,15 @@ class Data:
     classes: list[str]
     input_shape: tuple[int, ...]
     # What a model's factory may ask for.
-    facts: dict[str, int]
+    facts: dict[str, Any]
     workers: int
     # The accuracy of always naming the commonest class; None where accuracy means nothing.
     chance: float | None
     tokens_per_sample: int | None = None
+    input_dtype: torch.dtype = torch.float32
+    # What images are normalised by, if they are.
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
 
     @property
     def resident_bytes(self) -> int:
@@ -43,21 +59,29 @@ class Data:
 
 def load_data(spec: Spec, device: Device, switches: Switches) -> Data:
     dataset = spec.dataset
-    read = factories.build(
-        dataset,
-        files=read_files(dataset.download, spec.data_dir) if dataset.download else {},
-        data_dir=spec.data_dir,
-        path=dataset.path,
-        size=dataset.resize or dataset.size,
-        least_size=spec.model.least_size(32),
-        limit=dataset.limit,
-        val_limit=dataset.val_limit,
-    )
-    if isinstance(read, ImageData):
-        return _feed_images(read, spec, device, switches)
-    if isinstance(read, TextData):
-        return _feed_text(read, spec, device, switches)
-    raise RequestError(f"'{dataset.target}' returned {type(read).__name__}, not ImageData or TextData.")
+    if dataset.is_own_files:
+        return _feed_files(spec, device, switches)
+    offered = {
+        "files": read_files(dataset.published, spec.data_dir) if dataset.published else None,
+        "data_dir": spec.data_dir,
+        "path": dataset.path,
+        "size": dataset.resize or dataset.size,
+        "least_size": spec.model.least_size(32),
+        "download": None if dataset.published else dataset.download,
+        **dataset.model_dump(include={"limit", "val_limit", "val_share", "num_classes", "context"}),
+    }
+    with keeping_generators():
+        # Whatever the factory draws, such as a split, is the same for every `seed`.
+        seed_generators(dataset.split_seed or 0)
+        made = own.call_factory(dataset, factories.resolve(dataset), offered)
+        if isinstance(made, ImageData):
+            data = _feed_images(_cut(made, dataset), made.classes, spec, device, switches)
+            return data if made.real else replace(data, chance=None)
+        if isinstance(made, TextData):
+            return _feed_text(made, spec, device, switches)
+        if dataset.task == "text":
+            raise factories.wrong_kind(dataset, made, "TextData. For a text file, use dataset=text")
+        return _feed_datasets(*own.split_datasets(made, dataset), spec, device, switches)
 
 
 def avoid_single_sample(feed: Feed) -> None:
@@ -68,43 +92,123 @@ def avoid_single_sample(feed: Feed) -> None:
         warn("One sample per epoch is left out: BatchNorm cannot train on a batch of 1.")
 
 
-def _feed_images(images: ImageData, spec: Spec, device: Device, switches: Switches) -> Data:
-    dataset = spec.dataset
-    train, val, test = images.train, images.val, None
+def _cut(images: ImageData, dataset: DatasetSpec) -> dict[str, Split]:
+    train, val, test = images.train, images.val, {}
     if dataset.holdout:
         kept = len(train) - max(1, int(len(train) * dataset.holdout))
-        train, val, test = train.part(0, kept), train.part(kept), val.part(0, dataset.val_limit)
-    train, val = train.part(0, dataset.limit), val.part(0, dataset.val_limit)
+        train, val, test = train.part(0, kept), train.part(kept), {"test": val.part(0, dataset.val_limit)}
+    return {"train": train.part(0, dataset.limit), "val": val.part(0, dataset.val_limit), **test}
 
-    _, channels, *stored = train.pixels.shape
-    size = dataset.size or spec.model.least_size(max(stored))
-    mean, std = (_per_channel(spec, key, channels) for key in ("mean", "std"))
-    transform = SampleTransform(size, mean, std, dataset.resize)
-    loading = _choose_loading(spec, device, switches, sum(part.nbytes for part in (train, val, test) if part))
 
-    def feed(split: Split, order: Order | None = None) -> Feed:
-        order = order or Order(len(split), len(split), spec.batch)
-        if switches["resident_data"]:
+def _feed_files(spec: Spec, device: Device, switches: Switches) -> Data:
+    read = read_own_files(spec.dataset, Cache(spec.data_dir))
+    on_disk = {
+        part: DiskSplit(read.samples, rows, torch.from_numpy(read.labels[rows]))
+        for part, rows in read.parts.items()
+    }
+    if read.samples.dtype != "uint8":
+        return _feed_datasets(on_disk, read.classes, spec, device, switches)
+    size = sum(split.nbytes for split in on_disk.values())
+    if size > _MEMORY_SHARE * psutil.virtual_memory().available:
+        switches.leave_out(
+            "resident_data", f"{format_bytes(size)} would crowd memory, so it streams from disk"
+        )
+        return _feed_images(on_disk, read.classes, spec, device, switches)
+    in_memory = {part: split.in_memory() for part, split in on_disk.items()}
+    return _feed_images(in_memory, read.classes, spec, device, switches)
+
+
+def _feed_images(
+    splits: Mapping[str, Split | DiskSplit],
+    classes: list[str],
+    spec: Spec,
+    device: Device,
+    switches: Switches,
+) -> Data:
+    channels, *stored = splits["train"].shape
+    transform = choose_transform(spec, channels, spec.dataset.size or spec.model.least_size(max(stored)))
+    loading = choose_loading(spec, device, switches, sum(split.nbytes for split in splits.values()))
+
+    def feed(split: Split | DiskSplit, order: Order) -> Feed:
+        if switches["resident_data"] and isinstance(split, Split):
             return ResidentFeed(split, order, transform, device)
         if switches["batched_transforms"]:
             return StreamedFeed(split, order, transform, device, loading)
         return PlainFeed(split, order, transform, loading)
 
+    return _assemble(splits, classes, spec, feed, transform, loading.workers)
+
+
+def _feed_datasets(
+    splits: Mapping[str, own.OwnSplit | DiskSplit],
+    classes: list[str],
+    spec: Spec,
+    device: Device,
+    switches: Switches,
+) -> Data:
+    form = choose_form(splits["train"], len(classes), spec)
+    switches.leave_out("resident_data", "the dataset is read sample by sample")
+    # Only if asked for: workers share the files that a Dataset holds open, which not all can bear.
+    workers = spec.workers or 0
+    if workers and (obstacle := why_no_workers(list(splits.values()))):
+        warn(f"Loaded without workers: the dataset cannot be sent to them ({obstacle}).")
+        workers = 0
+    loading = choose_loading(spec.model_copy(update={"workers": workers}), device, switches, 0)
+
+    def feed(split: own.OwnSplit | DiskSplit, order: Order) -> Feed:
+        return DatasetFeed(split, order, form, device, loading, switches["batched_transforms"])
+
+    data = _assemble(splits, classes, spec, feed, form.transform or form.shape, loading.workers)
+    return data if form.transform else replace(data, input_dtype=form.dtype)
+
+
+def _assemble(
+    splits: Mapping[str, Any],
+    classes: list[str],
+    spec: Spec,
+    feed: Callable[[Any, Order], Feed],
+    inputs: SampleTransform | tuple[int, ...],
+    workers: int,
+) -> Data:
+    """`inputs` is the transform that makes them, or the shape in which they come."""
+    orders = {part: Order(len(split), len(split), spec.batch) for part, split in splits.items()}
+    orders["train"] = training_order(spec, len(splits["train"]))
+    mean = std = None
+    if isinstance(inputs, SampleTransform):
+        orders["train"].margin = inputs.margin
+        mean, std = (
+            tuple(round(x, 6) for x in values.flatten().tolist()) for values in (inputs.mean, inputs.std)
+        )
+        shape: tuple[int, ...] = (len(mean), inputs.size, inputs.size)
+    else:
+        shape = inputs
+    facts = {
+        "num_classes": len(classes),
+        "in_channels": shape[0],
+        "in_features": math.prod(shape),
+        "input_shape": shape,
+    }
+    if len(shape) == 3 and shape[1] == shape[2]:
+        facts["image_size"] = shape[1]
+    feeds = {part: feed(split, orders[part]) for part, split in splits.items()}
+    chance = _commonest_share(splits["val"].labels)
     return Data(
-        train=feed(train, replace(_training_order(spec, len(train)), margin=transform.margin)),
-        val=feed(val),
-        test=feed(test) if test else None,
-        classes=images.classes,
-        input_shape=(channels, size, size),
-        facts={"num_classes": len(images.classes), "in_channels": channels, "image_size": size},
-        workers=loading.workers,
-        chance=_commonest_share(val.labels) if images.real else None,
+        feeds["train"],
+        feeds["val"],
+        feeds.get("test"),
+        classes,
+        shape,
+        facts,
+        workers,
+        chance,
+        mean=mean,
+        std=std,
     )
 
 
 def _feed_text(text: TextData, spec: Spec, device: Device, switches: Switches) -> Data:
     dataset, context = spec.dataset, spec.dataset.context or 1
-    loading = _choose_loading(spec, device, switches, text.train.nbytes + text.val.nbytes)
+    loading = choose_loading(spec, device, switches, text.train.nbytes + text.val.nbytes)
 
     def windows(tokens: torch.Tensor, limit: int | None, part: str) -> int:
         if len(tokens) <= context:
@@ -125,7 +229,7 @@ def _feed_text(text: TextData, spec: Spec, device: Device, switches: Switches) -
         windows(text.val, dataset.val_limit, "validation"),
     )
     return Data(
-        train=feed(text.train, _training_order(spec, trained)),
+        train=feed(text.train, training_order(spec, trained)),
         val=feed(text.val, Order(scored, scored, spec.batch)),
         test=None,
         classes=text.vocabulary,
@@ -134,46 +238,9 @@ def _feed_text(text: TextData, spec: Spec, device: Device, switches: Switches) -
         workers=loading.workers,
         chance=_commonest_share(text.val[1 : scored * context + 1]),
         tokens_per_sample=context,
+        input_dtype=torch.int64,
     )
-
-
-def _choose_loading(spec: Spec, device: Device, switches: Switches, data_bytes: int) -> Loading:
-    if not switches["batched_transforms"]:
-        switches.leave_out("resident_data", "it needs batched_transforms")
-    elif switches["resident_data"] and not device.has_room_for(data_bytes):
-        switches.leave_out(
-            "resident_data", f"{format_bytes(data_bytes)} would crowd the device, so it streams"
-        )
-    if switches["resident_data"]:
-        return Loading(0, False, False)
-    streaming, cores = switches["batched_transforms"], psutil.cpu_count() or 1
-    workers = cores if spec.workers == "all" else spec.workers
-    if workers is None:
-        workers = min(_MOST_WORKERS, max(1, cores // 2)) if streaming else 0
-    return Loading(workers, spec.persistent_workers and workers > 0, streaming and device.pins_memory)
 
 
 def _commonest_share(labels: torch.Tensor) -> float:
     return int(labels.bincount().max()) / len(labels)
-
-
-def _per_channel(spec: Spec, key: str, channels: int) -> torch.Tensor:
-    values = getattr(spec.dataset, key)
-    if len(values) not in (1, channels):
-        raise RequestError(
-            f"dataset.{key} has {len(values)} values. Give one, or one per channel: {channels}."
-        )
-    return torch.tensor(values).expand(channels).reshape(channels, 1, 1)
-
-
-def _training_order(spec: Spec, samples: int) -> Order:
-    group = spec.batch * spec.accumulation
-    used = samples - samples % group if spec.drop_last else samples
-    if used == 0:
-        raise RequestError(
-            f"drop_last=true leaves nothing: a step takes {group} samples and there are {samples}. "
-            "Lower batch, or set drop_last=false."
-        )
-    if samples < group:
-        warn(f"There are only {samples} training samples, so no step gets {group}.")
-    return Order(samples, used, spec.batch, spec.accumulation, spec.seed, spec.shuffle, spec.augment)

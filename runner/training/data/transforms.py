@@ -30,6 +30,8 @@ class SampleTransform:
     std: Tensor
     # Crops come out of an image enlarged to this; without it, out of a black border.
     resize: int | None = None
+    # The value of a pixel at full brightness.
+    white: int = 255
 
     @property
     def margin(self) -> int:
@@ -49,7 +51,7 @@ class SampleTransform:
             image = image[:, row[TOP] : row[TOP] + self.size, row[LEFT] : row[LEFT] + self.size]
             if row[FLIP]:
                 image = image.flip(-1)
-        return (image / 255 - self.mean) / self.std
+        return (image / self.white - self.mean) / self.std
 
 
 class BatchTransform:
@@ -58,7 +60,7 @@ class BatchTransform:
     def __init__(self, sample: SampleTransform, device: Device) -> None:
         self._sample = sample
         self._device = device
-        self._scale = (1 / (255 * sample.std)).to(device.torch)
+        self._scale = (1 / (sample.white * sample.std)).to(device.torch)
         self._shift = (-sample.mean / sample.std).to(device.torch)
         forwards = torch.arange(sample.size)
         self._columns = torch.stack([forwards, forwards.flip(0)]).to(device.torch)
@@ -67,6 +69,8 @@ class BatchTransform:
         images = self._sample.frame(pixels, augmenting=rows.shape[1] > 1)
         if rows.shape[1] > 1:
             images = self._crop_and_flip(images, rows)
+        if images.shape[1] < len(self._scale):  # grey, for a model that was trained on colour
+            images = images.repeat(1, len(self._scale), 1, 1)
         return self._device.normalise(images, self._scale, self._shift, layout)
 
     def _crop_and_flip(self, images: Tensor, rows: Tensor) -> Tensor:

@@ -43,15 +43,14 @@ def convnet(
 
 
 def mlp(
-    in_channels: int,
+    in_features: int,
     num_classes: int,
-    image_size: int,
     hidden: Sequence[int] = (256, 128),
     activation: str = "relu",
     dropout: float = 0.0,
     init: str = "torch",
 ) -> nn.Module:
-    layers = _dense([in_channels * image_size**2, *hidden], num_classes, activation, dropout)
+    layers = _dense([in_features, *hidden], num_classes, activation, dropout)
     return _initialised(nn.Sequential(nn.Flatten(), *layers), init)
 
 

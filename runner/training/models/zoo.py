@@ -2,17 +2,24 @@
 
 from typing import Any
 
-import torch
 from torch import nn
+
+from runner.training.models.weights import for_channels
 
 
 def torchvision_classifier(
-    architecture: str, in_channels: int, num_classes: int, image_size: int, **options: Any
+    architecture: str,
+    in_channels: int,
+    num_classes: int,
+    image_size: int,
+    pretrained: bool | str = False,
+    **options: Any,
 ) -> nn.Module:
+    """`pretrained` only prepares the model for its published weights, which are loaded afterwards."""
     from torchvision.models import get_model  # Late: other models are spared seconds of importing.
 
     if architecture in ("googlenet", "inception_v3"):
-        options = {"aux_logits": False, "init_weights": True, **options}
+        options = {"aux_logits": False, "init_weights": True, "transform_input": bool(pretrained), **options}
     elif architecture.startswith("vit_"):
         options = {"image_size": image_size, **options}
     elif architecture.startswith("maxvit_"):
@@ -25,8 +32,5 @@ def torchvision_classifier(
 
 def _set_input_channels(model: nn.Module, channels: int) -> None:
     first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
-    rgb = first.weight.detach()
-    # Either way the layer answers a grey image about as strongly as it did with three channels.
-    weight = rgb.sum(1, keepdim=True) if channels == 1 else rgb[:, torch.arange(channels) % 3] * 3 / channels
     first.in_channels = channels
-    first.weight = nn.Parameter(weight.contiguous())
+    first.weight = nn.Parameter(for_channels(first.weight.detach(), channels))
