@@ -1,5 +1,6 @@
 # Every setting and its default. docs/settings.md explains them.
 defaults:
+  - common
   - model: resnet18
   - dataset: digits
   - optimizer: adamw

@@ -39,6 +39,9 @@ class Applied(Record):
     input_shape: tuple[int, ...] | None = None
     classes: int | None = None
     parameters: int | None = None
+    trained_parameters: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
     output_dtype: str | None = None
     loss_scaling: bool | None = None
     tf32: bool | None = None

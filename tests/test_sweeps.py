@@ -99,7 +99,8 @@ def test_every_kind_of_failure_becomes_a_row_and_the_sweep_goes_on(tmp_path):
     for number, cause in enumerate(causes):
         assert cause in results[number]["reason"]
         assert done.stdout.index(cause) < done.stdout.index("seed=0: ok")
-    assert "Traceback" not in done.stdout
+    assert "planted.py" in done.stdout
+    assert "runner/training" not in done.stdout
     statuses = [run.info.status for run in mlflow_runs(tmp_path)[1]]
     assert statuses == ["FAILED", "KILLED", "FAILED", "FAILED", "KILLED", "FINISHED"]
 

@@ -80,6 +80,9 @@ class Screen:
             self._remove(f"Downloading {name}")
             self._console.print(f"Downloaded {name}, {format_bytes(done)}", soft_wrap=True)
 
+    def decoding(self, done: int, total: int) -> None:
+        self._show("Decoding the data", done, total, f"{done:,} of {total:,} samples")
+
     @contextmanager
     def following(self, sweep: Sweep) -> Iterator[Self]:
         self._sweep = sweep

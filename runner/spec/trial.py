@@ -64,7 +64,10 @@ class Spec(Settings):
     dataset: DatasetSpec
     optimizer: Component
     scheduler: Component
-    loss: Component
+    # Settings that were stored, or written by a user, before there was a choice have no loss.
+    loss: Component = Field(
+        default={"name": "cross_entropy", "_target_": "torch.nn.CrossEntropyLoss"}, validate_default=True
+    )
 
     device: str
     precision: Precision

@@ -121,6 +121,7 @@ class Children:
                 worker = _Worker(False, environment, self._folder)
                 cleanup.callback(worker.close)
             job = {"function": function, "arguments": arguments, "log": str(log), "environment": environment}
+            job["path"] = list(map(str, sys.path))  # where a script or notebook finds the user's modules
             child = Child(worker, job)
             cleanup.callback(child.kill)
             yield child

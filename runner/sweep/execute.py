@@ -38,6 +38,8 @@ _TRACKING_SECONDS = 4.0
 class Display(Protocol):
     def downloading(self, name: str, done: int, size: int | None) -> None: ...
 
+    def decoding(self, done: int, total: int) -> None: ...
+
     def following(self, sweep: Sweep) -> AbstractContextManager[Observer]: ...
 
 
@@ -59,7 +61,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
     protocol = read_protocol(plan.composer)
     with closing(Children(reuse_imports=plan.is_local)) as children, staying_awake():
         children.warm_up()
-        preflight.fetch_data(plan.specs, display.downloading)
+        preflight.fetch_data(plan.specs, display.downloading, display.decoding)
         from runner.tracking.mirror import Mirror  # Takes seconds, so it loads while torch does.
 
         with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.

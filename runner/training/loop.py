@@ -109,6 +109,8 @@ class Loop:
         started = self.stopwatch.clock()
         score = self.score = self.setup.engine.evaluate(self.validator, self.journal.alive)
         self.eval_seconds += self.stopwatch.clock() - started
+        if hasattr(self.setup.schedule, "evaluated"):
+            self.setup.schedule.evaluated(score.loss, score.accuracy)
         self.best_loss = min(self.best_loss, score.loss)
         self.best_accuracy = max(self.best_accuracy, score.accuracy)
         when = {

@@ -23,6 +23,9 @@ def applied(loop: Loop) -> Applied:
         input_shape=data.input_shape,
         classes=len(data.classes),
         parameters=sum(parameter.numel() for parameter in setup.model.parameters()),
+        trained_parameters=sum(p.numel() for p in setup.model.parameters() if p.requires_grad),
+        mean=data.mean,
+        std=data.std,
         output_dtype=str(dtype).removeprefix("torch.") if dtype else None,
         loss_scaling=engine.step.scaler.is_enabled(),
         tf32=setup.device.tf32,
@@ -75,7 +78,8 @@ def metrics(loop: Loop) -> Metrics:
     if loop.score:
         measured.val_loss, measured.val_accuracy = loop.score.loss, loop.score.accuracy
         measured.best_val_loss, measured.best_val_accuracy = loop.best_loss, loop.best_accuracy
-        if data.tokens_per_sample and loop.score.loss < math.log(sys.float_info.max):
+        in_nats = data.tokens_per_sample and engine.step.loss.is_plain_cross_entropy
+        if in_nats and loop.score.loss < math.log(sys.float_info.max):
             measured.val_perplexity = math.exp(loop.score.loss)
     if loop.test_score:
         measured.test_loss, measured.test_accuracy = loop.test_score.loss, loop.test_score.accuracy
