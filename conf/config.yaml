@@ -1,9 +1,11 @@
 # Every setting and its default. docs/settings.md explains them.
 defaults:
+  - common
   - model: resnet18
   - dataset: digits
   - optimizer: adamw
   - scheduler: cosine
+  - loss: cross_entropy
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

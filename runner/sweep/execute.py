@@ -39,6 +39,8 @@ _TRACKING_SECONDS = 4.0
 class Display(typing.Protocol):
     def downloading(self, name: str, done: int, size: int | None) -> None: ...
 
+    def decoding(self, done: int, total: int) -> None: ...
+
     def following(self, sweep: Sweep) -> AbstractContextManager[Observer]: ...
 
 
@@ -97,7 +99,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
 def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterator[Children]:
     with closing(Children(reuse_imports=is_local)) as children, staying_awake():
         children.warm_up()
-        preflight.fetch_data(specs, display.downloading)
+        preflight.fetch_data(specs, display.downloading, display.decoding)
         importlib.import_module("runner.tracking.mirror")  # Takes seconds, so it loads while torch does.
         with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.
             importlib.import_module("runner.analysis.report.page")
