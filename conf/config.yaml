@@ -47,6 +47,12 @@ workers: null       # DataLoader processes, where a loader is used; or all
 persistent_workers: true
 threads: null       # CPU threads
 
+activations: keep   # keep, recompute, disk, both
+offload:
+  blocks: null      # modules to recompute, by name; null finds them
+  dir: null         # where activations=disk writes
+memory_limit: null  # such as 8GB
+
 repeats: 1          # separate processes per setting
 profile: false      # profile a few steps apart from the timed ones
 profiler:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
+from runner.spec.memory import MemorySpec
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 from runner.text import hide_passwords
 
@@ -59,7 +60,7 @@ class TrackingSpec(Settings):
         return uri and hide_passwords(uri)
 
 
-class Spec(Settings):
+class Spec(MemorySpec):
     model: ModelSpec
     dataset: DatasetSpec
     optimizer: Component

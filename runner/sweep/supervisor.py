@@ -1,5 +1,6 @@
 """Seeing one trial through, so that it ends in a result.json however its process ends."""
 
+import math
 import re
 import signal
 import time
@@ -12,6 +13,7 @@ from runner.result import Result, Status
 from runner.spec import Spec
 from runner.sweep.children import Child, Children, environment_for
 from runner.sweep.conditions import Conditions
+from runner.sweep.memory_guard import MemoryGuard
 
 _CHECK_EVERY_SECONDS = 1.0
 
@@ -52,8 +54,10 @@ def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
 def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions) -> Ending:
     """How the process ended. It is the trial's ending unless the child recorded one of its own."""
     started = last_sign = time.monotonic()
-    signs = None
-    while (code := child.wait(min(_CHECK_EVERY_SECONDS, spec.timeout or _CHECK_EVERY_SECONDS))) is None:
+    signs, guard = None, MemoryGuard(spec, child.pid, folder)
+    while (code := guard.watch(child.wait, min(_CHECK_EVERY_SECONDS, spec.timeout or math.inf))) is None:
+        if guard.breach:
+            return "oom", guard.breach
         conditions.sample()
         now = time.monotonic()
         if (latest := [file.stat().st_mtime_ns for file in (folder.metrics_file, folder.log_file)]) != signs:

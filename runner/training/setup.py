@@ -10,6 +10,7 @@ from torch import nn
 from runner.errors import RequestError
 from runner.spec import Spec
 from runner.training import factories
+from runner.training.activations import Activations, manage_activations
 from runner.training.data.loading import Data, avoid_single_sample, load_data
 from runner.training.devices import Device
 from runner.training.engine import Engine
@@ -29,6 +30,7 @@ class Setup:
     engine: Engine
     schedule: Schedule
     total_steps: int
+    activations: Activations
 
 
 def set_up(spec: Spec, device: Device) -> Setup:
@@ -44,14 +46,15 @@ def set_up(spec: Spec, device: Device) -> Setup:
         avoid_single_sample(data.train)
     device.place(model)
     layout = _lay_out(model, switches)
+    activations = manage_activations(model, spec, device, switches)
 
     step = Step(model, build_optimizer(spec, model, device, switches), data.train, device, spec.clip)
-    step.layout = layout
+    step.layout, step.saving = layout, activations.saving
     engine = Engine(step, switches, spec.untimed_steps)
     epoch_steps = data.train.order.steps
     total_steps = spec.steps or spec.epochs * epoch_steps
     schedule = factories.build(spec.scheduler, lr=spec.lr, total_steps=total_steps, epoch_steps=epoch_steps)
-    return Setup(device, data, model, engine, schedule, total_steps)
+    return Setup(device, data, model, engine, schedule, total_steps, activations)
 
 
 def build_model(spec: Spec, data: Data) -> nn.Module:

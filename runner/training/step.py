@@ -35,6 +35,8 @@ class Step:
         self.compiled: Forward | None = None
         # Wraps each phase: copy, data, forward, backward, optimizer.
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+        # Wraps each forward pass, and decides where what it saves for the backward pass goes.
+        self.saving: Callable[[], AbstractContextManager[object]] = nullcontext
         # The loss of every sample since it was last zeroed.
         self.loss_sum = torch.zeros((), device=device.torch)
         self.first_gradient_norm: Tensor | None = None
@@ -47,7 +49,7 @@ class Step:
                 received = tuple(map(self.device.receive, batch))
             with self.phase("data"):
                 inputs, targets = self.feed.prepare(received, self.layout)
-            with self.phase("forward"):
+            with self.phase("forward"), self.saving():
                 forward = self.compiled if self.compiled and count == self.feed.order.batch else self.forward
                 loss = forward(inputs, targets)
                 self.device.sample_peak()
