@@ -1,9 +1,10 @@
 import argparse
+from pathlib import Path
 
-from benchmarks import overhead, throughput
+from benchmarks import activations, overhead, product, throughput
 from benchmarks.workloads import workloads
 
-PARTS = ("throughput", "startup", "per_trial", "scaling")
+PARTS = ("throughput", "startup", "per_trial", "scaling", "activations")
 
 
 def main() -> None:
@@ -12,21 +13,25 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--work", nargs="+", help="only these rows of the throughput table")
     parser.add_argument("--rounds", type=int, help="default: 1 on CUDA, else 3")
+    parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
     device = flags.device or throughput.in_fresh_process("best_device")
     known = {work.name: work for work in workloads(device)}
     if unknown := set(flags.work or ()) - set(known):
         parser.error(f"no work named {', '.join(unknown)}; choose from {', '.join(known)}")
+    rounds = flags.rounds or (1 if device == "cuda" else 3)
 
     if "throughput" in flags.parts:
         chosen = [known[name] for name in flags.work or known]
-        throughput.report(chosen, flags.rounds or (1 if device == "cuda" else 3))
+        throughput.report(chosen, rounds)
     if "startup" in flags.parts:
         overhead.startup()
     if "per_trial" in flags.parts:
         overhead.per_trial(device)
     if "scaling" in flags.parts:
         overhead.scaling(device)
+    if "activations" in flags.parts:
+        activations.report(device, rounds, flags.disk.absolute())
 
 
 if __name__ == "__main__":

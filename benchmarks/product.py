@@ -48,7 +48,6 @@ def run(*arguments: str, expected_status: int = 0) -> Run:
         os.close(screen)
         if process.returncode != expected_status:
             raise SystemExit(f"runner {' '.join(arguments)} failed:\n{shown.decode(errors='replace')}")
-        results = [
-            json.loads(file.read_text()) for file in sorted(Path(folder).glob("outputs/*/*/result.json"))
-        ]
+        files = sorted(Path(folder).glob("outputs/*/*/result.json"), key=lambda file: int(file.parent.name))
+        results = [json.loads(file.read_text()) for file in files]
     return Run(seconds, results, rss)

@@ -50,7 +50,9 @@ threads: null       # CPU threads
 activations: keep   # keep, recompute, disk, both
 offload:
   blocks: null      # modules to recompute, by name; null finds them
-  dir: null         # where activations=disk writes
+  dir: null         # where activations=disk writes; null: the working directory
+  optimizer_state: null # on disk too, between updates; null: where that costs little
+  release_memory: null  # CPU: give freed tensors back at once; null: unless activations=keep
 memory_limit: null  # such as 8GB
 
 repeats: 1          # separate processes per setting

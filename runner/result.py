@@ -47,6 +47,11 @@ class Applied(Record):
     speedups: dict[str, bool] = Field(default_factory=dict)
     speedups_left_out: dict[str, str] = Field(default_factory=dict)
     compile_cache_hit: bool | None = None
+    recomputed_blocks: list[str] | None = None
+    spill_cache_bypass: str | None = None
+    optimizer_state_spilled: bool | None = None
+    releases_memory: bool | None = None
+    rss_limit_bytes: int | None = None
 
 
 class Metrics(Record):
@@ -71,6 +76,8 @@ class Metrics(Record):
     peak_rss_bytes: int | None = None
     data_bytes: int | None = None
     swap_growth_bytes: int | None = None
+    spill_bytes_per_step: int | None = None
+    spill_bytes: int | None = None
 
     flops_per_sample: float | None = None
     flops_per_second: float | None = None

@@ -13,6 +13,7 @@ from rich.table import Column
 
 from runner.outputs import TrialFolder, trial_name
 from runner.result import Event, Result, Sweep
+from runner.spec.advice import wear
 from runner.text import format_bytes, format_number
 
 _LINE_EVERY_SECONDS = 10
@@ -99,6 +100,9 @@ class Screen:
         state = self._trials[trial.number]
         for event in events:
             state.take(event)
+            if event.kind == "wear":
+                sentence = wear(event.values["planned_bytes"] or 0)
+                self._console.print(f"{state.label}: {sentence}", style="yellow", soft_wrap=True)
         steps = "" if self._live else f"step {state.step}/{state.total_steps}  "
         self._show(state.label, state.step, state.total_steps, steps + state.status())
 

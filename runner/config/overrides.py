@@ -12,6 +12,7 @@ from runner.text import hide_passwords
 _TEXT_KEYS = {
     "data_dir",
     "dataset.path",
+    "offload.dir",
     "tracking.uri",
     "tracking.experiment",
     "hydra.sweep.dir",

@@ -3,6 +3,7 @@
 from runner.errors import DivergedError, RequestError, UnsupportedError
 from runner.result import Status
 from runner.spec import Spec
+from runner.spec.advice import less_memory
 from runner.text import first_line
 from runner.training.devices import Device
 
@@ -18,7 +19,7 @@ def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[St
         wider = ", or use precision=bf16" if spec.precision == "fp16" else ""
         return "diverged", f"{error} Lower lr, set clip=1{wider}."
     status, reason = (device and device.diagnose(error)) or _on_any_device(error)
-    return status, f"{reason} {_less_memory(spec)}" if status == "oom" else reason
+    return status, f"{reason} {less_memory(spec)}" if status == "oom" else reason
 
 
 def _on_any_device(error: BaseException) -> tuple[Status, str]:
@@ -28,12 +29,3 @@ def _on_any_device(error: BaseException) -> tuple[Status, str]:
     if "Expected more than 1 value per channel" in text:
         return "unsupported", "BatchNorm cannot train on one value per channel. Raise batch or dataset.size."
     return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}.{SEE_LOG}"
-
-
-def _less_memory(spec: Spec) -> str:
-    if spec.batch == 1:
-        return "Use a smaller model, dataset.size or dataset.limit."
-    return (
-        f"Try batch={spec.batch // 2} accumulation={spec.accumulation * 2}, "
-        "or a smaller model, dataset.size or dataset.limit."
-    )

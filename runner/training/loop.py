@@ -50,6 +50,7 @@ class Loop:
             raise DivergedError(f"The loss grew from {first.loss:.3g} to {last.loss:.3g}.")
         if setup.data.test:
             self.test_score = setup.engine.evaluate(self._scorer(setup.data.test), self.journal.alive)
+        setup.device.check_limit()
         self._call_hooks("end")
         self.journal.flush()
 
@@ -100,7 +101,10 @@ class Loop:
         if window.warm or self.steps == 1:
             memory = {"rss_bytes": process.rss(), "swap_bytes": psutil.swap_memory().used}
             journal.add("memory", self.steps, memory | self.setup.device.memory_now())
+        if self.steps == 1:
+            self.setup.activations.warn_of_wear(self.setup.total_steps, journal)
         journal.flush()
+        self.setup.device.check_limit()
         for point in points:
             if not math.isfinite(point.loss):
                 raise DivergedError(f"The loss was {point.loss} by step {point.step}.")

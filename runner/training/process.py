@@ -1,12 +1,15 @@
 """This process's memory, as the operating system counts it."""
 
 import ctypes
+import os
 import re
 import resource
 import sys
 from pathlib import Path
 
 import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 _peak_before_reset = 0
 
@@ -47,7 +50,15 @@ def release_free_memory() -> None:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse a step's tensors. Memory that it gives back must be faulted in again."""
-    m_trim_threshold, m_mmap_threshold = -1, -3
     libc = ctypes.CDLL(None)
-    libc.mallopt(m_trim_threshold, 2**31 - 1)
-    libc.mallopt(m_mmap_threshold, 32 * 2**20)  # the most that it accepts
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
+
+
+def return_freed_memory() -> None:
+    """Have glibc map each tensor by itself. On its heap, a dropped activation would stay resident."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**20)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**16)
+    # Each tensor is now faulted in afresh, which huge pages make cheap. torch reads this at its first tensor.
+    os.putenv("THP_MEM_ALLOC_ENABLE", os.environ.get("THP_MEM_ALLOC_ENABLE", "1"))

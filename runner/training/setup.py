@@ -49,7 +49,7 @@ def set_up(spec: Spec, device: Device) -> Setup:
     activations = manage_activations(model, spec, device, switches)
 
     step = Step(model, build_optimizer(spec, model, device, switches), data.train, device, spec.clip)
-    step.layout, step.saving = layout, activations.saving
+    step.layout, step.saving, step.passes = layout, activations.saving, activations.passes
     engine = Engine(step, switches, spec.untimed_steps)
     epoch_steps = data.train.order.steps
     total_steps = spec.steps or spec.epochs * epoch_steps

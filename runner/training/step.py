@@ -37,11 +37,19 @@ class Step:
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
         # Wraps each forward pass, and decides where what it saves for the backward pass goes.
         self.saving: Callable[[], AbstractContextManager[object]] = nullcontext
+        # Wraps all the passes of a step, during which the optimizer is idle.
+        self.passes: Callable[[torch.optim.Optimizer], AbstractContextManager[object]] = nullcontext
         # The loss of every sample since it was last zeroed.
         self.loss_sum = torch.zeros((), device=device.torch)
         self.first_gradient_norm: Tensor | None = None
 
     def __call__(self, group: Group) -> None:
+        with self.passes(self.optimizer):
+            self._accumulate(group)
+        with self.phase("optimizer"):
+            self._update()
+
+    def _accumulate(self, group: Group) -> None:
         total = sum(len(batch[0]) for batch in group)
         for batch in group:
             count = len(batch[0])
@@ -57,8 +65,6 @@ class Step:
                 # Weighted by its samples, so that a short pass counts for no more than it holds.
                 self.scaler.scale(loss if count == total else loss * (count / total)).backward()
                 self.loss_sum.add_(loss.detach(), alpha=count)
-        with self.phase("optimizer"):
-            self._update()
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.device.autocast():

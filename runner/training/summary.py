@@ -19,6 +19,7 @@ def applied(loop: Loop) -> Applied:
     setup = loop.setup
     data, engine = setup.data, setup.engine
     dtype = loop.validator.output_dtype
+    activations = setup.activations
     return Applied(
         input_shape=data.input_shape,
         classes=len(data.classes),
@@ -31,6 +32,11 @@ def applied(loop: Loop) -> Applied:
         speedups=engine.switches.on,
         speedups_left_out=engine.switches.left_out,
         compile_cache_hit=_compile_cache_hit() if engine.switches["compile"] else None,
+        recomputed_blocks=activations.recomputation.names if activations.recomputation else None,
+        spill_cache_bypass=activations.spill.file.cache_bypass if activations.spill else None,
+        optimizer_state_spilled=activations.resting.was_spilled if activations.resting else None,
+        releases_memory=setup.device.releases_memory,
+        rss_limit_bytes=setup.device.rss_limit,
     )
 
 
@@ -58,6 +64,9 @@ def metrics(loop: Loop) -> Metrics:
         train_samples=data.train.order.samples,
         val_samples=data.val.order.samples,
     )
+    if (spill := loop.setup.activations.spill) and loop.steps:
+        measured.spill_bytes = spill.file.written_bytes
+        measured.spill_bytes_per_step = spill.file.written_bytes // loop.steps
     if steady.seconds > 0:
         measured.samples_per_second = steady.samples / steady.seconds
         measured.tokens_per_second = (

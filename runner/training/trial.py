@@ -59,6 +59,7 @@ class Trial:
         environment.device, environment.chip = device.kind, device.chip()
         environment.device_memory_bytes = device.total_memory()
         environment.versions |= device.versions()
+        result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
 
         setup = set_up(spec, device)
@@ -119,7 +120,8 @@ class Trial:
         if metrics.samples_per_second is None:
             return
         try:
-            metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
+            with setup.activations.counting():
+                metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
             metrics.flops_per_second = metrics.flops_per_sample * metrics.samples_per_second
             metrics.ceiling_flops_per_second = self._ceiling(setup.device) or None
         except RuntimeError as error:

@@ -107,7 +107,13 @@ class _Follower:
 
     def __init__(self, spec: Spec, lead: _Lead, rounding: Rounding) -> None:
         speedups = spec.speedups.model_copy(update=dict.fromkeys(spec.speedups.model_dump()))
-        plain = {"engine": "plain", "speedups": speedups, "compile": False, "workers": 0}
+        plain = {
+            "engine": "plain",
+            "speedups": speedups,
+            "compile": False,
+            "workers": 0,
+            "activations": "keep",
+        }
         self._spec = spec.model_copy(update={"device": "cpu", "precision": "fp32", **plain})
         self._setup = set_up(self._spec, devices.select(self._spec))
         self._fresh_optimizer = copy.deepcopy(self._setup.engine.step.optimizer.state_dict())

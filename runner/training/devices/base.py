@@ -46,6 +46,10 @@ class Device(ABC):
     kind: ClassVar[str]
     pins_memory: ClassVar[bool] = False
     tf32 = False
+    # Where no allocator can hold `memory_limit`: the RSS at which the supervisor is to stop the trial.
+    rss_limit: int | None = None
+    # Whether freed tensors go straight back to the system, where that is a choice.
+    releases_memory: bool | None = None
 
     def __init__(self, spec: Spec, index: int) -> None:
         self.spec = spec
@@ -138,6 +142,9 @@ class Device(ABC):
     def sample_peak(self) -> None:  # noqa: B027
         """Called after each forward pass, for devices that keep no peak themselves."""
 
+    def check_limit(self) -> None:  # noqa: B027
+        """Raise if `memory_limit` was passed, for devices whose allocator does not."""
+
     @contextmanager
     def first_run(self) -> Iterator[None]:
         """Wraps the first run of each new shape."""
@@ -166,4 +173,8 @@ class Device(ABC):
 
     def memory_budget(self) -> int:
         """What a trial can use before it fails or swaps."""
-        return self.total_memory()
+        total = self.total_memory()
+        return min(total, self.spec.memory_limit_bytes or total)
+
+    def _passed_limit(self) -> tuple[Status, str]:
+        return "oom", f"Out of memory: the trial passed memory_limit={self.spec.memory_limit}."

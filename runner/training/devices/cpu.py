@@ -5,13 +5,28 @@ import platform
 import psutil
 import torch
 
+from runner.result import Status
+from runner.spec import Spec
 from runner.training import process
 from runner.training.devices.base import Device, Peak
 from runner.training.environment import cpu_name
 
 
+class _OverLimitError(MemoryError):
+    pass
+
+
 class Cpu(Device):
     kind = "cpu"
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        super().__init__(spec, index)
+        self._has_glibc = platform.libc_ver()[0] == "glibc"
+        self.releases_memory = spec.releases_memory if self._has_glibc else None
+        if spec.memory_limit_bytes:
+            # As on a GPU, the limit is for the data and the training, not for Python and torch themselves.
+            process.release_free_memory()
+            self.rss_limit = process.rss() + spec.memory_limit_bytes
 
     @classmethod
     def why_missing(cls, index: int) -> str | None:
@@ -22,6 +37,9 @@ class Cpu(Device):
 
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
+
+    def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
+        return self._passed_limit() if isinstance(error, _OverLimitError) else None
 
     def synchronize(self) -> None:
         pass
@@ -34,8 +52,10 @@ class Cpu(Device):
 
     def refused_speedups(self) -> dict[str, str]:
         refused = super().refused_speedups()
-        if platform.libc_ver()[0] != "glibc":
+        if not self._has_glibc:
             refused["keep_freed_memory"] = "it needs glibc's allocator"
+        elif self.releases_memory:
+            refused["keep_freed_memory"] = "freed memory goes back to the system (offload.release_memory)"
         if not torch.set_flush_denormal(False):
             refused["flush_denormals"] = "this processor cannot"
         return refused
@@ -45,6 +65,8 @@ class Cpu(Device):
         torch.set_flush_denormal(on["flush_denormals"])
         if on["keep_freed_memory"]:
             process.keep_freed_memory()
+        elif self.releases_memory:
+            process.return_freed_memory()
 
     def has_room_for(self, data_bytes: int) -> bool:
         return True  # It is in memory already.
@@ -57,6 +79,11 @@ class Cpu(Device):
     def sample_peak(self) -> None:
         if self._stale_peak is not None:
             self._sampled = max(self._sampled, process.rss())
+
+    def check_limit(self) -> None:
+        # The supervisor looks only so often, and can miss a brief peak.
+        if self.rss_limit and self._baseline + self.peak().bytes > self.rss_limit:
+            raise _OverLimitError
 
     def peak(self) -> Peak:
         peak = process.recent_peak_rss()

@@ -31,6 +31,9 @@ class Cuda(Device):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
         self._baseline = self._peak = self._first_run_peak = 0
         self._repeated = False
+        self._is_capped = self.memory_budget() < self.total_memory()
+        # Set either way: the cap belongs to the process.
+        torch.cuda.set_per_process_memory_fraction(self.memory_budget() / self.total_memory())
 
     @classmethod
     def why_missing(cls, index: int) -> str | None:
@@ -55,10 +58,16 @@ class Cuda(Device):
         return {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
 
     def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
+        if self._is_capped and "CUDA out of memory" in str(error) and self._has_free(self.memory_budget()):
+            return self._passed_limit()
         signs = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
         if any(sign in str(error) for sign in signs):
             return "oom", f"Out of memory on the GPU, which has {format_bytes(self.total_memory())}."
         return None
+
+    def _has_free(self, size: int) -> bool:
+        """Whether other programs leave this process so much."""
+        return torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0] >= size
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -90,7 +99,7 @@ class Cuda(Device):
         return Graphs(self.torch, on_failure)
 
     def has_room_for(self, data_bytes: int) -> bool:
-        return data_bytes <= torch.cuda.mem_get_info()[0] / 4
+        return data_bytes <= min(torch.cuda.mem_get_info()[0], self.memory_budget()) / 4
 
     def start_peak(self) -> None:
         self._baseline = torch.cuda.memory_allocated()

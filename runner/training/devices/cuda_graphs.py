@@ -4,17 +4,15 @@ The first time a shape comes up it runs as usual; the second time it is captured
 and then replayed. So every batch is trained on exactly once, and there are no updates to undo.
 """
 
-import random
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 
 from runner.text import first_line
 from runner.training.devices.base import Group, Work
+from runner.training.devices.host_random import HostRandomness
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Graphs:
         # The graphs can share memory, since none leaves a tensor in it for another to read.
         pool = next((held.graph.pool() for held in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
-        host_random = _HostRandomness()
+        host_random = HostRandomness()
         try:
             # Only this thread is restricted: a loader's pinning thread goes on calling CUDA.
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
@@ -100,20 +98,3 @@ def _without_waiting(work: Work, group: Group) -> None:
         work(group)
     finally:
         torch.cuda.set_sync_debug_mode(before)
-
-
-class _HostRandomness:
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
-        self._torch = torch.get_rng_state()
-
-    def was_used(self) -> bool:
-        now = _HostRandomness()
-        same_numpy = all(np.array_equal(*pair) for pair in zip(self._numpy, now._numpy, strict=True))
-        return not (same_numpy and self._python == now._python and torch.equal(self._torch, now._torch))
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)

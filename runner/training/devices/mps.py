@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from runner.errors import UnsupportedError
+from runner.errors import RequestError, UnsupportedError
 from runner.result import Status
 from runner.spec import Spec
 from runner.text import first_line, format_bytes
@@ -24,8 +24,9 @@ class Mps(Device):
     def __init__(self, spec: Spec, index: int) -> None:
         super().__init__(spec, index)
         # torch's own cap lies above the RAM of many Macs, which then swap instead of raising.
-        torch.mps.set_per_process_memory_fraction(float(spec.mps.memory_fraction))
-        self._cap = int(torch.mps.recommended_max_memory() * spec.mps.memory_fraction)
+        share = int(self.total_memory() * spec.mps.memory_fraction)
+        self._cap = min(share, spec.memory_limit_bytes or share)
+        torch.mps.set_per_process_memory_fraction(self._cap / self.total_memory())
         self._keeps_peak = torch.__version__ >= "2.13"
         self._baseline = self._sampled = 0
         # Or only the first operator that falls back would be reported.
@@ -34,6 +35,10 @@ class Mps(Device):
             ones = torch.ones(2, 2, device=self.torch)
             works = (ones @ ones).sum().item() == 8
         except RuntimeError as error:
+            if spec.memory_limit and "MPS backend out of memory" in str(error):
+                raise RequestError(
+                    f"memory_limit={spec.memory_limit} is less than Metal needs to start. Raise it."
+                ) from None
             raise UnsupportedError(
                 f"MPS is present but unusable: {first_line(error)} Use device=cpu."
             ) from None
@@ -66,6 +71,8 @@ class Mps(Device):
     def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
         text = str(error)
         if "MPS backend out of memory" in text:
+            if self._cap == self.spec.memory_limit_bytes:
+                return self._passed_limit()
             return "oom", f"Out of memory: MPS is capped at {format_bytes(self._cap)} (mps.memory_fraction)."
         if "Invalid buffer size" in text:
             return "oom", "Out of memory: one tensor is larger than Metal's largest buffer."

@@ -48,7 +48,7 @@ def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolde
         peak_bytes=(metrics.peak_memory_bytes or 0) + (metrics.data_bytes or 0),
         budget_bytes=device.memory_budget(),
         swap_growth_bytes=_swap_growth(folder),
-        activation_bytes=memory["activations"],
+        activation_bytes=_activation_bytes(spec, memory, metrics),
         optimizer_state_bytes=memory["optimizer_state"],
         batch=batch,
         tiny_batch=min(batch, TINY_BATCH),
@@ -74,6 +74,14 @@ def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolde
     write_record(folder.profile_file, profile)  # Already now, in case the device's own tools fail.
     profile.notes += device.run_native_profilers(lambda: step(next(groups)), folder.profile_dir)
     write_record(folder.profile_file, profile)
+
+
+def _activation_bytes(spec: Spec, memory: dict[str, int], metrics: Metrics) -> int:
+    """What grows with the batch. Activations that are not kept still pass through memory."""
+    if spec.activations == "keep":
+        return memory["activations"]
+    lasting = memory["weights"] + memory["gradients"] + memory["optimizer_state"]
+    return max(memory["activations"], (metrics.peak_memory_bytes or 0) - lasting)
 
 
 def _untried(setup: Setup) -> list[str]:
@@ -115,4 +123,8 @@ def _notes(setup: Setup) -> list[str]:
         )
     if setup.engine.switches["compile"]:
         notes.append("Layers are timed without the compiler, which fuses across them.")
+    if setup.activations.recomputation:
+        notes.append("Recomputing a block counts as backward time of the last layer in it that needs it.")
+    if setup.activations.spill:
+        notes.append("The memory split shows no activations, because they are on disk.")
     return notes

@@ -1,0 +1,25 @@
+"""Advice on memory, which both a trial and its supervisor give."""
+
+from runner.spec.trial import Spec
+from runner.text import format_bytes
+
+_THRIFTIER = {
+    "keep": "activations=recompute, activations=disk",
+    "recompute": "activations=both, activations=disk",
+    "disk": None,
+    "both": "activations=disk",
+}
+
+
+def less_memory(spec: Spec) -> str:
+    halved = f"batch={spec.batch // 2} accumulation={spec.accumulation * 2}" if spec.batch > 1 else None
+    settings = ", ".join(filter(None, [halved, _THRIFTIER[spec.activations]]))
+    smaller = "a smaller model, dataset.size or dataset.limit"
+    return f"Try {settings}, or {smaller}." if settings else f"Use {smaller}."
+
+
+def wear(planned_bytes: float) -> str:
+    return (
+        f"This run writes about {format_bytes(planned_bytes)} of activations, which wears an SSD: a laptop's "
+        "lasts for a few hundred TB. activations=recompute writes nothing, and activations=both little."
+    )

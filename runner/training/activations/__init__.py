@@ -1,0 +1,76 @@
+"""What a forward pass saves for the backward pass: kept, recomputed, or written to disk."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import nn
+
+from runner.errors import warn
+from runner.spec import Spec
+from runner.spec.advice import wear
+from runner.training.activations.blocks import find_blocks, named_blocks
+from runner.training.activations.recompute import Recomputation
+from runner.training.activations.resting import RestingState
+from runner.training.activations.saved import shapes_only
+from runner.training.activations.spill import Spill
+from runner.training.activations.spill_file import SpillFile
+from runner.training.devices import Device
+from runner.training.journal import Journal
+from runner.training.speedups import Switches
+
+__all__ = ["Activations", "manage_activations"]
+
+_WEARING_BYTES = 300e9
+
+
+class Activations:
+    def __init__(self, spec: Spec, recomputation: Recomputation | None, spill: Spill | None) -> None:
+        self.recomputation, self.spill = recomputation, spill
+        self.resting = spill and RestingState(spill, spec.offload.optimizer_state)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Wraps a training forward pass. Outside it, the model is as it was built."""
+        with ExitStack() as ways:
+            for way in (self.recomputation, self.spill):
+                if way:
+                    ways.enter_context(way.active())
+            yield
+
+    def passes(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
+        """Wraps all the forward and backward passes of a step."""
+        return self.resting.away(optimizer) if self.resting else nullcontext()
+
+    def counting(self) -> AbstractContextManager[object]:
+        """Wraps a pass that is only counted: it recomputes nothing, yet fits where training does."""
+        return shapes_only() if self.recomputation or self.spill else nullcontext()
+
+    def warn_of_wear(self, total_steps: int, journal: Journal) -> None:
+        """Call it after the first step, while stopping still spares the disk."""
+        planned = self.spill.file.written_bytes * total_steps if self.spill else 0
+        if planned >= _WEARING_BYTES:
+            journal.add("wear", 1, {"planned_bytes": planned})
+            warn(wear(planned))
+
+
+def manage_activations(model: nn.Module, spec: Spec, device: Device, switches: Switches) -> Activations:
+    recomputation = _recomputation(model, spec, device) if spec.activations in ("recompute", "both") else None
+    spill = Spill(SpillFile(spec.offload.folder)) if spec.activations in ("disk", "both") else None
+    if recomputation or spill:
+        setting = f"activations={spec.activations}"
+        switches.leave_out("cuda_graph", f"{setting} works on the host, which a graph does not replay")
+        switches.leave_out("compile", f"{setting} acts between layers, which the compiler joins into one")
+    return Activations(spec, recomputation, spill)
+
+
+def _recomputation(model: nn.Module, spec: Spec, device: Device) -> Recomputation | None:
+    names = spec.offload.blocks
+    blocks = named_blocks(model, names) if names else find_blocks(model)
+    if not blocks:
+        warn(
+            f"Nothing was recomputed: {spec.model.name} has no blocks of layers. "
+            "Group its layers in modules or an nn.Sequential, or use activations=disk."
+        )
+        return None
+    return Recomputation(blocks, device)
