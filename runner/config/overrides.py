@@ -14,6 +14,7 @@ from runner.spec import GROUPS
 TEXT_KEYS = {
     "data_dir",
     "dataset.path",
+    "offload.dir",
     "tracking.uri",
     "tracking.experiment",
     "hydra.sweep.dir",

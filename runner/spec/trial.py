@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
+from runner.spec.memory import MemorySpec
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -54,7 +55,7 @@ class TrackingSpec(Settings):
     experiment: str = Field(min_length=1, max_length=256)
 
 
-class Spec(Settings):
+class Spec(MemorySpec):
     model: ModelSpec
     dataset: DatasetSpec
     optimizer: Component

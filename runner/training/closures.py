@@ -26,7 +26,8 @@ class ClosureStep(Step):
         def closure() -> Tensor:
             self.optimizer.zero_grad()
             self.loss_sum.zero_()
-            self.accumulate(group)
+            with self.passes(self.optimizer):
+                self.accumulate(group)
             self.clip_gradients()
             sums.append(self.loss_sum.clone())
             return sums[-1] if self.loss.sums else sums[-1] / total

@@ -53,6 +53,7 @@ class Loop:
             raise DivergedError(f"The loss grew from {first.loss:.3g} to {last.loss:.3g}.")
         if setup.data.test:
             self.test_score = setup.engine.evaluate(self._scorer(setup.data.test), self.journal.alive)
+        setup.device.check_limit()
         self._call_hooks("end")
         self.journal.flush()
 
@@ -117,7 +118,10 @@ class Loop:
         if window.warm or self.steps == 1:
             memory = {"rss_bytes": process.rss(), "swap_bytes": psutil.swap_memory().used}
             journal.add("memory", self.steps, memory | self.setup.device.memory_now())
+        if self.steps == 1:
+            self.setup.activations.warn_of_wear(self.setup.total_steps, journal)
         journal.flush()
+        self.setup.device.check_limit()
         for point in points:
             if not math.isfinite(point.loss):
                 raise DivergedError(f"The loss was {point.loss} by step {point.step}.")
@@ -126,8 +130,6 @@ class Loop:
         started = self.stopwatch.clock()
         score = self.score = self.setup.engine.evaluate(self.validator, self.journal.alive)
         self.eval_seconds += self.stopwatch.clock() - started
-        if hasattr(self.setup.schedule, "evaluated"):
-            self.setup.schedule.evaluated(score.loss, score.accuracy)
         self.best_loss = min(self.best_loss, score.loss)
         self.best_accuracy = max(self.best_accuracy, score.accuracy)
         when = {

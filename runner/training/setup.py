@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from runner.spec import Spec
+from runner.training.activations import Activations, manage_activations
 from runner.training.closures import ClosureStep, needs_closure
 from runner.training.data.loading import Data, avoid_single_sample, load_data
 from runner.training.devices import Device
@@ -31,6 +32,7 @@ class Setup:
     engine: Engine
     schedule: Schedule
     total_steps: int
+    activations: Activations
 
 
 def set_up(spec: Spec, device: Device) -> Setup:
@@ -49,17 +51,18 @@ def set_up(spec: Spec, device: Device) -> Setup:
     device.place(model)
     limit_speedups(spec, switches)
     layout = _lay_out(model, data, switches)
+    activations = manage_activations(model, spec, device, switches)
 
     loss = build_loss(spec.loss, len(data.classes), device, switches)
     optimizer = build_optimizer(spec, model, loss.module, device, switches)
     kind = ClosureStep if needs_closure(optimizer) else Step
     step = kind(model, loss, optimizer, data.train, device, spec.clip)
-    step.layout = layout
+    step.layout, step.saving, step.passes = layout, activations.saving, activations.passes
     engine = Engine(step, switches, spec.untimed_steps)
     epoch_steps = data.train.order.steps
     total_steps = spec.steps or spec.epochs * epoch_steps
     schedule = build_schedule(spec, optimizer, total_steps, epoch_steps)
-    return Setup(device, data, model, engine, schedule, total_steps)
+    return Setup(device, data, model, engine, schedule, total_steps, activations)
 
 
 def build_model(spec: Spec, data: Data) -> nn.Module:

@@ -32,12 +32,17 @@ class Step:
         self.compiled: Forward | None = None
         # Wraps each phase: copy, data, forward, backward, optimizer.
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+        # Wraps each forward pass, and decides where what it saves for the backward pass goes.
+        self.saving: Callable[[], AbstractContextManager[object]] = nullcontext
+        # Wraps all the passes of a step, during which the optimizer is idle.
+        self.passes: Callable[[torch.optim.Optimizer], AbstractContextManager[object]] = nullcontext
         # The loss of every sample since it was last zeroed.
         self.loss_sum = torch.zeros((), device=device.torch)
         self.first_gradient_norm: Tensor | None = None
 
     def __call__(self, group: Group) -> None:
-        self.accumulate(group)
+        with self.passes(self.optimizer):
+            self.accumulate(group)
         with self.phase("optimizer"):
             self.clip_gradients()
             self.scaler.step(self.optimizer)
@@ -52,7 +57,7 @@ class Step:
                 received = tuple(map(self.device.receive, batch))
             with self.phase("data"):
                 inputs, targets = self.feed.prepare(received, self.layout)
-            with self.phase("forward"):
+            with self.phase("forward"), self.saving():
                 forward = self.compiled if self.compiled and count == self.feed.order.batch else self.forward
                 loss = forward(inputs, targets)
                 self.device.sample_peak()

@@ -65,6 +65,7 @@ class Trial:
         environment.device, environment.chip = device.kind, device.chip()
         environment.device_memory_bytes = device.total_memory()
         environment.versions |= device.versions()
+        result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
 
         state = checkpoint.read(self.folder.resume_file)  # first, or it would count as the model's memory
@@ -164,7 +165,8 @@ class Trial:
         if metrics.samples_per_second is None:
             return
         try:
-            metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
+            with setup.activations.counting():
+                metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
             metrics.flops_per_second = metrics.flops_per_sample * metrics.samples_per_second
             metrics.ceiling_flops_per_second = self._ceiling(setup.device) or None
         except RuntimeError as error:
