@@ -1,5 +1,6 @@
 """Keeping passwords and tokens out of everything that is stored or shown."""
 
+import io
 import os
 import re
 from collections.abc import Callable
@@ -35,6 +36,19 @@ def with_secrets(value: Any) -> Any:
         return re.sub(r"\$\{oc\.env:(\w+)\}", lambda found: os.environ.get(found[1], found[0]), text)
 
     return _each_text(value, look_up)
+
+
+class HidingStream(io.TextIOWrapper):
+    """Unbuffered text for a file descriptor, without the secrets."""
+
+    def __init__(self, descriptor: int) -> None:
+        file = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(file, encoding="utf-8", errors="backslashreplace", write_through=True)
+        self._hide = _hiding()
+
+    def write(self, text: str) -> int:
+        super().write(self._hide(text))
+        return len(text)
 
 
 def _hiding() -> Callable[[str], str]:

@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+import psutil
 import torch
 
 from runner.config.composer import Composer
@@ -65,11 +68,11 @@ def own_temp():
     return temp
 
 
-def start(folder, *arguments, env=None):
-    """The real command, started in `folder`."""
+def start(folder, *arguments, env=None, under=()):
+    """The real command, started in `folder`. `under` is a program that runs it, with its arguments."""
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     return subprocess.Popen(
-        [sys.executable, "-m", "runner", *arguments],
+        [*under, sys.executable, "-m", "runner", *arguments],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": paths, "COLUMNS": "80", "TMPDIR": str(own_temp())} | (env or {}),
         stdout=subprocess.PIPE,
@@ -78,13 +81,26 @@ def start(folder, *arguments, env=None):
     )
 
 
-def command(folder, *arguments, env=None):
-    with start(folder, *arguments, env=env) as process:
+def command(folder, *arguments, **options):
+    with start(folder, *arguments, **options) as process:
         try:
             stdout, stderr = process.communicate(timeout=900)
         finally:
             process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def sweep_folder(folder):

@@ -216,7 +216,7 @@ def lone(tmp_path_factory):
     )
 )
 def test_the_users_text_stays_text(lone, text):
-    lone.rows[0].settings["model"] = lone.trials[0].result.reason = text
+    lone.rows[0].settings["model"], lone.trials[0].result.warnings = text, [text]
     (row,) = csv.DictReader(io.StringIO(as_csv(lone), newline=""))
     assert row["model"] in (text, f"'{text}")
     assert not row["model"].lstrip().startswith(tuple("=+-@"))
@@ -247,7 +247,7 @@ def test_results_alone_are_enough(run, tmp_path):
         ([], "no sweep in .* yet"),
         (["nowhere"], "no sweep 'nowhere'"),
         (["empty"], "No trial in .*empty has a result"),
-        (["damaged"], "result.json is damaged"),
+        (["damaged"], "result.json is cut off or damaged"),
         (["empty", "--format", "xml"], "invalid choice: 'xml'"),
     ],
 )

@@ -1,7 +1,9 @@
 """Warnings about the machine, with stand-ins for the Mac's commands on PATH."""
 
 import os
+import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -20,6 +22,7 @@ CALM = {
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where other sweeps would show
     monkeypatch.setattr(psutil, "sensors_battery", lambda: None)
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(used=900e6))
 
@@ -47,7 +50,7 @@ def answering(install, changes):
 )
 def test_a_bad_sign_at_any_time_gives_one_warning(install, arguments, text, warning):
     answering(install, {})
-    conditions = Conditions()
+    conditions = Conditions(Path("sweep"))
     assert conditions.warnings() == []
     answering(install, {arguments: text})
     conditions.warnings()
@@ -59,12 +62,12 @@ def test_a_bad_sign_at_any_time_gives_one_warning(install, arguments, text, warn
 def test_a_probe_that_fails_is_passed_over(install):
     install("pmset", "printf '\\377'; exit 1")
     install("notifyutil", "kill -9 $$")
-    assert Conditions().warnings() == []
+    assert Conditions(Path("sweep")).warnings() == []
 
 
 def test_sleep_and_swap_are_noticed(install, monkeypatch):
     answering(install, {})
-    conditions, now = Conditions(), time.time
+    conditions, now = Conditions(Path("sweep")), time.time
     monkeypatch.setattr(time, "time", lambda: now() + 600)
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(used=2400e6))
     slept, swapped = conditions.warnings()

@@ -85,9 +85,13 @@ def test_float64_is_unsupported(train):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_safe_defaults(train, monkeypatch, precision):
     to, copies = torch.Tensor.to, []
-    monkeypatch.setattr(
-        torch.Tensor, "to", lambda *given, **named: copies.append(named) or to(*given, **named)
-    )
+
+    def recording(tensor, *given, **named):
+        if tensor.device.type == "cpu":
+            copies.append(named)
+        return to(tensor, *given, **named)
+
+    monkeypatch.setattr(torch.Tensor, "to", recording)
     overrides = (
         "device=mps",
         f"precision={precision}",

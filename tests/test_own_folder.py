@@ -15,7 +15,11 @@ from runner.cli.main import main
 from tests.pictures import make_folder
 from tests.support import ROOT, command, small, stored_results
 
-NET = "from torch import nn\n\ndef net(in_features, num_classes):\n    return nn.Sequential(nn.Flatten(), nn.Linear(in_features, num_classes))\n"
+NET = """from torch import nn
+
+def net(in_features, num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(in_features, num_classes))
+"""
 
 
 @pytest.fixture

@@ -166,11 +166,6 @@ def test_a_users_files_add_options_and_win(tmp_path, capsys):
     assert all(word in listed for word in ("Mine.", "short", "quickstart", "vgg16", "cifar100"))
 
 
-def test_a_password_is_never_part_of_the_stored_settings():
-    spec = spec_of("tracking.uri=postgresql://me:s3cr@t@db/runs")
-    assert spec.as_config()["tracking"]["uri"] == "postgresql://me:***@db/runs"
-
-
 @pytest.mark.parametrize("argument", ["--help", "list", "bach=3"])
 def test_quick_commands_import_nothing_heavy(tmp_path, argument):
     imported = command(tmp_path, argument, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr

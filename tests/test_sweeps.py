@@ -7,8 +7,7 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 import psutil
 import pytest
@@ -22,6 +21,7 @@ from runner.sweep.supervisor import run_trial
 from tests.support import (
     ROOT,
     command,
+    is_running,
     mlflow_runs,
     planted,
     small,
@@ -29,20 +29,8 @@ from tests.support import (
     start,
     stored_results,
     sweep_folder,
+    wait_until,
 )
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-
-
-def is_running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
@@ -174,13 +162,15 @@ def test_curves_are_live_and_a_stopped_sweep_leaves_nothing_running(tmp_path, st
             wait_until(has_a_curve)
             descendants = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(stop)
-            _, stderr = process.communicate(timeout=120)
+            stdout, stderr = process.communicate(timeout=120)
         finally:
             process.kill()
     assert descendants
     wait_until(lambda: not any(map(is_running, descendants)))
     if stop != signal.SIGKILL:
         assert (process.returncode, stderr) == (130, "")
+        assert f"To go on: python -m runner resume {sweep_folder(tmp_path).name}\n" in stdout
+        assert (sweep_folder(tmp_path) / "0/resume.pt").is_file()
         assert [result["status"] for result in stored_results(tmp_path)] == ["interrupted"]
         assert json.loads((sweep_folder(tmp_path) / "sweep.json").read_text())["status"] == "interrupted"
         assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["KILLED"]

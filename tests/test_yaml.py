@@ -119,7 +119,8 @@ def test_what_cannot_be_read_is_named_with_its_line(tmp_path, capsys, text, mess
     (tmp_path / "recipes").mkdir()
     (tmp_path / "recipes/mine.yaml").write_bytes(text.encode("latin-1"))
     assert main(["recipe=mine"]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    line, *more = capsys.readouterr().err.splitlines()
+    assert not more, line
     assert "recipes/mine.yaml" in line
     assert message in line
 

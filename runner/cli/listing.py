@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.cli.flags import Parser
-from runner.config.locations import recipe_files, search_folders
+from runner.config.locations import recipe_files, search_folders, yaml_files
 from runner.config.zoo import CLASSIFIERS
 from runner.spec import GROUPS
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
     settings, recipes = search_folders(parser.parse_args(arguments).config_dir)
     for group in GROUPS:
-        files = {file.stem: file for folder in reversed(settings) for file in folder.glob(f"{group}/*.yaml")}
+        files = yaml_files([folder / group for folder in settings])
         _print_options(group, files)
         if group == "model":
             _print_entry("torchvision's", " ".join(sorted(CLASSIFIERS.keys() - files.keys())))

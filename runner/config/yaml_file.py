@@ -117,7 +117,7 @@ class _Loader(yaml.SafeLoader):
         self.lines: dict[Keys, int] = {}
         self._level = self._values = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._level += 1
         _check_level(self.peek_event(), self._level)  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)

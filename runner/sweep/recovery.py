@@ -37,9 +37,8 @@ def settle(folder: SweepFolder, reason: str = _KILLED) -> None:
     for trial in folder.trials():
         if trial.has_started and not is_held(trial.marker):
             if not trial.result_file.exists():
-                with suppress(
-                    RequestError, FileNotFoundError
-                ):  # without a config, there is nothing to record
+                # Without a config, there is nothing to record.
+                with suppress(RequestError, FileNotFoundError):
                     conclude(trial, trial.read_config(), ("interrupted", reason))
             remove_scratch_files(trial.path)
             trial.draft_file.unlink(missing_ok=True)

@@ -52,7 +52,8 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 
 
 def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Conditions) -> Ending:
-    with children.start("train", [str(folder.path)], folder.log_file, environment_for(spec)) as child:
+    arguments = [str(folder.path), spec.as_config()]
+    with children.start("train", arguments, folder.log_file, environment_for(spec)) as child:
         try:
             return _wait(child, spec, folder, conditions)
         except KeyboardInterrupt:

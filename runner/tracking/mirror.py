@@ -96,11 +96,13 @@ class Mirror:
     @cached_property
     def _stored(self) -> dict[str, StoredRun]:
         """The sweep's runs that MLflow held when asked, by trial number."""
-        client, runs, page = self._client, [], None
-        while page is None or page.token:
-            experiments, chosen = [str(self.sweep.experiment_id)], sweep_filter(self.sweep)
-            page = client.search_runs(experiments, chosen, ViewType.ALL, page_token=page and page.token)
+        client, runs, token = self._client, list[StoredRun](), None
+        experiments, chosen = [str(self.sweep.experiment_id)], sweep_filter(self.sweep)
+        while True:
+            page = client.search_runs(experiments, chosen, ViewType.ALL, page_token=token)
             runs += page
+            if not (token := page.token):
+                break
         return {run.data.tags.get("trial"): run for run in runs}
 
     def _on_run(self, trial: TrialFolder, work: Callable[[Run], None]) -> None:

@@ -1,6 +1,8 @@
 """Opening the MLflow store and the experiment: safely beside other sweeps, and wherever outputs/ now is."""
 
 import sqlite3
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -26,6 +28,7 @@ def open_client(uri: str | None, tell: Tell) -> MlflowClient:
         with writing(DATABASE), _lock():
             if DATABASE.exists() and DATABASE.stat().st_size:
                 _follow_move()
+                _follow_upgrade(tell)
             else:
                 if ARTIFACTS.exists():
                     tell(f"{DATABASE} was missing. To bring earlier sweeps back: python -m runner sync")
@@ -37,7 +40,7 @@ def renew_if_damaged(tell: Tell) -> None:
     """Leave a sound database in outputs/. A damaged one is kept under another name."""
     with writing(DATABASE), _lock():
         if DATABASE.exists() and not _is_sound():
-            kept = DATABASE.with_name(f"mlflow.damaged-{time.strftime('%Y-%m-%d_%H-%M-%S')}.db")
+            kept = _set_aside_name("damaged")
             for ending in ("-wal", ""):
                 if (file := Path(f"{DATABASE}{ending}")).exists():
                     file.rename(f"{kept}{ending}")
@@ -100,6 +103,32 @@ def _follow_move() -> None:
         raise RequestError(
             f"{DATABASE} {'is damaged' if _is_damage(error) else 'cannot be used'}: {error}"
         ) from None
+
+
+def _follow_upgrade(tell: Tell) -> None:
+    """MLflow refuses a database that another version of it made."""
+    try:
+        MlflowClient(sqlite_uri(DATABASE))
+        return
+    except MlflowException as error:
+        if "out-of-date database schema" not in str(error):
+            raise
+    kept = _set_aside_name("before-upgrade")
+    with closing(sqlite3.connect(DATABASE)) as database, closing(sqlite3.connect(kept)) as copy:
+        database.backup(copy)
+    upgrade = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", sqlite_uri(DATABASE)]
+    if subprocess.run(upgrade, capture_output=True).returncode:
+        with closing(sqlite3.connect(DATABASE)) as database, closing(sqlite3.connect(kept)) as copy:
+            copy.backup(database)
+        kept.unlink()
+        raise RequestError(
+            f"{DATABASE} is from a later version of MLflow. Upgrade mlflow, or move that file away."
+        )
+    tell(f"{DATABASE} was upgraded for this version of MLflow. The old one is kept as {kept}.")
+
+
+def _set_aside_name(why: str) -> Path:
+    return DATABASE.with_name(f"mlflow.{why}-{time.strftime('%Y-%m-%d_%H-%M-%S')}.db")
 
 
 def _is_sound() -> bool:

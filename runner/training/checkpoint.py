@@ -26,7 +26,7 @@ _PROGRESS = (
     *("eval_seconds", "best_loss", "best_accuracy", "reached"),
 )
 # How the optimizer runs in this process, as against what it has learned.
-_OWN_OPTIONS = ("lr", "fused", "foreach", "capturable")
+_OWN_OPTIONS = ("fused", "foreach", "capturable")
 
 
 def write(file: Path, loop: Loop, result: Result) -> None:
@@ -123,6 +123,10 @@ def _parts(loop: Loop) -> dict[str, Any]:
 def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:
     for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         group.update({name: own[name] for name in _OWN_OPTIONS if name in own})
+        # Under a CUDA graph the rate is a tensor on the GPU, and otherwise a number.
+        if group.get("lr") is not None:
+            rate = float(group["lr"])
+            group["lr"] = own["lr"].fill_(rate) if isinstance(own["lr"], Tensor) else rate
     optimizer.load_state_dict(saved)
     # A fused optimizer walks a parameter and its state in step, whatever their strides.
     for parameter, kept in optimizer.state.items():

@@ -20,12 +20,15 @@ class Engine:
         self.compile_seconds: float | None = None
         self._device = step.device
         self._seen: set[Hashable] = set()
+        self._is_proven = False
         self._lr: float | None = None
         # Batches that workers prepared during warm-up would look free.
         self._untimed_steps = untimed_steps + step.feed.prefetched // step.feed.order.accumulation
         if not switches["deferred_loss"]:
             switches.leave_out("cuda_graph", "it needs deferred_loss")
         self._replayer = self._device.replayer(self._give_up_graphs) if switches["cuda_graph"] else None
+        if step.feed.order.sizes(0)[0] < step.feed.order.batch:
+            switches.leave_out("compile", "the data does not fill one batch")
         if switches["compile"]:
             step.compiled = torch.compile(step.forward, dynamic=False)
 
@@ -39,7 +42,7 @@ class Engine:
         if lr != self._lr:
             set_rate(self.step.optimizer, lr)
             self._lr = lr
-        if self._seen:
+        if self._is_proven:
             self._run(sizes, self.step, group)
         else:
             self._first_step(sizes, group)
@@ -76,9 +79,8 @@ class Engine:
     def _first_step(self, sizes: Sizes, group: Group) -> None:
         """If a speed-up breaks the model, undo the attempt and try again without it."""
         step = self.step
-        if sizes[0] < step.feed.order.batch:
-            self._give_up_compiling("the data does not fill one batch")
         buffers = [buffer.to("cpu", copy=True) for buffer in step.model.buffers()]
+        loss_sum = step.loss_sum.clone()
         rng_state = self._device.rng_state()
         while True:
             started = time.perf_counter()
@@ -92,14 +94,17 @@ class Engine:
                 buffer.copy_(saved)
             self._device.set_rng_state(rng_state)
             step.optimizer.zero_grad()
-            step.loss_sum.zero_()
-        if step.compiled:
+            step.loss_sum.copy_(loss_sum)
+        # A resumed trial can begin on a short batch, which the compiler never sees.
+        self._is_proven = not step.compiled or sizes[0] == step.feed.order.batch
+        if step.compiled and self._is_proven:
             self._device.synchronize()
             self.compile_seconds = time.perf_counter() - started
 
     def _give_up_the_cause(self, error: RuntimeError) -> bool:
         if self.switches["compile"] and isinstance(error, torch._dynamo.exc.TorchDynamoException):
-            self._give_up_compiling(f"the compiler failed ({first_line(error)})")
+            self.switches.leave_out("compile", f"the compiler failed ({first_line(error)})")
+            self.step.compiled = None
             return True
         if self.switches["channels_last"] and "view size is not compatible" in str(error):
             self.switches.leave_out("channels_last", "the model calls .view() on a convolution's output")
@@ -110,10 +115,6 @@ class Engine:
                     tensor.data = tensor.data.contiguous()
             return True
         return False
-
-    def _give_up_compiling(self, reason: str) -> None:
-        self.switches.leave_out("compile", reason)
-        self.step.compiled = None
 
     def _give_up_graphs(self, reason: str) -> None:
         self.switches.leave_out("cuda_graph", reason)

@@ -44,10 +44,7 @@ class Step:
         with self.passes(self.optimizer):
             self.accumulate(group)
         with self.phase("optimizer"):
-            self.clip_gradients()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            self.optimizer.zero_grad()
+            self._update()
 
     def accumulate(self, group: Group) -> None:
         total = sum(len(batch[0]) for batch in group)
@@ -80,6 +77,12 @@ class Step:
                 nn.utils.clip_grads_with_norm_(parameters, self.clip, norm)
             if self.first_gradient_norm is None:
                 self.first_gradient_norm = norm
+
+    def _update(self) -> None:
+        self.clip_gradients()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
 
     def _shares(self, group: Group, total: int) -> Iterable[Tensor | float]:
         """Of the step's loss: a pass counts for no more than the samples, or class weights, that it holds."""

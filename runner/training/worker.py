@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from runner import targets
 from runner.outputs import TrialFolder, write_record
+from runner.redaction import HidingStream
 from runner.spec import Spec
 
 _PRELOADED = ("runner.training.trial", "torchvision.models", "torch._dynamo")
@@ -62,6 +63,7 @@ def _do(job: dict[str, Any]) -> NoReturn:
         os.dup2(log, 2)
         os.environ.update(job["environment"])
         os.environ[targets.IN_TRIAL] = "1"
+        sys.stdout, sys.stderr = HidingStream(1), HidingStream(2)
         targets.search_own_folder(job.get("path", ()))
         _FUNCTIONS[job["function"]](*job["arguments"])
         code = 0
@@ -75,11 +77,11 @@ def _do(job: dict[str, Any]) -> NoReturn:
         os._exit(code)
 
 
-def train(path: str) -> None:
+def train(path: str, config: dict[str, Any]) -> None:
     from runner.training.trial import Trial  # Late: torch must not load before the job is known.
 
-    folder = TrialFolder(Path(path))
-    Trial(Spec.model_validate(folder.read_config()), folder).run()
+    # Not from config.yaml, which lacks the passwords.
+    Trial(Spec.model_validate(config), TrialFolder(Path(path))).run()
 
 
 def find_missing_devices(answer_file: str, *names: str) -> None:
