@@ -30,7 +30,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-STEPS = 40
+STEPS = 60
 WORK = (*planted("convnet"), f"steps={STEPS}", "batch=16", "augment=crop_flip", "eval_every=5")
 SLOWED = ("checkpoint_every=0.01", "+hooks.pause={_target_:tests.test_faults.Pause}")
 KILLS, SEEDS = 8, 4
@@ -40,7 +40,7 @@ class Pause:
     """Makes a trial last long enough to be hit."""
 
     def step(self, trial):
-        time.sleep(0.03)
+        time.sleep(0.04)
 
 
 class Gate:
