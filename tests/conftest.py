@@ -1,5 +1,7 @@
 import itertools
+import logging
 import os
+import signal
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,6 +13,9 @@ import torch
 from hypothesis import settings
 
 from tests.support import train_here
+
+# A job in the background inherits an ignored Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
@@ -31,9 +36,13 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _exact_floats_again():
-    """A trial may flush denormals for its whole process, which here is pytest's."""
+def _process_as_it_was():
+    """A trial flushes denormals, and Hydra's --info sets up logging, for a process that here is pytest's."""
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
     yield
+    root.setLevel(level)
+    root.handlers[:] = handlers
     torch.set_flush_denormal(False)
 
 

@@ -119,7 +119,7 @@ def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, se
             "train", "loss"
         )
         assert len(client.get_metric_history(run.info.run_id, "val_accuracy")) == 1
-    assert not [file for file in sweep_folder(tmp_path).rglob(".*")]
+    assert not list(sweep_folder(tmp_path).rglob(".*"))
 
 
 def test_the_next_command_closes_what_a_kill_left_running(tmp_path):

@@ -103,7 +103,7 @@ class Mirror:
             runs += page
             if not (token := page.token):
                 break
-        return {run.data.tags.get("trial"): run for run in runs}
+        return {run.data.tags.get("trial", ""): run for run in runs}
 
     def _on_run(self, trial: TrialFolder, work: Callable[[Run], None]) -> None:
         def find_and_work() -> None:
