@@ -22,6 +22,7 @@ clip: null          # largest gradient norm
 augment: none       # none, crop, flip, crop_flip
 epochs: 4
 steps: null         # optimizer steps; when set, decides the length
+stop_after: null    # seconds of timed steps, after which the trial evaluates and ends
 seed: 0
 shuffle: true       # true, false, global
 drop_last: false
@@ -89,6 +90,7 @@ hydra:
       == Commands ==
       python -m runner [key=value ...]         train; a value such as a,b,c sweeps
       python -m runner recipe=NAME             run a published benchmark, with a verdict
+      python -m runner tune [key=value ...]    find the fastest setting that fits
       python -m runner resume [SWEEP]          continue a sweep that was stopped
       python -m runner compare [SWEEP ...]     compare trials, also across machines
       python -m runner doctor [key=value ...]  check the devices, or a model's step

@@ -170,6 +170,10 @@ class SweepFolder:
         return self.path / "protocol.json"
 
     @property
+    def tuning_file(self) -> Path:
+        return self.path / "tuning.json"
+
+    @property
     def argument(self) -> str:
         """How a command names this sweep."""
         return self.path.name if self.path.parent == OUTPUTS.resolve() else os.path.relpath(self.path)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from runner.cli import main as entry
+from runner.cli import tune
 from runner.cli.flags import Parser, split_settings
 from runner.cli.train import exit_status_of, on_screen
 from runner.config.stored import read_changes
@@ -21,4 +22,6 @@ def main(arguments: Sequence[str]) -> int:
     folder = SweepFolder.find(parser.parse_args(words).sweep)
     changes = read_changes(settings, _CHANGEABLE)
     enter_project(folder)
+    if folder.tuning_file.exists():
+        return tune.resume(folder, settings)
     return exit_status_of(on_screen(lambda screen: resume(folder, changes, screen, entry.STARTED)))

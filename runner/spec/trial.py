@@ -77,6 +77,7 @@ class Spec(MemorySpec):
     augment: Literal["none", "crop", "flip", "crop_flip"]
     epochs: Count
     steps: Count | None
+    stop_after: Positive | None = None
     seed: Whole
     shuffle: Shuffle
     drop_last: bool

@@ -155,6 +155,7 @@ def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float)
             comparison = compare([read_sweep(folder)])
     except DamagedError as error:
         notes.append(f"There is no verdict: {error}")
+    mirror.log_tuning()
     try:
         from runner.analysis.report.page import write_report
 

@@ -74,5 +74,6 @@ def sync(folder: SweepFolder, uri: str | None) -> "Mirror":
     mirror.notes += watcher.unreadable.values()
     if sweep.recipe:
         mirror.log_verdict(sweep.recipe)
+    mirror.log_tuning()
     mirror.log_report()
     return mirror

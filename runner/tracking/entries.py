@@ -73,6 +73,7 @@ def saved_view(sweep: Sweep) -> str:
         *(f"metrics.`{name}`" for name in _HEADLINE),
         "tags.`status`",
         "tags.`verdict`",
+        *["tags.`tune`"] * (sweep.arguments[:1] == ["tune"]),
     ]
     view = {"searchFilter": sweep_filter(sweep), "orderByKey": "attributes.start_time", "orderByAsc": True}
     return json.dumps({**view, "selectedColumns": columns})

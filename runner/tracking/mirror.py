@@ -11,7 +11,7 @@ from mlflow.entities import Run as StoredRun
 from mlflow.entities import ViewType
 
 from runner.errors import RequestError, StorageError
-from runner.outputs import SweepFolder, TrialFolder, trial_name
+from runner.outputs import SweepFolder, TrialFolder, read_record, trial_name
 from runner.recipe import Reproduction
 from runner.redaction import hide_secrets
 from runner.result import Event, Result, Sweep
@@ -20,6 +20,7 @@ from runner.tracking import entries
 from runner.tracking.locations import is_server, sweep_filter
 from runner.tracking.run import Run
 from runner.tracking.store import open_client, open_experiment
+from runner.tuning import Tuning
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000")
@@ -72,6 +73,14 @@ class Mirror:
             for number, run_id in self._ids.items():
                 checks = [check for check in reproduction.checks if number in check.trials]
                 self._client.log_batch(run_id, tags=entries.tags(overall | entries.published(checks)))
+
+        self._attempt(log)
+
+    def log_tuning(self) -> None:
+        def log() -> None:
+            if tuning := read_record(self._folder.tuning_file, Tuning):
+                for number, run_id in self._ids.items():
+                    self._client.log_batch(run_id, tags=entries.tags(tuning.tags(number)))
 
         self._attempt(log)
 

@@ -114,6 +114,7 @@ def _parts(loop: Loop) -> dict[str, Any]:
         "curve": loop.curve,
         "stopwatch": loop.stopwatch,
         "schedule": loop.setup.schedule,
+        "activations": loop.setup.activations,
         "loss": getattr(loop.setup.engine.step, "loss", None),
         **{f"hooks.{name}": hook for name, hook in loop.hooks.objects.items()},
     }

@@ -39,7 +39,8 @@ def matmul_ceiling(device: Device) -> float:
     """The best FLOP/s of square products in the trial's precision, grown until they take a while."""
     best = 0.0
     for side in _SIDES:
-        if not device.has_room_for(3 * 4 * side**2):
+        size = 3 * 4 * side**2
+        if not device.has_room_for(size) or size > device.memory_budget() / 4:
             break
         # Random values: products of zeros draw less power and run faster than real ones.
         left, right, product = torch.randn(3, side, side, device=device.torch).to(device.dtype)

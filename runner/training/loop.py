@@ -38,6 +38,7 @@ class Loop:
         self.best_loss, self.best_accuracy = math.inf, 0.0
         # The steps and the training time at which `target_accuracy` was first reached.
         self.reached: tuple[int, float] | None = None
+        self._is_out_of_time = False
 
     def run(self, between_windows: Callable[[], None] = lambda: None) -> None:
         """`between_windows` is called where the trial's state is whole and nothing is being timed."""
@@ -58,7 +59,8 @@ class Loop:
         self.journal.flush()
 
     def _finished(self) -> bool:
-        return self.steps >= self.setup.total_steps or (self.spec.stop_at_target and self.reached is not None)
+        is_at_target = self.spec.stop_at_target and self.reached is not None
+        return self.steps >= self.setup.total_steps or is_at_target or self._is_out_of_time
 
     def _train_epoch(self, epoch: int, between_windows: Callable[[], None]) -> None:
         engine, feed, stopwatch = self.setup.engine, self.setup.data.train, self.stopwatch
@@ -77,6 +79,7 @@ class Loop:
             lr = self.setup.schedule(self.steps)
             engine.train(sizes, list(islice(batches, len(sizes))), lr)
             self.steps += 1
+            self._is_out_of_time = stopwatch.steady.seconds >= (self.spec.stop_after or math.inf)
             self._call_hooks("step")
 
             ends_epoch = position == epoch_steps - 1

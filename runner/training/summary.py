@@ -115,7 +115,7 @@ def doubts(loop: Loop) -> list[str]:
             f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. "
             "Raise epochs or steps."
         )
-    if loop.score and learned(loop) is False:
+    if loop.score and learned(loop) is False and not loop.spec.stop_after:
         twin = "" if loop.setup.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
         found.append(
             f"The model is at chance: {loop.score.accuracy:.1%} accuracy, where guessing gives "

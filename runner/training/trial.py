@@ -78,6 +78,8 @@ class Trial:
         if state and checkpoint.restore(loop, state):
             self._carry_on(Result.model_validate_json(state["result"]), loop.steps)
         del state
+        if result.resumed_at_steps:
+            device.start_peak()  # Loading held the state twice, which is not the training's memory.
         with self._stopping_on_request():
             loop.run(lambda: self._save_if_due(loop))
 
@@ -164,6 +166,7 @@ class Trial:
         metrics = self.result.metrics
         if metrics.samples_per_second is None:
             return
+        process.release_free_memory()  # What follows must fit in memory_limit too.
         try:
             with setup.activations.counting():
                 metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
