@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, reject
@@ -65,6 +66,12 @@ class Habit(nn.Module):
         self.kind, self.layer = kind, nn.Linear(32, 32)
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("table", torch.ones(300, 300))
+        self.register_buffer("first_mean", None)
+        self.count, self.average = 0, torch.zeros(32)
+        self.generators = torch.Generator(), random.Random(0)
+        self.numpy, self.legacy = np.random.default_rng(0), np.random.RandomState(0)
+        if kind == "normalises_many_features":
+            self.norm = nn.BatchNorm1d(600 * 32 * 4)
         if kind == "spectral_norm":
             nn.utils.parametrizations.spectral_norm(self.layer)
 
@@ -78,6 +85,19 @@ class Habit(nn.Module):
             states = states * self.calls
         elif self.kind == "updates_a_large_buffer":
             states = states * self.table.mul_(1.5)[0, :32].clone()
+        elif self.kind == "has_its_own_generators":
+            noise = torch.rand(32, generator=self.generators[0]) + self.generators[1].random()
+            states = states * (noise + self.numpy.random() + self.legacy.rand())
+        elif self.kind == "counts_in_attributes":
+            self.count, self.average = self.count + 1, self.average / 2 + states.detach().mean(0)
+            states = states * self.count * self.average
+        elif self.kind == "fills_a_buffer_once":
+            if self.first_mean is None:
+                self.first_mean = states.detach().mean()
+                states = states.sin()
+        elif self.kind == "normalises_many_features":
+            pair = torch.stack([states.flatten().repeat(4), states.flatten().repeat(4).cos()])
+            states = self.norm(pair)[0, : 600 * 32].view(600, 32)
         elif self.kind == "checkpoints_itself":
             states = checkpoint(torch.sin, states, use_reentrant=False)
         return self.layer(states).tanh() + 1
@@ -89,6 +109,12 @@ class Habit(nn.Module):
     [
         *("overwrites_its_input", "draws_on_the_host", "spectral_norm"),
         *("replaces_a_buffer", "updates_a_large_buffer", "checkpoints_itself"),
+        *(
+            "has_its_own_generators",
+            "counts_in_attributes",
+            "fills_a_buffer_once",
+            "normalises_many_features",
+        ),
     ],
 )
 def test_awkward_blocks(mode, kind):
@@ -180,7 +206,7 @@ def test_built_in_blocks_are_found():
 
     assert names(GPT(5, 8, 3, 1, 8, 0.0, False)) == ["blocks.0", "blocks.1", "blocks.2"]
     assert names(cifar_resnet(3, 10, depth=8)) == ["[0:2]", "[6:8]", "3", "4", "5"]
-    assert names(mlp(1, 2, 4)) == ["[0:3]", "[3:6]", "[6:8]"]
+    assert names(mlp(4, 2)) == ["[0:3]", "[3:6]", "[6:8]"]
 
 
 @pytest.mark.parametrize(

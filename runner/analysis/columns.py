@@ -49,10 +49,11 @@ def figure_columns(comparison: Comparison, brief: bool = False) -> Columns:
         found = {figure.heading: [figure.text(row, not brief) for row in rows] for figure in figures}
         return {name: [text or "-" for text in texts] for name, texts in found.items() if any(texts)}
 
-    columns = {
-        SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows],
-        "ratio": [f"{ratio:.2f}x" if (ratio := row.ratio_to(baseline)) else "-" for row in rows],
-    }
+    columns = {SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows]}
+    if tuning := comparison.tuning:  # A probe is too short for its accuracy to mean anything.
+        columns |= ({} if brief else measured(TOKENS, STEP)) | measured(MEMORY)
+        return columns | {"tune": [tuning.place(row.trials[0].number) or "" for row in rows]}
+    columns["ratio"] = [f"{ratio:.2f}x" if (ratio := row.ratio_to(baseline)) else "-" for row in rows]
     verdicts = [row.verdict_against(baseline) for row in rows]
     if any(verdicts):
         pairs = zip(rows, verdicts, strict=True)
@@ -77,6 +78,8 @@ def captions(comparison: Comparison) -> list[str]:
         counts = sorted({row.speed.count for row in comparison.rows if row.speed})
         count = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
         found.append(f"Means of {count} processes; ± is the 95% interval.")
+    if comparison.tuning and comparison.tuning.front:
+        found.append("front: no other setting was both faster and smaller.")
     if any(row.failed_check for row in comparison.rows):
         found.append("! marks a row that failed the check against the CPU.")
     return found

@@ -12,6 +12,7 @@ from runner.analysis.statistics import Estimate, Verdict, estimate, verdict
 from runner.analysis.stored import StoredSweep, Trial
 from runner.result import Status, spell
 from runner.spec import GROUPS
+from runner.tuning import Tuning
 
 # These say where things are kept and how long to wait, not what is measured.
 _INCIDENTAL = (
@@ -106,6 +107,11 @@ class Comparison:
     def trials(self) -> list[Trial]:
         return [trial for sweep in self.sweeps for trial in sweep.trials]
 
+    @property
+    def tuning(self) -> Tuning | None:
+        """What `tune` found, if these are the trials of one search."""
+        return self.sweeps[0].tuning if len(self.sweeps) == 1 else None
+
     def sweep_name(self, sweep: StoredSweep) -> str:
         """Its folder's name, which the user may have chosen; the path where two are named alike."""
         path = sweep.folder.path
@@ -123,7 +129,8 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
     several = len(sweeps) > 1
     rows = [row for n, sweep in enumerate(sweeps) for row in _rows(sweep, letter(n) if several else "")]
     swept = [key for sweep in sweeps for key in sweep.record.keys]
-    differing = _differing(rows)
+    # The trials of a search also differ in how long they were given.
+    differing = [] if not several and sweeps[0].tuning else _differing(rows)
     if several:
         swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
     swept = [key for key in swept if any(key in row.settings for row in rows)]
@@ -139,7 +146,7 @@ def letter(index: int) -> str:
 def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
     alike: dict[str, list[Trial]] = defaultdict(list)
     for trial in sweep.trials:
-        alike[repr(trial.settings)].append(trial)
+        alike[repr(trial.number if sweep.tuning else trial.settings)].append(trial)
     rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in alike.values()]
     # `auto` is another device on another machine. Where it is swept, it must stay apart from its twin.
     used = next(filter(None, (trial.result.environment.device for trial in sweep.trials)), None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from runner.analysis.columns import ACCURACY, MEMORY, PERPLEXITY, SPEED, Figure
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
+from runner.analysis.tuned import conclusions
 from runner.text import format_number
 
 
@@ -27,11 +28,15 @@ def what_ran(comparison: Comparison) -> str:
 
 def decisions(comparison: Comparison) -> list[str]:
     """What a table alone does not say."""
+    if comparison.tuning:
+        return conclusions(comparison, comparison.tuning)
     return [*_fastest(comparison), *crossovers(comparison)]
 
 
 def findings(comparison: Comparison) -> list[str]:
     """The decisions, and the rest of the table in a few words."""
+    if comparison.tuning:
+        return decisions(comparison)
     return [
         *_only_row(comparison),
         *decisions(comparison),

@@ -20,7 +20,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|^#(?=#* )|(?<![^\W_])_|_(?![^\W_])")
 
 def records(comparison: Comparison) -> list[dict[str, Any]]:
     """A flat record per row, all with the same fields, at full precision."""
-    rows, baseline = comparison.rows, comparison.baseline
+    rows, baseline, tuning = comparison.rows, comparison.baseline, comparison.tuning
     metrics = [*_ALWAYS, *(name for name in _IF_MEASURED if any(row.metric(name) for row in rows))]
     facts = [_facts(row) for row in rows]
     names = dict.fromkeys(name for found in facts for name in found)
@@ -32,6 +32,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             **{key: row.settings.get(key) for key in comparison.keys},
             **{f"environment.{name.lower().replace(' ', '_')}": found.get(name) for name in unlike},
             "status": row.status,
+            **({"tune": tuning.place(row.trials[0].number)} if tuning else {}),
             "processes": len(row.ok_trials),
             "baseline": row is baseline,
             "ratio": row.ratio_to(baseline),

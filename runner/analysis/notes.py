@@ -22,11 +22,27 @@ def cautions(comparison: Comparison) -> list[str]:
 def trial_notes(comparison: Comparison) -> list[str]:
     """Why trials failed, and their warnings."""
 
-    def notes(trial: Trial) -> Iterator[str]:
+    def notes(trial: Trial) -> Iterable[str]:
+        if _is_routine_probe(comparison, trial):
+            return []
         # Any further lines are a traceback, which was shown when the trial ended.
         return filter(None, [(trial.result.reason or "").partition("\n")[0], *warnings_of(trial)])
 
     return by_sentence(comparison, notes)
+
+
+def trial_warnings(comparison: Comparison) -> list[str]:
+    return by_sentence(
+        comparison, lambda trial: [] if _is_routine_probe(comparison, trial) else warnings_of(trial)
+    )
+
+
+def _is_routine_probe(comparison: Comparison, trial: Trial) -> bool:
+    """`tune` expects its probes to be short, and some to be too large or too slow."""
+    tuning = comparison.tuning
+    if tuning is None or trial.number in tuning.confirmations:
+        return False
+    return trial.result.status in ("ok", "oom", "timeout")
 
 
 def diagnoses(comparison: Comparison) -> list[str]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,6 +14,7 @@ from runner.outputs import DamagedError, SweepFolder, TrialFolder, read_record
 from runner.profile import Profile
 from runner.result import Confusion, Event, Result, Sweep, flatten
 from runner.text import format_command
+from runner.tuning import Tuning
 
 _MOST_POINTS = 200
 
@@ -59,11 +60,16 @@ class StoredSweep:
     record: Sweep
     trials: list[Trial]  # those with a result
     unreadable: list[str]  # why others were left out
+    tuning: Tuning | None = None
 
 
 def read_sweep(folder: SweepFolder) -> StoredSweep:
     try:
         sweep = StoredSweep(folder, folder.read(), [], [])
+        try:
+            sweep = replace(sweep, tuning=read_record(folder.tuning_file, Tuning))
+        except DamagedError as error:
+            sweep.unreadable.append(str(error))
         for trial in folder.trials():
             try:
                 if result := trial.read_result():

@@ -4,7 +4,7 @@ import os
 
 from rich.console import Console
 
-from runner.cli.table import print_comparison, print_sentences
+from runner.cli.table import print_comparison, print_recommendation, print_sentences
 from runner.cli.verdict import print_verdict
 from runner.sweep.execute import Outcome
 from runner.text import format_command
@@ -14,15 +14,16 @@ from runner.tracking.locations import is_server, sweep_link
 
 def print_ending(console: Console, outcome: Outcome) -> None:
     console.print()
-    print_comparison(console, outcome.comparison)
+    print_comparison(console, outcome.comparison, recommend=False)
     if outcome.sweep.recipe:
         print_verdict(console, outcome.sweep.recipe, outcome.comparison)
     print_sentences(console, outcome.notes, "yellow")
     _print_files(console, outcome)
     _print_link(console, outcome)
     stopped = any(result.status in ("interrupted", "killed") for result in outcome.results.values())
-    if stopped or outcome.sweep.status == "interrupted":
+    if (stopped and not outcome.comparison.tuning) or outcome.sweep.status == "interrupted":
         console.print(f"To go on: {format_command(['resume', outcome.folder.argument])}", soft_wrap=True)
+    print_recommendation(console, outcome.comparison)
 
 
 def _print_files(console: Console, outcome: Outcome) -> None:

@@ -16,7 +16,7 @@ _GAP = 2
 _LEAST_ROOM_FOR_KEYS = 12
 
 
-def print_comparison(console: Console, comparison: Comparison) -> None:
+def print_comparison(console: Console, comparison: Comparison, recommend: bool = True) -> None:
     if comparison.rows:
         print_sentences(console, filter(None, [what_ran(comparison)]), "bold")
         print_sentences(console, columns.sweep_legend(comparison))
@@ -25,6 +25,15 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         console.print()
     print_sentences(console, [*decisions(comparison), *notes.diagnoses(comparison)])
     print_sentences(console, [*notes.cautions(comparison), *notes.trial_notes(comparison)], "yellow")
+    if recommend:
+        print_recommendation(console, comparison)
+
+
+def print_recommendation(console: Console, comparison: Comparison) -> None:
+    """The command that `tune` found, unbroken on a line of its own."""
+    if comparison.tuning and comparison.tuning.command:
+        console.print("\nTo train with the fastest setting that fits:")
+        console.print(comparison.tuning.command, style="bold", soft_wrap=True)
 
 
 def print_sentences(console: Console, sentences: Iterable[str], style: str | None = None) -> None:
@@ -48,7 +57,7 @@ def _print_table(console: Console, comparison: Comparison) -> None:
     for name in settings:
         table.add_column(name, overflow="fold", max_width=room - _GAP)
     for name in figures:
-        table.add_column(name, justify="left" if name == "verdict" else "right", no_wrap=True)
+        table.add_column(name, justify="left" if name in ("verdict", "tune") else "right", no_wrap=True)
     cells = zip(*labels.values(), *settings.values(), *figures.values(), strict=True)
     for row, texts in zip(comparison.rows, cells, strict=True):
         style = "red" if row.status != "ok" or row.failed_check else None

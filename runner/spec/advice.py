@@ -3,6 +3,8 @@
 from runner.spec.trial import Spec
 from runner.text import format_bytes
 
+FASTEST_DISK_BYTES_PER_SECOND = 7e9
+
 _THRIFTIER = {
     "keep": "activations=recompute, activations=disk",
     "recompute": "activations=both, activations=disk",

@@ -31,7 +31,10 @@ class MemoryGuard:
         self.breach: str | None = None
         self._spec, self._folder, self._pid = spec, folder, pid
         self._process: psutil.Process | None = None
-        self._awaits_limit, self._rss_limit = spec.memory_limit is not None, None
+        self._awaits_limit = spec.memory_limit is not None
+        self._rss_limit: int | None = None
+        # A resumed trial holds its saved state twice while it loads. The trial's own check is exact.
+        self._allowance = 2 * folder.resume_file.stat().st_size if folder.resume_file.exists() else 0
         self._quota = group_quota()
         machine = psutil.virtual_memory()
         self._total = min(machine.total, self._quota or machine.total)
@@ -69,9 +72,10 @@ class MemoryGuard:
             self._awaits_limit, self._rss_limit = False, draft.applied.rss_limit_bytes
         if self._rss_limit is None:
             return self._spec.memory_limit_bytes or 0 if self._awaits_limit else self._total
-        if rss > self._rss_limit:
+        room = self._rss_limit + self._allowance - rss
+        if room < 0:
             self._stop(f"Out of memory: the trial passed memory_limit={self._spec.memory_limit}.")
-        return self._rss_limit - rss
+        return room
 
     def _room_in_machine(self, process: psutil.Process, rss: int) -> float:
         free, low = self._free(rss), _LOW_SHARE * self._total

@@ -13,6 +13,7 @@ from runner.analysis.classes import ClassScore, class_scores
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.findings import findings, what_ran
 from runner.analysis.report import drawing
+from runner.analysis.report.front_chart import front_chart
 from runner.analysis.report.setting_charts import setting_charts
 from runner.analysis.report.trial_charts import confusion_image, curve_charts
 from runner.outputs import replacing
@@ -47,11 +48,7 @@ def render(comparison: Comparison) -> str:
         word for word in sweep.arguments if not word.startswith(("hydra.sweep.dir=", "hydra.run.dir="))
     ]
     with drawing.styled():
-        pictures = {
-            "setting_charts": setting_charts(comparison),
-            "curve_charts": curve_charts(comparison),
-            "classes": list(_classes(comparison)),
-        }
+        pictures = _pictures(comparison)
     return _template().render(
         **pictures,
         comparison=comparison,
@@ -68,11 +65,25 @@ def render(comparison: Comparison) -> str:
         captions=columns.captions(comparison),
         failures=notes.by_sentence(comparison, lambda trial: filter(None, [trial.result.reason])),
         profiles=list(_profiles(comparison)),
-        warnings=notes.by_sentence(comparison, notes.warnings_of),  # Last, once all files have been read.
+        warnings=notes.trial_warnings(comparison),  # Last, once all files have been read.
         machine=machines.gather(comparison, lambda e: machines.hardware(e) | machines.software(e)),
         memory_methods=sorted({method for t in comparison.trials if (method := t.result.memory_method)}),
         command=format_command(arguments),
     )
+
+
+def _pictures(comparison: Comparison) -> dict[str, object]:
+    if tuning := comparison.tuning:  # Probes are too short to have learned anything.
+        return {
+            "setting_charts": front_chart(comparison, tuning),
+            "curve_charts": drawing.Panel(),
+            "classes": [],
+        }
+    return {
+        "setting_charts": setting_charts(comparison),
+        "curve_charts": curve_charts(comparison),
+        "classes": list(_classes(comparison)),
+    }
 
 
 def _template() -> jinja2.Template:

@@ -1,5 +1,6 @@
 """What a forward pass saves for the backward pass: kept, recomputed, or written to disk."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from runner.errors import warn
 from runner.spec import Spec
-from runner.spec.advice import wear
+from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND, wear
 from runner.training.activations.blocks import find_blocks, named_blocks
 from runner.training.activations.recompute import Recomputation
 from runner.training.activations.resting import RestingState
@@ -28,6 +29,14 @@ class Activations:
     def __init__(self, spec: Spec, recomputation: Recomputation | None, spill: Spill | None) -> None:
         self.recomputation, self.spill = recomputation, spill
         self.resting = spill and RestingState(spill, spec.offload.optimizer_state)
+        self._most_seconds = spec.stop_after or math.inf
+
+    def state_dict(self) -> dict[str, int]:
+        return {"written_bytes": self.spill.file.written_bytes if self.spill else 0}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if self.spill:
+            self.spill.file.written_bytes = state["written_bytes"]
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -48,7 +57,11 @@ class Activations:
 
     def warn_of_wear(self, total_steps: int, journal: Journal) -> None:
         """Call it after the first step, while stopping still spares the disk."""
-        planned = self.spill.file.written_bytes * total_steps if self.spill else 0
+        if not (self.spill and self.resting):
+            return
+        # The first step had no optimizer state to write.
+        planned: float = (self.spill.file.written_bytes + self.resting.bytes_per_step()) * total_steps
+        planned = min(planned, self._most_seconds * FASTEST_DISK_BYTES_PER_SECOND)
         if planned >= _WEARING_BYTES:
             journal.add("wear", 1, {"planned_bytes": planned})
             warn(wear(planned))

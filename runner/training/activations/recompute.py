@@ -6,24 +6,21 @@ leave no trace: torch forgets MPS's random state, and updates BatchNorm's statis
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn, overrides
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from runner.training.activations.blocks import Block
+from runner.training.activations.moment import Moment
 from runner.training.devices import Device
-from runner.training.devices.host_random import HostRandomness
 
 Forward = Callable[..., Any]
-
-# BatchNorm changes its statistics without raising their version, so small buffers always count as changed.
-_SMALL_BUFFER = 2**16
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class Recomputation:
         call, inputs = _by_tensors(forward, args, kwargs)
         versions = [tensor._version for tensor in inputs]
         habits = self._habits.get(name, _Habits())
-        before = _Moment(parts, self._device)
+        before = Moment(parts, self._device)
         first = [inputs]  # Emptied by the first run, so that only the checkpoint holds the inputs.
 
         def run(*saved: Tensor) -> Any:
@@ -140,46 +137,3 @@ def _copy(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_nested or 0 in tensor.stride():
         return tensor  # An expanded tensor cannot be overwritten.
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-
-class _Moment:
-    """All that a block's forward pass reads besides its inputs and weights."""
-
-    def __init__(self, parts: Sequence[nn.Module], device: Device) -> None:
-        self._device = device
-        self._random, self._host_random = device.rng_state(), HostRandomness()
-        self._modes = overrides._get_current_function_mode_stack()
-        self._buffers = [
-            (part._buffers, name, buffer, buffer._version, buffer.clone())
-            for part in parts
-            for name, buffer in part._buffers.items()
-            if buffer is not None
-        ]
-
-    def has_drawn(self) -> bool:
-        return not all(map(torch.equal, self._random, self._device.rng_state()))
-
-    def forget_constants(self) -> None:
-        """Masks and tables can be as large as the activations."""
-        self._buffers = [
-            (owner, name, buffer, version, copy)
-            for owner, name, buffer, version, copy in self._buffers
-            if buffer.numel() <= _SMALL_BUFFER or buffer._version != version or owner[name] is not buffer
-        ]
-
-    @contextmanager
-    def again(self) -> Iterator[None]:
-        """Go back to this moment, and afterwards return to the present."""
-        with ExitStack() as present:
-            present.callback(HostRandomness().restore)
-            present.callback(self._device.set_rng_state, self._device.rng_state())
-            self._host_random.restore()
-            self._device.set_rng_state(self._random)
-            for owner, name, _, _, copy in self._buffers:
-                present.callback(owner.__setitem__, name, owner[name])
-                owner[name] = copy.clone()
-            for mode in self._modes:  # `backward` runs outside them.
-                if mode not in overrides._get_current_function_mode_stack():
-                    overrides._push_mode(mode)
-                    present.callback(overrides._pop_mode)
-            yield

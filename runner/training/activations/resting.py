@@ -22,10 +22,14 @@ class RestingState:
         self.was_spilled = False
         self._spill, self._asked = spill, asked
         self._activation_bytes = 0
+        self._optimizer: torch.optim.Optimizer | None = None
+
+    def bytes_per_step(self) -> int:
+        return sum(tensor.nbytes for tensor in self._chosen(self._optimizer)) if self._optimizer else 0
 
     @contextmanager
     def away(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        file = self._spill.file
+        file, self._optimizer = self._spill.file, optimizer
         file.rewind()
         parked = [self._park(tensor) for tensor in self._chosen(optimizer)]
         before = file.written_bytes

@@ -144,7 +144,7 @@ class SpillFile:
 
 
 def _fresh_pages(size: int) -> mmap.mmap:
-    """Linux fills huge pages several times faster, and aligns a mapping for them if its size is a multiple."""
+    """Linux fills huge pages several times faster, and aligns a mapping of a whole number of them."""
     huge = getattr(mmap, "MADV_HUGEPAGE", None) if size >= _HUGE_PAGE else None
     if huge is None:
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE)

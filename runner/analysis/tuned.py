@@ -1,0 +1,71 @@
+"""What a search by `tune` comes to, in plain sentences."""
+
+from collections.abc import Iterator
+
+from runner.analysis.columns import MEMORY, SPEED
+from runner.analysis.comparison import Comparison, Row
+from runner.text import format_bytes
+from runner.tuning import HEADROOM, Setting, Tuning
+
+
+def conclusions(comparison: Comparison, tuning: Tuning) -> list[str]:
+    rows = {trial.number: row for row in comparison.rows for trial in row.trials}
+    found = [*_winner(comparison, tuning, rows), *_largest(tuning, rows)]
+    if rows:
+        found.append(
+            f"Each trial had to fit in {format_bytes(tuning.allowed_bytes)}, which leaves {HEADROOM:.0%} of "
+            f"{format_bytes(tuning.memory_bytes)} free."
+        )
+    if tuning.ran_out_of_time:
+        found.append(f"time_budget={tuning.time_budget:g} left some settings untried. Raise it to try them.")
+    return found
+
+
+def _winner(comparison: Comparison, tuning: Tuning, rows: dict[int, Row]) -> Iterator[str]:
+    if tuning.winner not in rows:
+        yield f"There is nothing to recommend: {_why_no_winner(comparison, tuning)}"
+        return
+    best, first = rows[tuning.winner], comparison.baseline
+    yield (
+        f"Fastest that fits: {_name(best)}, at {SPEED.text(best)} samples/s in {MEMORY.text(best)}, "
+        f"confirmed by a longer run (#{best.label})."
+    )
+    if first and _name(first) != _name(best):
+        yield f"That is {best.ratio_to(first):.2f}x the speed of the first that fitted (#{first.label})."
+    samples = best.ok_trials[0].result.metrics.train_samples
+    if samples and (tuning.effective_batch or 0) > samples:
+        yield f"The training set has only {samples:,} samples, so no step reaches effective_batch."
+    if tuning.effective_batch is None and {"batch", "accumulation"} & set(comparison.keys):
+        yield "The samples in a step change what the model learns. effective_batch=N holds them fixed."
+
+
+def _why_no_winner(comparison: Comparison, tuning: Tuning) -> str:
+    stored, statuses = comparison.sweeps[0], {row.status for row in comparison.rows}
+    if stored.record.status != "finished":
+        return "the search has not ended."
+    if tuning.ran_out_of_time or "timeout" in statuses:
+        return "time ran out first. Raise time_budget."
+    if "ok" in statuses:
+        return "no setting that fitted passed the longer run."
+    if "oom" in statuses:
+        return "no setting fits. Allow more memory, or use a smaller model, dataset.size or dataset.limit."
+    return "no setting trained."
+
+
+def _largest(tuning: Tuning, rows: dict[int, Row]) -> Iterator[str]:
+    if tuning.largest not in rows:
+        return
+    row = rows[tuning.largest]
+    batch, mode = row.value("batch"), row.describe(Setting._fields[2:])
+    if tuning.too_large in rows:
+        failed = rows[tuning.too_large]
+        yield (
+            f"Largest batch that fits: {batch}, with {mode} (#{row.label}); "
+            f"{failed.value('batch')} does not (#{failed.label})."
+        )
+    else:
+        yield f"Largest batch that was tried and fits: {batch}, with {mode} (#{row.label})."
+
+
+def _name(row: Row) -> str:
+    return row.describe(Setting._fields)

@@ -1,0 +1,70 @@
+"""`python -m runner tune [overrides]`: find the fastest setting that fits."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from runner.cli import main as entry
+from runner.cli.flags import Parser
+from runner.config.tune_request import Goal, TuneRequest
+from runner.outputs import SweepFolder
+from runner.redaction import with_secrets
+
+if TYPE_CHECKING:
+    from runner.sweep.execute import Display, Outcome
+
+_DESCRIPTION = """\
+Find the largest batch that fits in memory, and the fastest setting that does, by short runs over batch,
+accumulation, precision and activations. A key that you set stays fixed; a list such as batch=32,64,128
+narrows the choice. Besides the settings of training, such as model and memory_limit, it takes:
+
+  effective_batch=N   batch times accumulation must equal N
+  time_budget=S       seconds for the whole search (default: {budget:g})
+
+Example: python -m runner tune model=resnet18 memory_limit=2GB effective_batch=256"""
+
+
+def main(arguments: Sequence[str]) -> int:
+    request = _request(arguments)
+    from runner.sweep.tuning.execute import tune  # Late: help and a mistyped key need none of this.
+
+    return _on_screen(lambda screen: tune(request, ["tune", *arguments], screen, entry.STARTED))
+
+
+def resume(folder: SweepFolder, changes: Sequence[str]) -> int:
+    changed = {change.partition("=")[0] for change in changes}
+    stored = [
+        word for word in with_secrets(folder.read().arguments[1:]) if word.partition("=")[0] not in changed
+    ]
+    request = _request([*stored, *changes])
+    from runner.sweep.tuning import execute
+
+    return _on_screen(lambda screen: execute.resume(request, folder, screen, entry.STARTED))
+
+
+def _request(arguments: Sequence[str]) -> TuneRequest:
+    parser = Parser("tune", _DESCRIPTION.format(budget=Goal().time_budget))
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for training")
+    parser.add_argument("--config-name", "-cn", help="the primary config, in place of config.yaml")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", help="a folder of your own configs")
+    parser.add_argument("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
+    flags = parser.parse_intermixed_args(arguments)
+    return TuneRequest(flags.overrides, flags.config_name, flags.config_dir)
+
+
+def _on_screen(search: Callable[["Display"], "Outcome"]) -> int:
+    from runner.cli.console import make_console
+    from runner.cli.ending import print_ending
+    from runner.cli.probe_screen import ProbeScreen
+
+    console = make_console()
+    with ProbeScreen(console) as screen:
+        outcome = search(screen)
+    print_ending(console, outcome)
+    if outcome.sweep.status == "interrupted":
+        raise KeyboardInterrupt
+    # Settings that are too large, too slow or unstable are what a search is there to find.
+    tuning = outcome.comparison.tuning
+    has_error = any(result.status == "error" for result in outcome.results.values())
+    return 0 if tuning and tuning.command and not has_error else 1
