@@ -1,4 +1,4 @@
-"""The probes so far, and what they suggest about settings that have not run."""
+"""The probes so far."""
 
 import math
 from dataclasses import dataclass
@@ -69,36 +69,6 @@ class Evidence:
         top = max((probe.setting.batch for probe in self.fitting(mode)), default=0)
         failed = (probe.setting.batch for probe in self.failures(mode))
         return min((batch for batch in failed if batch > top), default=math.inf)
-
-    def reach(self, mode: Mode) -> float:
-        """The batch that would fill the memory, which is a fixed part and so much for each sample."""
-        top = self.fitting(mode)[-1]
-        fixed = self.fixed_memory(mode)
-        if fixed is None:  # Much the same in every mode: weights, gradients and the optimizer's state.
-            others = (self.fixed_memory(probe.setting.mode) for probe in self.fitting())
-            fixed = min(max((size for size in others if size), default=0), top.memory / 2)
-        return top.setting.batch * (top.room - fixed) / max(top.memory - fixed, 1)
-
-    def fixed_memory(self, mode: Mode) -> float | None:
-        """None until two batches show it."""
-        probes = self.fitting(mode)
-        low, top = probes[0], probes[-1]
-        if top.memory <= low.memory:
-            return None
-        per_sample = (top.memory - low.memory) / (top.setting.batch - low.setting.batch)
-        return max(0, top.memory - per_sample * top.setting.batch)
-
-    def gain(self, mode: Mode, start: int, batch: float) -> float:
-        """The speed at `batch` over that at `start`, if a pass takes a fixed time and so much a sample."""
-        probes = self.fitting(mode)
-        if len(probes) < 2:
-            return batch / start
-        top = probes[-1]
-        # Two batches that lie close together would mostly show their noise.
-        low = next((p for p in reversed(probes) if 2 * p.setting.batch <= top.setting.batch), probes[0])
-        fixed = max(0, (1 / low.speed - 1 / top.speed) / (1 / low.setting.batch - 1 / top.setting.batch))
-        per_sample = max(0, 1 / top.speed - fixed / top.setting.batch)
-        return (per_sample + fixed / start) / (per_sample + fixed / batch)
 
     def step_seconds(self, setting: Setting) -> float:
         """A guess, from the nearest batch of its mode or else from the leader."""

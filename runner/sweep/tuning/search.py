@@ -11,6 +11,7 @@ from itertools import product
 
 from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND
 from runner.sweep.tuning.evidence import Evidence, Probe
+from runner.sweep.tuning.forecast import Forecast
 from runner.tuning import Mode, Setting, Space
 
 # Runs a setting, briefly or as a confirmation.
@@ -19,8 +20,9 @@ Run = Callable[[Setting, bool], Probe]
 _LEAP = 4
 # A smaller gain is not worth a trial.
 _WORTHWHILE = 1.02
-# The least that recomputing or writing activations adds to the time of a step.
-_THRIFT_COST = 1.15
+# Accumulating changes what is learned, so it must promise more.
+_WORTH_ACCUMULATING = 1.05
+_SLOWEST_SHARE = 4
 # activations=disk writes up to ten times the memory that it fills. Above this, that is too much for a probe.
 _MOST_MEMORY_FOR_DISK = 1e9
 _MOST_CONFIRMED = 2
@@ -29,6 +31,7 @@ _MOST_CONFIRMED = 2
 class Search:
     def __init__(self, space: Space, evidence: Evidence, run: Run) -> None:
         self._space, self._evidence, self._run = space, evidence, run
+        self._forecast = Forecast(evidence)
 
     def run(self, first_batch: int) -> None:
         if not self._find_foothold(first_batch):
@@ -37,8 +40,9 @@ class Search:
         for precision in self._space.precisions:
             self._try(first.batch, first.mode._replace(precision=precision))
         self._climb(self._evidence.leader.setting.mode)
-        self._retry_precisions(first)
-        self._try_activations()
+        self._retry_half_precision(first)
+        while challenger := self._challenger():
+            self._try(*challenger)
         self._try_accumulation()
         self._find_largest()
         self._confirm()
@@ -58,8 +62,7 @@ class Search:
         return False
 
     def _ever_smaller(self, first_batch: int) -> Iterator[tuple[int, Mode]]:
-        space = self._space
-        modes = [Mode(*pair[::-1]) for pair in product(space.activations, space.precisions)]
+        space, modes = self._space, self._modes
         # A batch of 1 is the last resort, since BatchNorm may refuse it.
         least = next((batch for batch in space.batches if batch > 1), 1)
         batch = self._at_most(first_batch)
@@ -69,51 +72,43 @@ class Search:
         for batch in dict.fromkeys([least, space.batches[0]]):
             yield from ((batch, mode) for mode in modes)
 
-    def _retry_precisions(self, first: Setting) -> None:
-        """Half precision gains most where the batch is large, so it may have lost only for its casts."""
+    def _retry_half_precision(self, first: Setting) -> None:
+        """It gains most where the batch is large, so it may have lost only for the cost of its casts."""
         for precision in self._space.precisions:
             leader, mode = self._evidence.leader.setting, first.mode._replace(precision=precision)
-            near = 0.6 if leader.precision == "fp32" else 0.9
+            near = 0.7 if leader.precision == "fp32" else 0.9
             ours, theirs = (self._speed(first.batch, each) for each in (mode, leader.mode))
-            if mode != leader.mode and ours > near * theirs:
-                self._challenge(leader.batch, mode)
+            if precision != "fp32" and leader.batch >= _LEAP * first.batch and ours > near * theirs:
+                self._try(leader.batch, mode)
 
-    def _try_activations(self) -> None:
-        evidence = self._evidence
-        for activations in self._space.activations:
-            leader = evidence.leader.setting
-            mode = leader.mode._replace(activations=activations)
-            recomputed = evidence.fitting(mode._replace(activations="recompute"))
-            if (
-                mode == leader.mode
-                or (activations == "disk" and self._outruns_disks(evidence.leader))
-                or (activations == "both" and recomputed and leader.activations == "keep")
-            ):
-                continue
-            if leader.activations != "keep":
-                self._challenge(leader.batch, mode)
-            elif self._gain_with_more_memory(leader.mode, leader.batch) > _THRIFT_COST:
-                self._challenge(max(2 * leader.batch, self._above(leader.batch)[0]), mode)
+    def _challenger(self) -> tuple[int, Mode] | None:
+        """The most promising batch of any mode, if it could beat the leader."""
+        leader = self._evidence.leader
+        hopes = {
+            (batch, mode): self._forecast.speed(mode, batch)
+            for mode in self._modes
+            if self._is_viable(mode) and (batch := self._larger(mode, _LEAP * leader.setting.batch))
+        }
+        best = max(hopes, key=hopes.__getitem__, default=None)
+        return best if best and hopes[best] > _WORTHWHILE * leader.speed else None
 
     def _try_accumulation(self) -> None:
         """More passes share one update of the weights, which matters only while the batch does."""
-        leader = self._evidence.leader.setting
+        leader = self._evidence.leader
         for accumulation in [] if self._space.effective_batch else self._space.accumulations[:0:-1]:
-            samples = leader.batch * accumulation
-            is_promising = self._evidence.gain(leader.mode, leader.batch, samples) > _THRIFT_COST
-            if is_promising and samples <= self._evidence.leader.train_samples:
-                self._probe(leader._replace(accumulation=accumulation))
+            batch = leader.setting.batch
+            gain = self._forecast.gain(leader.setting.mode, batch, batch * accumulation)
+            if gain > _WORTH_ACCUMULATING and batch * accumulation <= leader.train_samples:
+                self._probe(leader.setting._replace(accumulation=accumulation))
 
     def _find_largest(self) -> None:
-        evidence, leader = self._evidence, self._evidence.leader.setting
-        mode = leader.mode if evidence.reach(leader.mode) >= self._batches[-1] else self._thriftiest()
+        evidence = self._evidence
         while evidence.largest and (above := self._above(top := evidence.largest.setting.batch)):
+            mode = self._roomiest()
             if above[0] >= evidence.ceiling(mode):
                 return
-            batch = self._larger(mode, math.inf) if evidence.fitting(mode) else self._at_most(2 * top)
-            if not evidence.fitting(mode) and evidence.failures(mode):
-                batch = None
-            self._try(max(batch or 0, above[0]), mode)
+            # The last trial is one that fails, even if that was expected.
+            self._try(max(self._larger(mode, 4 * _LEAP * top) or 0, above[0]), mode)
 
     def _confirm(self) -> None:
         """The fastest of many short runs was probably lucky, so the next may get a longer run too."""
@@ -132,21 +127,6 @@ class Search:
 
     # Within a mode
 
-    def _challenge(self, batch: int, mode: Mode) -> None:
-        """One trial, and more only if it wins clearly, or could with the larger batches that fit it."""
-        evidence = self._evidence
-        leader, ceiling = evidence.leader, evidence.ceiling(mode)
-        if self._batches[0] >= ceiling:
-            return
-        probe = self._try(self._at_most(min(batch, ceiling - 1)), mode)
-        if not probe.fits:
-            return
-        batch = probe.setting.batch
-        is_thriftier = probe.memory / batch < 0.85 * leader.memory / leader.setting.batch
-        promise = self._gain_with_more_memory(leader.setting.mode, batch) if is_thriftier else 1
-        if probe.speed * promise > 1.05 * leader.speed:
-            self._climb(mode)
-
     def _climb(self, mode: Mode) -> None:
         while batch := self._next_batch(mode):
             self._try(batch, mode)
@@ -158,7 +138,7 @@ class Search:
         above = min((batch for batch in speeds if batch > best), default=None)
         if above is None:
             larger = self._larger(mode, _LEAP * best)
-            if larger and self._evidence.gain(mode, best, larger) > _WORTHWHILE:
+            if larger and self._forecast.gain(mode, best, larger) > _WORTHWHILE:
                 return larger
         elif above > 2 * best and (between := self._between(best, above, mode)):
             return between
@@ -170,46 +150,52 @@ class Search:
         return self._between(below, best, mode) if has_gap else None
 
     def _larger(self, mode: Mode, most: float) -> int | None:
-        """A batch above all that fitted, and likely to fit too."""
-        evidence = self._evidence
-        reach, ceiling = evidence.reach(mode), evidence.ceiling(mode)
-        untried = [
-            batch for batch in self._above(evidence.fitting(mode)[-1].setting.batch) if batch < ceiling
-        ]
+        """A batch above all that fitted in this mode, and likely to fit too."""
+        fitting, ceiling = self._evidence.fitting(mode), self._evidence.ceiling(mode)
+        reach, top = self._forecast.reach(mode), fitting[-1].setting.batch if fitting else 0
+        untried = [batch for batch in self._above(top) if batch < ceiling]
+        if reach >= ceiling:  # The forecast has proved wrong.
+            reach = math.sqrt(top * ceiling) if top else ceiling / 2
         if likely := [batch for batch in untried if batch <= min(reach, most)]:
-            # Where the estimate has proved wrong, bisect.
-            return likely[len(likely) // 2] if reach >= ceiling else likely[-1]
-        is_rough = evidence.fixed_memory(mode) is None
-        return untried[0] if untried and (is_rough or untried[0] <= 1.1 * reach) else None
+            return likely[-1]
+        return untried[0] if untried and (self._forecast.is_rough or untried[0] <= 1.05 * reach) else None
 
     def _between(self, low: int, high: int, mode: Mode) -> int | None:
         inside = (batch for batch in self._batches if low < batch < high)
         middle = min(inside, key=lambda batch: abs(math.log(batch**2 / (low * high))), default=None)
         return None if middle and self._space.setting(middle, mode) in self._evidence.probes else middle
 
-    # Estimates
+    # The modes
 
-    def _gain_with_more_memory(self, mode: Mode, batch: int) -> float:
-        return self._evidence.gain(mode, batch, self._batches[-1]) if self._above(batch) else 1
+    @property
+    def _modes(self) -> list[Mode]:
+        return [Mode(*pair[::-1]) for pair in product(self._space.activations, self._space.precisions)]
 
-    def _outruns_disks(self, probe: Probe) -> bool:
-        bytes_per_second = probe.memory / probe.setting.batch * probe.speed
-        return probe.setting.activations == "keep" and bytes_per_second > 2 * FASTEST_DISK_BYTES_PER_SECOND
+    def _is_viable(self, mode: Mode) -> bool:
+        """Whether neither half of it has only ever failed, for another reason than memory."""
+        for axis in (0, 1):
+            statuses = {p.status for p in self._evidence.probes.values() if p.setting.mode[axis] == mode[axis]}
+            if statuses and not statuses & {"ok", "oom"}:
+                return False
+        leader = self._evidence.leader
+        kept_per_second = leader.speed * leader.memory / leader.setting.batch
+        outruns_disks = leader.setting.activations == "keep" and kept_per_second > 2 * FASTEST_DISK_BYTES_PER_SECOND
+        return not (mode.activations == "disk" and outruns_disks)
 
-    def _thriftiest(self) -> Mode:
-        evidence, leader = self._evidence, self._evidence.leader
-        # Half precision halves the activations, but some processors only emulate it.
-        halves = (
-            p for p in evidence.fitting() if p.setting.precision != "fp32" and 4 * p.speed > leader.speed
-        )
-        precision = max(halves, key=lambda probe: probe.speed, default=leader).setting.precision
-        is_small = leader.room <= _MOST_MEMORY_FOR_DISK and not self._outruns_disks(leader)
-        for activations in ("disk" if is_small else "both", "both", "recompute", "disk"):
-            mode = Mode(precision, activations)
-            is_refused = any(probe.status in ("unsupported", "error") for probe in evidence.failures(mode))
-            if activations in self._space.activations and not is_refused:
-                return mode
-        return Mode(precision, leader.setting.activations)
+    def _roomiest(self) -> Mode:
+        """The leader's mode if every batch fits in it. Otherwise the thriftiest that is not far slower."""
+        leader, forecast = self._evidence.leader, self._forecast
+        own = leader.setting.mode
+        if min(forecast.reach(own), self._evidence.ceiling(own) - 1) >= self._batches[-1]:
+            return own
+        speeds = {mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)}
+        usable = [mode for mode, speed in speeds.items() if _SLOWEST_SHARE * speed > leader.speed] or [own]
+        # fp16 takes the same room as bf16, so the faster of the two stands for both.
+        half = max((mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=own)
+        order = ["disk", "both", "recompute", "keep"]
+        if leader.room > _MOST_MEMORY_FOR_DISK:
+            order.insert(2, order.pop(0))
+        return next((mode for way in order if (mode := Mode(half.precision, way)) in speeds), own)
 
     # The batches
 
