@@ -73,8 +73,10 @@ class Pictures(Dataset[tuple[Tensor, int]]):
 
 def build(work: Workload) -> nn.Module:
     torch.manual_seed(0)
-    if hasattr(small, work.model):
-        return getattr(small, work.model)(3, CLASSES, work.size)
+    if work.model == "mlp":
+        return small.mlp(3 * work.size**2, CLASSES)
+    if work.model == "simplecnn":
+        return small.simplecnn(3, CLASSES, work.size)
     return torchvision.models.get_model(work.model, num_classes=CLASSES)
 
 

@@ -149,7 +149,7 @@ def test_files_in_place_are_used_and_nothing_is_written(tmp_path, mirror, zipped
 
 
 @pytest.mark.parametrize(
-    "arrives", [None, b"<html>Log in to use this network</html>", gzip.compress(b"other")]
+    "arrives", [None, b"<html>Log in to use this network</html>", gzip.compress(b"other", mtime=0)]
 )
 def test_a_failed_download_says_which_files_to_put_where(tmp_path, mirror, arrives):
     served, address = mirror

@@ -1,0 +1,40 @@
+"""The benchmarks run, and their rivals train what the product trains. No speed is asserted."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import throughput
+from benchmarks.workloads import workloads
+from tests.support import spec_of
+
+pytestmark = pytest.mark.slow
+WORK = {work.name: work for device in ("cuda", "cpu") for work in workloads(device)}
+
+
+@pytest.fixture
+def rivals():
+    pytest.importorskip("lightning")
+    from benchmarks import rivals
+
+    return rivals
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_the_rivals_model_is_the_products(rivals, train, name):
+    work = WORK[name]
+    assert spec_of(*work.overrides()).batch == work.batch
+    tiny = replace(work, device="cpu", precision="fp32", steps=1, batch=2, samples=2, compile=False)
+    ours = train(*tiny.overrides(), "dataset.val_limit=2").weights
+    theirs = rivals.build(work).state_dict()
+    assert {key: value.shape for key, value in theirs.items()} == {
+        key: value.shape for key, value in ours.items()
+    }
+
+
+@pytest.mark.usefixtures("rivals")
+def test_the_table_has_every_contender(capsys):
+    every = ("textbook", "lightning", "limit", "eager")
+    throughput.report([replace(WORK["mlp"], steps=30, samples=1280, rivals=every)], rounds=1)
+    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("| mlp"))
+    assert row.count("x)") == len(every)
