@@ -9,7 +9,7 @@ defaults:
 
 dataset: {limit: 1000, val_limit: 1000}
 batch: 32
-lr: 0.001
+lr: 0.0001
 epochs: 2
 engine: plain
 
@@ -23,6 +23,6 @@ published:
   source: '"PyTorch training on M1-Air GPU", May 2022, which found the CPU faster and gave its figures in pictures'
   cost: 4 min on a CPU
   deviations:
-    - The source states no batch, input size or optimizer. Batch 32, each model's least size and Adam are our choice.
+    - The source states no batch, input size or optimizer. Batch 32, each model's least size and Adam at 0.0001 are our choice.
     - The source times one epoch, which is first_epoch_seconds. A second is added, as epoch_seconds.
   show: [first_epoch_seconds, epoch_seconds, warmup_seconds]

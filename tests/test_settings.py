@@ -172,3 +172,9 @@ def test_quick_commands_import_nothing_heavy(tmp_path, argument):
     modules = {line.rpartition("|")[2].strip() for line in imported.splitlines()}
     assert "runner.cli.main" in modules
     assert not modules & {"torch", "mlflow", "numpy", "matplotlib", "scipy"}
+
+
+def test_a_terminal_without_accents_shows_them_escaped(tmp_path):
+    write(tmp_path / "recipes/mine.yaml", "# Chèvre.\n")
+    done = command(tmp_path, "list", env={"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, "Ch\\xe8vre" in done.stdout) == (0, True)
