@@ -1,10 +1,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import activations, overhead, product, throughput
+from benchmarks import activations, overhead, product, throughput, tune
 from benchmarks.workloads import workloads
 
-PARTS = ("throughput", "startup", "per_trial", "scaling", "activations")
+PARTS = ("throughput", "startup", "per_trial", "scaling", "activations", "tune")
 
 
 def main() -> None:
@@ -32,6 +32,8 @@ def main() -> None:
         overhead.scaling(device)
     if "activations" in flags.parts:
         activations.report(device, rounds, flags.disk.absolute())
+    if "tune" in flags.parts:
+        tune.report(device, rounds, flags.disk.absolute())
 
 
 if __name__ == "__main__":

@@ -1,20 +1,17 @@
 """The memory and step time of each `activations` mode, beside plain accumulation."""
 
-import random
 import statistics
-import string
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from benchmarks import product
+from benchmarks import cases
 from benchmarks.tables import print_table
 
 _LEAST_BATCH = 2
+_LANES_ON_CUDA = 5
 _GPT = ("model.layers=12", "model.width=256", "dataset.context=256")
 # Every later round repeats only this pair, on which the target is set.
 _PAIR = ("keep", "disk")
@@ -41,17 +38,14 @@ def _ways(work: Work, device: str) -> dict[str, list[str]]:
     ways = {mode: [f"activations={mode}"] for mode in ("keep", "disk", "recompute", "both")}
     passes = work.batch // _LEAST_BATCH
     ways[f"accumulation={passes}"] = [f"batch={_LEAST_BATCH}", f"accumulation={passes}"]
-    if device == "cpu":
+    if device == "cpu" and work != WORKS[1]:
         ways["keep, default allocator"] = ["offload.release_memory=false"]
-        if work == WORKS[0]:
-            ways["disk, optimizer in memory"] = ["activations=disk", "offload.optimizer_state=false"]
-    elif work != WORKS[0]:
-        del ways["both"]  # On a GPU, starting a trial takes longer than its steps.
+    if device == "cpu" and work == WORKS[0]:
+        ways["disk, optimizer in memory"] = ["activations=disk", "offload.optimizer_state=false"]
     return ways
 
 
-def _case(work: Work, way: list[str], device: str, text: Path) -> str:
-    """A trial as an option of a config group, so that one command runs them all."""
+def _case(work: Work, way: list[str], device: str, text: Path) -> cases.Case:
     if device == "cpu":
         length = [f"steps={work.steps}", "untimed_steps=1"]
     elif "activations=disk" in way:
@@ -63,30 +57,24 @@ def _case(work: Work, way: list[str], device: str, text: Path) -> str:
     else:
         dataset, data = "synthetic", ["dataset.size=224", f"dataset.limit={10 * work.batch}"]
     common = ["dataset.val_limit=2", "offload.release_memory=true", "speedups.cudnn_benchmark=false"]
-    settings = OmegaConf.from_dotlist([f"batch={work.batch}", *length, *data, *common, *way])
-    groups = {"defaults": [{"override /model": work.model}, {"override /dataset": dataset}]}
-    return f"# @package _global_\n{OmegaConf.to_yaml(OmegaConf.merge(groups, settings))}"
+    return [f"model={work.model}", f"dataset={dataset}", f"batch={work.batch}", *length, *data, *common, *way]
 
 
-def _sweep(cases: list[tuple[Work, str]], device: str, folder: Path) -> list[dict[str, Any]]:
+def _sweep(chosen: list[tuple[Work, str]], device: str, folder: Path) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
-        text, group = Path(scratch, "text.txt"), Path(scratch, "case")
-        text.write_text("".join(random.Random(0).choices(string.printable[:65], k=200_000)))
-        group.mkdir()
-        for number, (work, way) in enumerate(cases):
-            (group / f"c{number}.yaml").write_text(_case(work, _ways(work, device)[way], device, text))
-        names = ",".join(f"c{number}" for number in range(len(cases)))
-        arguments = ("--config-dir", scratch, f"+case={names}", f"device={device}", f"offload.dir={folder}")
-        return product.run(*arguments).results
+        text = cases.write_text(Path(scratch), 200_000)
+        trials = [_case(work, _ways(work, device)[way], device, text) for work, way in chosen]
+        lanes = _LANES_ON_CUDA if device == "cuda" else 1
+        return cases.run(trials, f"device={device}", f"offload.dir={folder}", lanes=lanes)
 
 
 def report(device: str, rounds: int, folder: Path) -> None:
     first = [(work, way) for work in WORKS for way in _ways(work, device)]
     again = [(work, way) for work in WORKS if work.target for way in _PAIR]
     # Every other round is reversed, so that a machine that drifts favours neither side.
-    cases = first + [case for done in range(1, rounds) for case in again[:: -1 if done % 2 else 1]]
+    chosen = first + [case for done in range(1, rounds) for case in again[:: -1 if done % 2 else 1]]
     runs: dict[tuple[Work, str], list[dict[str, Any]]] = defaultdict(list)
-    for case, result in zip(cases, _sweep(cases, device, folder), strict=True):
+    for case, result in zip(chosen, _sweep(chosen, device, folder), strict=True):
         runs[case].append(result)
 
     machine = runs[first[0]][0]["environment"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runner.sweep.tuning.evidence import Evidence
 from runner.tuning import Setting
 
-_PROBE_SHARE, _SHORTEST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 1 / 150, 0.25, 4
+_PROBE_SHARE, _SHORTEST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 1 / 90, 0.25, 4
 _CONFIRMATION_LENGTHS = 4
 # A trial that takes this much longer than expected has lost already, as where a processor emulates fp16.
 _PATIENCE, _GRACE_SECONDS = 2, 5

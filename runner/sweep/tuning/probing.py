@@ -45,7 +45,7 @@ class Probing:
             return Probe(setting, "skipped")
 
         try:
-            Search(self._space, self._evidence, run).run(self._request.spec.batch)
+            Search(self._space, self._evidence, run).run()
         finally:
             self._record()
 

@@ -17,15 +17,25 @@ from runner.tuning import Mode, Setting, Space
 # Runs a setting, briefly or as a confirmation.
 Run = Callable[[Setting, bool], Probe]
 
-_LEAP = 4
+_FIRST_BATCH, _LEAP = 64, 4
+# Within the noise of a short run.
+_NEARLY = 0.9
 # A smaller gain is not worth a trial.
 _WORTHWHILE = 1.02
 # Accumulating changes what is learned, so it must promise more.
 _WORTH_ACCUMULATING = 1.05
-_SLOWEST_SHARE = 4
+# A precision that is this many times slower is emulated, and not worth the room that it saves.
+_EMULATED = 4
 # activations=disk writes up to ten times the memory that it fills. Above this, that is too much for a probe.
 _MOST_MEMORY_FOR_DISK = 1e9
-_MOST_CONFIRMED = 2
+_MOST_CONFIRMED = 3
+
+
+def _may_rise(speeds: dict[int, float]) -> bool:
+    """Short runs are noisy, so only a clear fall or a long plateau says that a larger batch is no faster."""
+    top = max(speeds)
+    is_flat = any(8 * batch <= top and _WORTHWHILE * speed > speeds[top] for batch, speed in speeds.items())
+    return speeds[top] > _NEARLY * max(speeds.values()) and not is_flat
 
 
 class Search:
@@ -33,8 +43,8 @@ class Search:
         self._space, self._evidence, self._run = space, evidence, run
         self._forecast = Forecast(evidence)
 
-    def run(self, first_batch: int) -> None:
-        if not self._find_foothold(first_batch):
+    def run(self) -> None:
+        if not self._find_foothold():
             return
         first = self._evidence.leader.setting
         for precision in self._space.precisions:
@@ -49,23 +59,26 @@ class Search:
 
     # The stages
 
-    def _find_foothold(self, first_batch: int) -> bool:
-        for batch, mode in self._ever_smaller(first_batch):
+    def _find_foothold(self) -> bool:
+        for batch, mode in self._ever_smaller():
             twin = self._evidence.probes.get(self._space.setting(batch, mode._replace(precision="bf16")))
             if mode.precision == "fp16" and twin and twin.status == "oom":
                 continue
             probe = self._try(batch, mode)
             # What goes wrong in the plainest mode for another reason than its size does so in all.
-            is_broken = mode == ("fp32", "keep") and probe.status in ("error", "unsupported", "diverged")
+            is_plainest = mode == self._modes[0] and (
+                mode.precision == "fp32" or len(self._space.precisions) == 1
+            )
+            is_broken = is_plainest and probe.status in ("error", "unsupported", "diverged")
             if probe.fits or is_broken:
                 return probe.fits
         return False
 
-    def _ever_smaller(self, first_batch: int) -> Iterator[tuple[int, Mode]]:
+    def _ever_smaller(self) -> Iterator[tuple[int, Mode]]:
         space, modes = self._space, self._modes
         # A batch of 1 is the last resort, since BatchNorm may refuse it.
         least = next((batch for batch in space.batches if batch > 1), 1)
-        batch = self._at_most(first_batch)
+        batch = self._at_most(_FIRST_BATCH)
         while batch > least:
             yield batch, modes[0]
             batch = self._at_most(batch / _LEAP)
@@ -76,7 +89,7 @@ class Search:
         """It gains most where the batch is large, so it may have lost only for the cost of its casts."""
         for precision in self._space.precisions:
             leader, mode = self._evidence.leader.setting, first.mode._replace(precision=precision)
-            near = 0.7 if leader.precision == "fp32" else 0.9
+            near = 0.7 if leader.precision == "fp32" else _NEARLY
             ours, theirs = (self._speed(first.batch, each) for each in (mode, leader.mode))
             if precision != "fp32" and leader.batch >= _LEAP * first.batch and ours > near * theirs:
                 self._try(leader.batch, mode)
@@ -111,19 +124,18 @@ class Search:
             self._try(max(self._larger(mode, 4 * _LEAP * top) or 0, above[0]), mode)
 
     def _confirm(self) -> None:
-        """The fastest of many short runs was probably lucky, so the next may get a longer run too."""
-        evidence = self._evidence
-        while fitting := evidence.fitting():
-            leader, winner = evidence.leader, evidence.winner
-            if winner and (
-                leader.speed < _WORTHWHILE * winner.speed
-                or sum(probe.is_confirmation for probe in fitting) >= _MOST_CONFIRMED
-            ):
+        """The more that a longer run differs from its probe, the more of the runners-up get one too."""
+        evidence, doubt = self._evidence, 0.0
+        for probe in sorted(evidence.fitting(), key=lambda probe: -probe.speed):
+            confirmed = [each.speed for each in evidence.fitting() if each.is_confirmation]
+            could_win = probe.speed * (1 + doubt) >= _WORTHWHILE * max(confirmed, default=0)
+            if len(confirmed) >= _MOST_CONFIRMED or not could_win:
                 return
-            probe = self._run(leader.setting, True)
-            if probe.status == "skipped":
-                return
-            evidence.probes[leader.setting] = probe
+            longer = self._run(probe.setting, True)
+            if longer.status != "skipped":
+                evidence.probes[probe.setting] = longer
+            if longer.fits:
+                doubt = max(doubt, abs(longer.speed / probe.speed - 1))
 
     # Within a mode
 
@@ -136,11 +148,9 @@ class Search:
         best = max(speeds, key=speeds.__getitem__)
         below = max((batch for batch in speeds if batch < best), default=None)
         above = min((batch for batch in speeds if batch > best), default=None)
-        if above is None:
-            larger = self._larger(mode, _LEAP * best)
-            if larger and self._forecast.gain(mode, best, larger) > _WORTHWHILE:
-                return larger
-        elif above > 2 * best and (between := self._between(best, above, mode)):
+        if _may_rise(speeds) and (larger := self._larger(mode, _LEAP * max(speeds))):
+            return larger
+        if above and above > 2 * best and (between := self._between(best, above, mode)):
             return between
         if below is None:
             smaller = self._at_most(best / 2)
@@ -172,15 +182,16 @@ class Search:
         return [Mode(*pair[::-1]) for pair in product(self._space.activations, self._space.precisions)]
 
     def _is_viable(self, mode: Mode) -> bool:
-        """Whether neither half of it has only ever failed, for another reason than memory."""
+        """Not if its precision, or its way with activations, has always failed, and not for memory."""
+        probes, leader = self._evidence.probes.values(), self._evidence.leader
         for axis in (0, 1):
-            statuses = {p.status for p in self._evidence.probes.values() if p.setting.mode[axis] == mode[axis]}
-            if statuses and not statuses & {"ok", "oom"}:
+            statuses = {probe.status for probe in probes if probe.setting.mode[axis] == mode[axis]}
+            if statuses - {"skipped"} and not statuses & {"ok", "oom"}:
                 return False
-        leader = self._evidence.leader
-        kept_per_second = leader.speed * leader.memory / leader.setting.batch
-        outruns_disks = leader.setting.activations == "keep" and kept_per_second > 2 * FASTEST_DISK_BYTES_PER_SECOND
-        return not (mode.activations == "disk" and outruns_disks)
+        if mode.activations != "disk" or leader.setting.activations != "keep":
+            return True
+        # A large GPU makes activations far faster than any disk could take them.
+        return leader.speed * leader.memory / leader.setting.batch < 2 * FASTEST_DISK_BYTES_PER_SECOND
 
     def _roomiest(self) -> Mode:
         """The leader's mode if every batch fits in it. Otherwise the thriftiest that is not far slower."""
@@ -188,13 +199,14 @@ class Search:
         own = leader.setting.mode
         if min(forecast.reach(own), self._evidence.ceiling(own) - 1) >= self._batches[-1]:
             return own
-        speeds = {mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)}
-        usable = [mode for mode, speed in speeds.items() if _SLOWEST_SHARE * speed > leader.speed] or [own]
+        speeds = {
+            mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)
+        }
+        usable = [mode for mode, speed in speeds.items() if _EMULATED * speed > leader.speed] or [own]
         # fp16 takes the same room as bf16, so the faster of the two stands for both.
         half = max((mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=own)
-        order = ["disk", "both", "recompute", "keep"]
-        if leader.room > _MOST_MEMORY_FOR_DISK:
-            order.insert(2, order.pop(0))
+        first = "disk" if leader.room <= _MOST_MEMORY_FOR_DISK else "both"
+        order = (first, "both", "recompute", "disk", "keep")
         return next((mode for way in order if (mode := Mode(half.precision, way)) in speeds), own)
 
     # The batches

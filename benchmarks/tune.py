@@ -1,0 +1,171 @@
+"""`tune` beside the whole grid that it searches: how near it comes, and in how many trials."""
+
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import cases, product
+from benchmarks.tables import print_table
+
+_KEYS = ("precision", "activations", "batch")
+_NEAR, _SHARE_OF_TRIALS = 0.95, 1 / 3
+_FINALISTS = 3
+_LANES_ON_CUDA = 6
+# So many that only `stop_after` ends a trial.
+_TIMED = ("steps=1000000", "eval_every=1000000", "dataset.val_limit=8")
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    settings: tuple[str, ...]
+    activations: tuple[str, ...]
+    batches: tuple[int, ...]
+    time_budget: int
+    grid_seconds: float
+
+    @property
+    def axes(self) -> dict[str, tuple[object, ...]]:
+        return dict(zip(_KEYS, (("fp32", "bf16"), self.activations, self.batches), strict=True))
+
+
+_ON_CPU = Work(
+    ("memory_limit=300MB",),
+    ("keep", "recompute", "disk"),
+    (8, 16, 32, 64, 128, 256),
+    time_budget=180,
+    grid_seconds=1,
+)
+# `both` in place of `disk`, whose steps would take most of the time.
+_ON_GPU = Work(
+    ("model.layers=6", "model.width=256", "dataset.context=128", "memory_limit=1GB"),
+    ("keep", "recompute", "both"),
+    (16, 32, 64, 128, 256, 512),
+    time_budget=40,
+    grid_seconds=0.2,
+)
+
+
+def report(device: str, rounds: int, disk: Path) -> None:
+    work = _ON_CPU if device == "cpu" else _ON_GPU
+    with tempfile.TemporaryDirectory() as scratch:
+        data = (
+            "dataset=text",
+            f"dataset.path={cases.write_text(Path(scratch), 300_000)}",
+            "dataset.limit=2048",
+        )
+        common = [
+            "model=gpt",
+            *data,
+            *work.settings,
+            "accumulation=1",
+            f"device={device}",
+            f"offload.dir={disk}",
+        ]
+
+        def run(settings: list[str], seconds: float, lanes: int = 1) -> list[Result]:
+            timed = [[*common, *_TIMED, f"stop_after={seconds}", *setting.split()] for setting in settings]
+            return cases.run(timed, lanes=lanes)
+
+        started = time.perf_counter()
+        settings = [_spell(values) for values in itertools.product(*work.axes.values())]
+        grid = dict(
+            zip(
+                settings,
+                run(settings, work.grid_seconds, _LANES_ON_CUDA if device == "cuda" else 1),
+                strict=True,
+            )
+        )
+        grid_seconds = time.perf_counter() - started
+        probes, pick, tune_seconds = _tune(work, common, Path(scratch, "tuned"))
+
+        speeds = {setting: _speed(result) for setting, result in grid.items()}
+        finalists = list(
+            dict.fromkeys([*sorted(speeds, key=speeds.__getitem__)[: -_FINALISTS - 1 : -1], pick])
+        )
+        # The best of many short runs is partly luck, so the finalists run again, longer and interleaved.
+        order = [
+            each for done in range(rounds * (rounds > 1)) for each in finalists[:: -1 if done % 2 else 1]
+        ]
+        again = list(zip(order, run(order, 3 * work.grid_seconds), strict=True)) if order else []
+
+    machine = probes[0]["environment"]
+    print(f"{machine['chip']}; {machine['cpu_count']} cores of {machine['cpu']}; {machine['versions']}\n")
+    print_table(f"The grid, in samples/s: model=gpt {' '.join(work.settings)}", _grid_rows(work, grid))
+    print_table(
+        "What tune ran", [{"setting": _name(result), "samples/s": _cell(result)} for result in probes]
+    )
+    medians = {
+        each: statistics.median(_speed(result) for setting, result in again if setting == each)
+        for each in (finalists if again else [])
+    }
+    rows = [
+        {
+            "setting": setting + " (tune's)" * (setting == pick),
+            "in the grid": _cell(grid[setting]),
+            "memory MB": f"{(grid[setting]['metrics']['peak_memory_bytes'] or 0) / 1e6:,.0f}",
+            f"median of {rounds} longer runs": f"{medians[setting]:,.0f}" if medians else "",
+        }
+        for setting in finalists
+    ]
+    print_table("The grid's best, and tune's choice", rows)
+
+    shares = [found[pick] / max(found.values()) for found in (speeds, medians) if found]
+    is_met = shares[-1] >= _NEAR and len(probes) <= _SHARE_OF_TRIALS * len(grid)
+    largest = _largest(list(grid.values()))
+    statuses = ", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in grid.values()).items())
+    near = " and ".join(
+        f"{share:.1%} {where}"
+        for share, where in zip(shares, ("in the grid", "in the longer runs"), strict=False)
+    )
+    print(f"Grid: {len(grid)} trials ({statuses}) in {grid_seconds:.0f} s; largest batch {largest}.")
+    print(f"tune: {len(probes)} trials in {tune_seconds:.0f} s; largest batch {_largest(probes)}.")
+    print(f"Its choice has, of the best speed, {near}.")
+    print(f"Target, {_NEAR:.0%} in a third of the trials: {'met' if is_met else 'MISSED'}\n", flush=True)
+
+
+def _tune(work: Work, common: list[str], folder: Path) -> tuple[list[Result], str, float]:
+    """Its trials, its choice, and the seconds that it took."""
+    choices = [f"{key}={','.join(map(str, values))}" for key, values in work.axes.items()]
+    done = product.run(
+        "tune", *common, *choices, f"time_budget={work.time_budget}", f"hydra.sweep.dir={folder}"
+    )
+    files = sorted(folder.glob("*/result.json"), key=lambda file: int(file.parent.name))
+    results = [json.loads(file.read_text()) for file in files]
+    winner = json.loads((folder / "tuning.json").read_text())["winner"]
+    return results, _name(results[winner]), done.wall_seconds
+
+
+def _grid_rows(work: Work, grid: dict[str, Result]) -> list[dict[str, str]]:
+    return [
+        {"precision": str(precision), "activations": way}
+        | {f"batch {batch}": _cell(grid[_spell((precision, way, batch))]) for batch in work.batches}
+        for precision, way in itertools.product(work.axes["precision"], work.activations)
+    ]
+
+
+def _spell(values: tuple[object, ...]) -> str:
+    return " ".join(f"{key}={value}" for key, value in zip(_KEYS, values, strict=True))
+
+
+def _name(result: Result) -> str:
+    return _spell(tuple(result["config"][key] for key in _KEYS))
+
+
+def _speed(result: Result) -> float:
+    return result["metrics"]["samples_per_second"] if result["status"] == "ok" else 0
+
+
+def _cell(result: Result) -> str:
+    return f"{_speed(result):,.0f}" if result["status"] == "ok" else result["status"]
+
+
+def _largest(results: list[Result]) -> int:
+    return max(result["config"]["batch"] for result in results if result["status"] == "ok")
