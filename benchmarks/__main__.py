@@ -11,18 +11,19 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time runner beside its rivals.")
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--work", nargs="+", help="only these rows of the throughput table")
+    parser.add_argument("--work", nargs="+", help="only these rows of the throughput or activations table")
     parser.add_argument("--rounds", type=int, help="default: 1 on CUDA, else 3")
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
     device = flags.device or throughput.in_fresh_process("best_device")
     known = {work.name: work for work in workloads(device)}
-    if unknown := set(flags.work or ()) - set(known):
-        parser.error(f"no work named {', '.join(unknown)}; choose from {', '.join(known)}")
+    names = [*known, *(work.name for work in activations.WORKS)]
+    if unknown := set(flags.work or ()) - set(names):
+        parser.error(f"no work named {', '.join(unknown)}; choose from {', '.join(names)}")
+    wanted = flags.work or names
     rounds = flags.rounds or (1 if device == "cuda" else 3)
 
-    if "throughput" in flags.parts:
-        chosen = [known[name] for name in flags.work or known]
+    if "throughput" in flags.parts and (chosen := [known[name] for name in wanted if name in known]):
         throughput.report(chosen, rounds)
     if "startup" in flags.parts:
         overhead.startup()
@@ -30,8 +31,8 @@ def main() -> None:
         overhead.per_trial(device)
     if "scaling" in flags.parts:
         overhead.scaling(device)
-    if "activations" in flags.parts:
-        activations.report(device, rounds, flags.disk.absolute())
+    if "activations" in flags.parts and (works := [w for w in activations.WORKS if w.name in wanted]):
+        activations.report(works, device, rounds, flags.disk.absolute())
     if "tune" in flags.parts:
         tune.report(device, rounds, flags.disk.absolute())
 

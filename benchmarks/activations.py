@@ -68,9 +68,9 @@ def _sweep(chosen: list[tuple[Work, str]], device: str, folder: Path) -> list[di
         return cases.run(trials, f"device={device}", f"offload.dir={folder}", lanes=lanes)
 
 
-def report(device: str, rounds: int, folder: Path) -> None:
-    first = [(work, way) for work in WORKS for way in _ways(work, device)]
-    again = [(work, way) for work in WORKS if work.target for way in _PAIR]
+def report(works: list[Work], device: str, rounds: int, folder: Path) -> None:
+    first = [(work, way) for work in works for way in _ways(work, device)]
+    again = [(work, way) for work in works if work.target for way in _PAIR]
     # Every other round is reversed, so that a machine that drifts favours neither side.
     chosen = first + [case for done in range(1, rounds) for case in again[:: -1 if done % 2 else 1]]
     runs: dict[tuple[Work, str], list[dict[str, Any]]] = defaultdict(list)
