@@ -83,9 +83,9 @@ class Machine:
         sizes = (1e6 * self.memory(setting), 1e6 * self.room, self.train_samples)
         return Probe(setting, "ok", len(self.ran) - 1, is_confirmation, luck * self.speed(setting), *sizes)
 
-    def search(self, space):
-        evidence = Evidence()
-        Search(space, evidence, self.run).run()
+    def search(self, space, evidence=None, run=None):
+        evidence = evidence or Evidence()
+        Search(space, evidence, run or self.run).run()
         return evidence
 
 

@@ -2,18 +2,21 @@
 
 import copy
 import random
+import signal
 import time
 
 import torch
 from torch import nn
 from torchvision.ops import StochasticDepth
 
+from runner.errors import STOP_SIGNAL
 from runner.training import devices
 from runner.training.activations import manage_activations
 from runner.training.speedups import Switches
 from tests.planted import MB, Linear
 from tests.support import ROOT, spec_of
 
+MIB = 2**20
 MODES = ("recompute", "disk", "both")
 # `tmp_path` will not do for activations: on many systems it is held in RAM.
 ON_DISK = ROOT / "build"
@@ -51,6 +54,15 @@ def assert_same(ours, theirs):
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
 
 
+def flush(tensor):
+    """One more saved tensor, which is when the earlier ones are written."""
+    return tensor.sum().exp().sin()
+
+
+def mibs(spill):
+    return round(spill.file.written_bytes / MIB)
+
+
 class Residual(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -85,6 +97,14 @@ def deep(depth=16):
     """Keeps 393 kB for each sample and block, and has next to no weights."""
     blocks = nn.Sequential(*(Widens() for _ in range(depth)))
     return nn.Sequential(nn.Flatten(), nn.Unflatten(1, (-1, 16)), blocks, nn.Flatten(), nn.Linear(3072, 10))
+
+
+class Stops:
+    """A hook that asks its trial to save its state and end."""
+
+    def step(self, trial):
+        if trial.steps == 2:
+            signal.raise_signal(STOP_SIGNAL)
 
 
 def grows():

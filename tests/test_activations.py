@@ -15,8 +15,9 @@ from runner.outputs import read_record
 from runner.profile import Profile
 from runner.training import activations
 from runner.training.checks.probes import check_step
+from runner.training.trial import Trial
 from tests.stacks import MODES, ON_DISK, assert_same
-from tests.support import command, small, spec_of, start, stored_results
+from tests.support import Trained, command, small, spec_of, start, stored_results
 
 DISK = f"offload.dir={ON_DISK}"
 # The allocator's settings would outlast a trial in this process.
@@ -96,6 +97,39 @@ def test_only_a_run_that_writes_much_is_warned_of_wear(train, monkeypatch):
     assert not any("SSD" in sentence for sentence in short.result.warnings)
     assert any("SSD" in sentence for sentence in long.result.warnings)
     assert long.series("wear", "planned_bytes") == [pytest.approx(long.metrics.spill_bytes, rel=0.02)]
+
+
+def test_the_warning_counts_the_optimizers_state_and_not_steps_that_will_never_run(train, monkeypatch):
+    monkeypatch.setattr(activations, "_WEARING_BYTES", 1)
+    common = (*HERE, "activations=disk", "offload.optimizer_state=true", "batch=100")
+    trained = train(*common, "steps=20")
+    assert trained.series("wear", "planned_bytes") == [pytest.approx(trained.metrics.spill_bytes, rel=0.1)]
+    assert train(*common, "steps=1000000", "stop_after=0.01").series("wear", "planned_bytes") == [70e6]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("optimizer=lbfgs", "optimizer.max_iter=3", "lr=0.05"),
+        ("loss.label_smoothing=0.1", "loss.weight=[1,2,3,4,5,6,7,8,9,10]", "accumulation=2"),
+    ],
+    ids=["closure", "weighted loss"],
+)
+def test_closures_and_losses_learn_the_same(train, settings):
+    common = (*NOISY, *HERE, *settings, "batch=16", "steps=3")
+    assert_same(
+        train(*common, "activations=both", "offload.optimizer_state=true").weights, train(*common).weights
+    )
+
+
+def test_a_resumed_trial_learns_and_counts_the_same(train):
+    common = (*NOISY, *HERE, "activations=both", "offload.optimizer_state=true", "batch=16", "steps=4")
+    whole, stopped = train(*common), train(*common, "+hooks.stop._target_=tests.stacks.Stops")
+    assert stopped.result.status == "interrupted"
+    resumed = Trial(spec_of(*small(*common)), stopped.folder).run()
+    assert resumed.resumed_at_steps == [2]
+    assert_same(Trained(resumed, stopped.folder).weights, whole.weights)
+    assert resumed.metrics.spill_bytes_per_step == pytest.approx(whole.metrics.spill_bytes_per_step, rel=0.1)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -130,6 +130,14 @@ def test_the_limit_is_noticed_promptly(monkeypatch, tmp_path, growth):
     assert 0 < machine.rss - 2300 * MB <= 0.026 * growth
 
 
+def test_a_resumed_trial_has_room_to_load_its_state(monkeypatch, tmp_path):
+    with TrialFolder(tmp_path).resume_file.open("wb") as sparse:
+        sparse.truncate(100 * MB)
+    machine = Machine(monkeypatch, growth=GB)
+    assert "passed memory_limit" in machine.guard(tmp_path, "memory_limit=2GB", rss_limit=2300 * MB)
+    assert 2500 * MB < machine.rss < 2530 * MB
+
+
 def test_a_gpus_limit_is_not_held_against_main_memory(monkeypatch, tmp_path):
     assert Machine(monkeypatch, growth=GB).guard(tmp_path, "memory_limit=2GB", seconds=5) is None
 
@@ -203,6 +211,17 @@ def test_what_does_not_fit_trains_once_its_activations_are_managed(tmp_path, dev
     done = command(tmp_path, *small(*DEEP, f"device={device}", *sweep))
     assert [result["status"] for result in stored_results(tmp_path)] == ["oom", "ok", "ok"], done.stdout
     assert done.returncode == 0
+
+
+@pytest.mark.slow
+def test_a_trial_that_fitted_still_fits_when_it_is_resumed(tmp_path):
+    # 290 MB of weights and optimizer state, and 100 MB of gradients.
+    settings = small("model.hidden=[8000]", "steps=6", "memory_limit=560MB", "offload.release_memory=true")
+    command(tmp_path, *settings, "+hooks.stop._target_=tests.stacks.Stops")
+    assert stored_results(tmp_path)[0]["status"] == "interrupted"
+    command(tmp_path, "resume")
+    (result,) = stored_results(tmp_path)
+    assert (result["status"], result["resumed_at_steps"]) == ("ok", [2]), result["reason"]
 
 
 # The parent is shown a machine with 1.5 GB free, less what the trial takes.

@@ -5,7 +5,8 @@ is taken to differ from its neighbours as they differ from one another.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from itertools import product
 
 from runner.sweep.tuning.evidence import Evidence, Probe
@@ -21,7 +22,7 @@ _MEMORY_SHARES = {
     "disk": 0.25,
     "both": 0.27,
 }
-_SPEED_SHARES = {"keep": 1, "recompute": 0.85, "disk": 0.87, "both": 0.82}
+_SPEED_SHARES = {"keep": 1, "recompute": 0.85, "disk": 0.88, "both": 0.82}
 _UNKNOWN_PRECISION_SPEED = 1.3
 
 
@@ -70,25 +71,26 @@ class Forecast:
 
     def _estimates(
         self, mode: Mode, measure: Callable[[Probe], float], guess: Callable[[str, str], float]
-    ) -> Iterator[float]:
+    ) -> list[float]:
         """`measure` of a mode's largest batch; or of each nearest mode's, times what sets the two apart."""
         modes = dict.fromkeys(probe.setting.mode for probe in self._evidence.fitting())
         known = {each: measure(self._evidence.fitting(each)[-1]) for each in modes}
 
-        def ratio(axis: int, new: str, old: str) -> float:
-            measured = (
+        def measured(axis: int, base: Mode) -> float | None:
+            ratios = (
                 known[ours] / known[theirs]
                 for ours, theirs in product(known, known)
-                if (ours[axis], theirs[axis], ours[1 - axis]) == (new, old, theirs[1 - axis])
+                if (ours[axis], theirs[axis], ours[1 - axis]) == (mode[axis], base[axis], theirs[1 - axis])
             )
-            return next(measured, None) or guess(new, old)
+            return next(ratios, None)
 
-        likeness = {
-            base: (base.activations == mode.activations, base.precision == mode.precision) for base in known
-        }
+        by_distance: dict[tuple[int, int], list[float]] = defaultdict(list)
         for base, value in known.items():
-            if likeness[base] == max(likeness.values()):
-                yield value * math.prod(ratio(axis, mode[axis], base[axis]) for axis in (0, 1))
+            ratios = {axis: measured(axis, base) for axis in (0, 1) if mode[axis] != base[axis]}
+            factors = (ratio or guess(mode[axis], base[axis]) for axis, ratio in ratios.items())
+            guesses = sum(ratio is None for ratio in ratios.values())
+            by_distance[guesses, len(ratios)].append(value * math.prod(factors))
+        return by_distance[min(by_distance)]
 
     def _bytes_per_sample(self, probe: Probe) -> float:
         return max(probe.memory - self._fixed_bytes(probe), 1) / probe.setting.batch
