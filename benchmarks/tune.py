@@ -5,7 +5,6 @@ import json
 import statistics
 import tempfile
 import time
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,82 +52,66 @@ _ON_GPU = Work(
 )
 
 
-def report(device: str, rounds: int, disk: Path) -> None:
-    work = _ON_CPU if device == "cpu" else _ON_GPU
+def report(device: str, rounds: int, disk: Path, work: Work | None = None) -> None:
+    work = work or (_ON_CPU if device == "cpu" else _ON_GPU)
     with tempfile.TemporaryDirectory() as scratch:
-        data = (
-            "dataset=text",
-            f"dataset.path={cases.write_text(Path(scratch), 300_000)}",
-            "dataset.limit=2048",
-        )
-        common = [
-            "model=gpt",
-            *data,
-            *work.settings,
-            "accumulation=1",
-            f"device={device}",
-            f"offload.dir={disk}",
-        ]
-
-        def run(settings: list[str], seconds: float, lanes: int = 1) -> list[Result]:
-            timed = [[*common, *_TIMED, f"stop_after={seconds}", *setting.split()] for setting in settings]
-            return cases.run(timed, lanes=lanes)
+        text = cases.write_text(Path(scratch), 300_000)
+        common = ["model=gpt", "dataset=text", f"dataset.path={text}", "dataset.limit=2048", *work.settings]
+        common += ["accumulation=1", f"device={device}", f"offload.dir={disk}"]
 
         started = time.perf_counter()
         settings = [_spell(values) for values in itertools.product(*work.axes.values())]
-        grid = dict(
-            zip(
-                settings,
-                run(settings, work.grid_seconds, _LANES_ON_CUDA if device == "cuda" else 1),
-                strict=True,
-            )
-        )
+        grid = dict(_run(common, settings, work.grid_seconds, _LANES_ON_CUDA if device == "cuda" else 1))
         grid_seconds = time.perf_counter() - started
         probes, pick, tune_seconds = _tune(work, common, Path(scratch, "tuned"))
 
         speeds = {setting: _speed(result) for setting, result in grid.items()}
-        finalists = list(
-            dict.fromkeys([*sorted(speeds, key=speeds.__getitem__)[: -_FINALISTS - 1 : -1], pick])
-        )
-        # The best of many short runs is partly luck, so the finalists run again, longer and interleaved.
-        order = [
-            each for done in range(rounds * (rounds > 1)) for each in finalists[:: -1 if done % 2 else 1]
-        ]
-        again = list(zip(order, run(order, 3 * work.grid_seconds), strict=True)) if order else []
+        ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
+        finalists = list(dict.fromkeys([*ranked[:_FINALISTS], pick]))
+        medians = _run_again(common, finalists, 3 * work.grid_seconds, rounds) if rounds > 1 else {}
 
     machine = probes[0]["environment"]
     print(f"{machine['chip']}; {machine['cpu_count']} cores of {machine['cpu']}; {machine['versions']}\n")
     print_table(f"The grid, in samples/s: model=gpt {' '.join(work.settings)}", _grid_rows(work, grid))
-    print_table(
-        "What tune ran", [{"setting": _name(result), "samples/s": _cell(result)} for result in probes]
-    )
-    medians = {
-        each: statistics.median(_speed(result) for setting, result in again if setting == each)
-        for each in (finalists if again else [])
-    }
-    rows = [
-        {
-            "setting": setting + " (tune's)" * (setting == pick),
-            "in the grid": _cell(grid[setting]),
-            "memory MB": f"{(grid[setting]['metrics']['peak_memory_bytes'] or 0) / 1e6:,.0f}",
-            f"median of {rounds} longer runs": f"{medians[setting]:,.0f}" if medians else "",
-        }
-        for setting in finalists
-    ]
+    print_table("What tune ran", [{"setting": _name(probe), "samples/s": _cell(probe)} for probe in probes])
+    rows = [_finalist_row(grid[setting], setting == pick, medians.get(setting)) for setting in finalists]
     print_table("The grid's best, and tune's choice", rows)
 
-    shares = [found[pick] / max(found.values()) for found in (speeds, medians) if found]
-    is_met = shares[-1] >= _NEAR and len(probes) <= _SHARE_OF_TRIALS * len(grid)
-    largest = _largest(list(grid.values()))
-    statuses = ", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in grid.values()).items())
-    near = " and ".join(
-        f"{share:.1%} {where}"
-        for share, where in zip(shares, ("in the grid", "in the longer runs"), strict=False)
-    )
-    print(f"Grid: {len(grid)} trials ({statuses}) in {grid_seconds:.0f} s; largest batch {largest}.")
-    print(f"tune: {len(probes)} trials in {tune_seconds:.0f} s; largest batch {_largest(probes)}.")
-    print(f"Its choice has, of the best speed, {near}.")
+    failed = sum(result["status"] == "oom" for result in grid.values())
+    print(f"Grid: {len(grid)} trials, {failed} out of memory, in {grid_seconds:.0f} s.")
+    print(f"tune: {len(probes)} trials in {tune_seconds:.0f} s.")
+    print(f"Largest batch: {_largest(list(grid.values()))} in the grid, {_largest(probes)} by tune.")
+    share = speeds[pick] / max(speeds.values())
+    print(f"tune's choice has {share:.1%} of the best speed in the grid.")
+    if medians:
+        share = medians[pick] / max(medians.values())
+        print(f"It has {share:.1%} of the best median of {rounds} longer runs, which decides.")
+    is_met = share >= _NEAR and len(probes) <= _SHARE_OF_TRIALS * len(grid)
     print(f"Target, {_NEAR:.0%} in a third of the trials: {'met' if is_met else 'MISSED'}\n", flush=True)
+
+
+def _run(common: list[str], settings: list[str], seconds: float, lanes: int = 1) -> list[tuple[str, Result]]:
+    timed = [[*common, *_TIMED, f"stop_after={seconds}", *setting.split()] for setting in settings]
+    return list(zip(settings, cases.run(timed, lanes=lanes), strict=True))
+
+
+def _run_again(common: list[str], settings: list[str], seconds: float, rounds: int) -> dict[str, float]:
+    """The best of many short runs is partly luck. Every other round is reversed, against drift."""
+    order = [setting for done in range(rounds) for setting in settings[:: -1 if done % 2 else 1]]
+    runs = _run(common, order, seconds)
+    return {
+        setting: statistics.median(_speed(result) for each, result in runs if each == setting)
+        for setting in settings
+    }
+
+
+def _finalist_row(result: Result, is_pick: bool, median: float | None) -> dict[str, str]:
+    return {
+        "setting": _name(result) + " (tune's)" * is_pick,
+        "memory MB": f"{(result['metrics']['peak_memory_bytes'] or 0) / 1e6:,.0f}",
+        "in the grid": _cell(result),
+        "in longer runs": "" if median is None else f"{median:,.0f}" if median else "failed",
+    }
 
 
 def _tune(work: Work, common: list[str], folder: Path) -> tuple[list[Result], str, float]:

@@ -36,22 +36,14 @@ class Budget:
         expected = self._expected(setting, is_confirmation)
         patience = _PATIENCE * expected + _GRACE_SECONDS
         if is_confirmation:
-            return (
-                self._confirmation(setting, left, patience)
-                if expected <= left or not evidence.winner
-                else None
-            )
+            is_due = expected <= left or (evidence.winner is None and left > -expected)
+            # Without one there is nothing to recommend, so it is cut short, or may even run a little over.
+            length = self._confirmation_length(setting) - max(0, expected - left)
+            return Allowance(max(length, 2 * self._length), max(left, patience)) if is_due else None
         spare = min(left - self._expected(evidence.leader.setting, True), self._seconds / 3)
         if expected > spare:
             return None
         return Allowance(self._length, spare if compiles else min(spare, patience))
-
-    def _confirmation(self, setting: Setting, left: float, patience: float) -> Allowance | None:
-        """Without one there is nothing to recommend, so it is cut short, or may even run a little over."""
-        expected, length = self._expected(setting, True), self._confirmation_length(setting)
-        if left < -expected:
-            return None
-        return Allowance(max(length - max(0, expected - left), 2 * self._length), max(left, patience))
 
     def _confirmation_length(self, setting: Setting) -> float:
         step = self._evidence.step_seconds(setting)
