@@ -136,6 +136,7 @@ def test_the_table_marks_the_front_and_ends_with_the_command(tuned):
 def test_the_report_and_the_formats_hold_the_front(tuned):
     page = render(compared(tuned))
     assert "Samples per second against memory" in page
+    assert "Try batch" not in page
     assert re.findall(r">#(\d)</text>", page) == ["0", "4"]
     assert '<pre id="recommended">python -m runner &lt;img' in page
     assert [row["tune"] for row in formats.records(compared(tuned))] == ["front", None, None, None, "best"]

@@ -28,7 +28,7 @@ class Probing:
         self._earlier = {
             (probe.setting, probe.is_confirmation): probe
             for trial in folder.trials()
-            if (result := trial.read_result()) and result.status != "interrupted"
+            if (result := trial.read_result()) and result.status not in ("interrupted", "killed")
             for probe in [self._as_probe(trial.number, result, result.metrics.total_seconds or 0)]
         }
 
