@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runner.sweep.tuning.evidence import Evidence
 from runner.tuning import Setting
 
-_PROBE_SHARE, _SHORTEST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 1 / 150, 0.25, 4
+_PROBE_SHARE, _SHORTEST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 1 / 90, 0.25, 4
 _CONFIRMATION_LENGTHS = 4
 # A trial that takes this much longer than expected has lost already, as where a processor emulates fp16.
 _PATIENCE, _GRACE_SECONDS = 2, 5
@@ -36,9 +36,10 @@ class Budget:
         expected = self._expected(setting, is_confirmation)
         patience = _PATIENCE * expected + _GRACE_SECONDS
         if is_confirmation:
-            # Without one there is nothing to recommend, so it may run a little over.
             is_due = expected <= left or (evidence.winner is None and left > -expected)
-            return Allowance(self._confirmation_length(setting), max(left, patience)) if is_due else None
+            # Without one there is nothing to recommend, so it is cut short, or may even run a little over.
+            length = self._confirmation_length(setting) - max(0, expected - left)
+            return Allowance(max(length, 2 * self._length), max(left, patience)) if is_due else None
         spare = min(left - self._expected(evidence.leader.setting, True), self._seconds / 3)
         if expected > spare:
             return None
