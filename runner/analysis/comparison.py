@@ -22,6 +22,7 @@ _INCIDENTAL = (
     "timeout",
     "stall_timeout",
     "checkpoint_every",
+    *("objective", "launcher", "slurm."),
 )
 
 

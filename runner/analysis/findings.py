@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from runner.analysis.columns import ACCURACY, MEMORY, PERPLEXITY, SPEED, Figure
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
+from runner.analysis.searched import best_found
 from runner.text import format_number
 
 
@@ -27,7 +28,7 @@ def what_ran(comparison: Comparison) -> str:
 
 def decisions(comparison: Comparison) -> list[str]:
     """What a table alone does not say."""
-    return [*_fastest(comparison), *crossovers(comparison)]
+    return [*best_found(comparison), *_fastest(comparison), *crossovers(comparison)]
 
 
 def findings(comparison: Comparison) -> list[str]:

@@ -14,6 +14,7 @@ from runner.spec import GROUPS
 _NEUTRAL = (
     *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "threads", "repeats"),
     *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify", "target_accuracy"),
+    *("objective", "launcher", "slurm"),
 )
 _SPEED_ONLY = (
     *(
@@ -25,6 +26,7 @@ _SPEED_ONLY = (
         "untimed_steps",
         "log_every",
         "hooks",
+        "parallel",
     ),
 )
 _DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes$|joules|ceiling")
