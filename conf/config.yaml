@@ -58,6 +58,7 @@ offload:
 memory_limit: null  # such as 8GB
 
 repeats: 1          # separate processes per setting
+objective: loss     # of a search: loss, accuracy, speed, time_to_target, memory
 profile: false      # profile a few steps apart from the timed ones
 profiler:
   steps: 5

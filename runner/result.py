@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from runner.recipe import Reproduction, Verdict
+from runner.spec.objective import ObjectiveName
 
 Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "killed", "error", "interrupted"]
 # Endings that came from outside the trial, and that `resume` takes up again.
@@ -139,6 +140,14 @@ class Confusion(Record):
     counts: list[tuple[int, int, int]]
 
 
+class SearchRecord(Record):
+    objective: ObjectiveName
+    # How many trials `resume` was told to search in all, if it was.
+    trials: int | None = None
+    # Trials that the sweeper was told had failed, whatever `resume` has made of them since.
+    written_off: list[int] = Field(default_factory=list)
+
+
 class Sweep(Record):
     """sweep.json: what was asked for, and how the whole command went."""
 
@@ -153,6 +162,7 @@ class Sweep(Record):
     tracking_uri: str | None = None
     experiment: str
     experiment_id: str | None = None
+    search: SearchRecord | None = None
     verdict: Verdict | None = None
     recipe: Reproduction | None = None
 

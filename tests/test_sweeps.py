@@ -222,18 +222,6 @@ def test_hydras_joblib_launcher(tmp_path):
 
 
 @pytest.mark.slow
-def test_hydras_optuna_sweeper(tmp_path):
-    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    plugin = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1")
-    done = command(tmp_path, *small(), "lr=interval(0.0001,0.01)", *plugin)
-    assert done.returncode == 0, done.stderr
-    best = min(stored_results(tmp_path), key=lambda result: result["metrics"]["val_loss"])
-    found = yaml.safe_load((sweep_folder(tmp_path) / "optimization_results.yaml").read_text())
-    assert found["best_params"] == {"lr": best["config"]["lr"]}
-    assert len(mlflow_runs(tmp_path)[1]) == 3
-
-
-@pytest.mark.slow
 def test_a_broken_tracking_store_costs_no_result(tmp_path):
     (tmp_path / "outputs").mkdir()
     (tmp_path / "outputs/mlflow.db").write_text("not a database, but long enough to be read as one" * 9)

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from runner.cli import main as entry
-from runner.cli.flags import Parser, split_settings
+from runner.cli.flags import Parser, parse_hydra_flags, split_settings
 from runner.cli.train import exit_status_of, on_screen
+from runner.config.composer import Composer
+from runner.config.plan import Plan
 from runner.config.stored import read_changes
 from runner.outputs import SweepFolder, enter_project
-from runner.sweep.resume import resume
+from runner.spec.trial import CHANGEABLE
+from runner.sweep.resume import MORE_TRIALS, resume
 
-# Where things are and how long to wait. Nothing that changes what a trial learns.
-_CHANGEABLE = ("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri")
+_CHANGEABLE = (*CHANGEABLE, MORE_TRIALS)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -21,4 +23,9 @@ def main(arguments: Sequence[str]) -> int:
     folder = SweepFolder.find(parser.parse_args(words).sweep)
     changes = read_changes(settings, _CHANGEABLE)
     enter_project(folder)
-    return exit_status_of(on_screen(lambda screen: resume(folder, changes, screen, entry.STARTED)))
+    return exit_status_of(on_screen(lambda screen: resume(folder, changes, _plan, screen, entry.STARTED)))
+
+
+def _plan(arguments: Sequence[str]) -> Plan:
+    flags = parse_hydra_flags(arguments)
+    return Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))

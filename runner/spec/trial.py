@@ -10,10 +10,14 @@ from pydantic import Field, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
 from runner.spec.memory import MemorySpec
+from runner.spec.objective import ObjectiveName
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Shuffle = Literal[True, False, "global"]
+
+# What `resume` may change: where things are and how long to wait. Nothing that changes what a trial learns.
+CHANGEABLE = ("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri")
 
 _SPELLINGS = {
     "precision": {
@@ -96,6 +100,7 @@ class Spec(MemorySpec):
     threads: Annotated[Count, Field(le=4096)] | None
 
     repeats: Annotated[Count, Field(le=1000)]
+    objective: ObjectiveName = "loss"
     profile: bool
     profiler: ProfilerSpec
     verify: bool
@@ -169,6 +174,8 @@ class Spec(MemorySpec):
             )
         if self.stop_at_target and self.target_accuracy is None:
             raise ValueError("stop_at_target=true needs a target. Add target_accuracy=0.99, for example.")
+        if self.objective == "time_to_target" and self.target_accuracy is None:
+            raise ValueError("objective=time_to_target needs a target. Add target_accuracy=0.9, for example.")
         return self
 
 

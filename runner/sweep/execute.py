@@ -1,29 +1,31 @@
 """A sweep from its plan to its results."""
 
 import importlib
-import math
 import time
 import typing
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from runner.analysis.comparison import Comparison, compare
 from runner.analysis.reproduction import reproduce
 from runner.analysis.stored import read_sweep
-from runner.config.plan import Plan, Task
+from runner.config.plan import Plan
 from runner.config.protocol import read_protocol
-from runner.errors import StorageError
+from runner.config.sweeper import Sweeper
+from runner.errors import RequestError, StorageError
 from runner.outputs import OUTPUTS, DamagedError, SweepFolder, new_sweep_name, read_record, write_record
 from runner.recipe import Protocol
 from runner.redaction import hide_secrets
-from runner.result import Result, Sweep
+from runner.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
 from runner.sweep import preflight, recovery
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
-from runner.sweep.supervisor import run_trial
+from runner.sweep.search import Search
+from runner.sweep.task import TrialTask
 from runner.sweep.watcher import Observer, Watcher
 from runner.text import first_line, format_command
 from runner.tracking.locations import chosen_uri
@@ -61,7 +63,7 @@ class Outcome:
 class Work:
     """The trials that are to run in a sweep's folder."""
 
-    launch: Callable[[Task], None]
+    launch: Callable[[TrialTask], None]
     uri: str | None
     # None where a launcher sends the trials elsewhere.
     children: Children | None
@@ -72,8 +74,10 @@ class Work:
 def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
     """`started` is when the command began, by `time.monotonic`. An interrupt ends in an outcome too."""
     protocol = read_protocol(plan.composer)
+    if plan.is_search:
+        Sweeper(plan).rehearse()
     with preparing(plan.specs, display, plan.is_local) as children:
-        if plan.is_local and not plan.is_search:
+        if plan.is_local:
             preflight.check_devices(plan.specs, arguments, children)
         uri = chosen_uri(plan.specs[0].tracking)
         sweep = Sweep(
@@ -84,6 +88,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
             trials=None if plan.is_search else len(plan.specs),
             tracking_uri=uri and hide_secrets(uri),
             experiment=plan.specs[0].tracking.experiment,
+            search=SearchRecord(objective=plan.specs[0].objective) if plan.is_search else None,
         )
         folder = SweepFolder.create(plan.chosen_folder() or OUTPUTS / sweep.name)
         with recovery.claiming(folder):
@@ -91,8 +96,15 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
                 folder.trial(number).write_config(spec.as_config())
             if protocol:
                 write_record(folder.protocol_file, protocol)
-            work = Work(lambda task: plan.launch(folder.path, task), uri, children if plan.is_local else None)
+            work = Work(partial(_launch, plan, sweep), uri, children if plan.is_local else None)
             return conduct(folder, sweep, work, display, started)
+
+
+def _launch(plan: Plan, sweep: Sweep, task: TrialTask) -> None:
+    if plan.is_search:
+        Search(plan, task.folder, sweep, None, {}).run(task)
+    else:
+        plan.launch(task.folder.path, task)
 
 
 @contextmanager
@@ -133,13 +145,17 @@ def _run_trials(folder: SweepFolder, sweep: Sweep, work: Work, display: Display,
             display.following(sweep) as screen,
             Watcher(folder, screen, _DISPLAY_SECONDS, ignored=old) as viewer,
         ):
-            work.launch(_Task(folder, work.children, [tracker, viewer]) if work.children else _Task(folder))
+            work.launch(TrialTask(folder, work.children, [tracker, viewer] if work.children else []))
         sweep.status = "finished"
     except KeyboardInterrupt:
         sweep.status = "interrupted"
         recovery.settle(folder, "The sweep was interrupted.")
         tracker.follow(*work.again)
         tracker.catch_up()
+    except RequestError:
+        sweep.status = "interrupted"
+        folder.write(sweep)
+        raise
     folder.write(sweep)  # The record is whole before the report is tried.
 
 
@@ -165,23 +181,3 @@ def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float)
     sweep.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     folder.write(sweep)
     return Outcome(folder, sweep, comparison, [*notes, *mirror.remarks()])
-
-
-@dataclass(frozen=True)
-class _Task:
-    """Runs one trial. With only a folder, a launcher can send it to another process or machine."""
-
-    folder: SweepFolder
-    children: Children | None = None
-    watchers: list[Watcher] = field(default_factory=list)
-
-    def __call__(self, number: int, spec: Spec) -> float:
-        trial = self.folder.trial(number)
-        trial.result_file.unlink(missing_ok=True)
-        for watcher in self.watchers:
-            watcher.follow(number)
-        result = run_trial(spec, trial, self.children or Children(reuse_imports=False))
-        for watcher in self.watchers:
-            watcher.wake()  # Now, while nothing is being timed.
-        loss = result.metrics.val_loss
-        return loss if result.status == "ok" and loss is not None else math.inf

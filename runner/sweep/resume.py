@@ -1,23 +1,39 @@
 """Taking up a sweep where it stopped."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from runner.config.plan import Task
+from runner.config.plan import MOST_TRIALS, Plan
 from runner.config.stored import stored_spec
 from runner.errors import RequestError
 from runner.locks import is_held
 from runner.outputs import DamagedError, SweepFolder, TrialFolder
 from runner.redaction import hide_secrets
-from runner.result import RESUMABLE
+from runner.result import RESUMABLE, Sweep
 from runner.sweep import recovery
 from runner.sweep.execute import Display, Outcome, Work, conduct, preparing
+from runner.sweep.search import Search, changed
+from runner.sweep.task import TrialTask, in_turn
 from runner.tracking.locations import stored_uri
 
+MORE_TRIALS = "hydra.sweeper.n_trials"
 
-def resume(folder: SweepFolder, changes: Mapping[str, Any], display: Display, started: float) -> Outcome:
-    """Each trial runs as its stored config.yaml says, whatever has become of conf/ since."""
-    sweep = folder.read()
+
+def resume(
+    folder: SweepFolder,
+    changes: Mapping[str, Any],
+    plan_of: Callable[[Sequence[str]], Plan],
+    display: Display,
+    started: float,
+) -> Outcome:
+    """Each trial runs as its stored config.yaml says, whatever has become of conf/ since.
+
+    Only a search, which has yet to pick its further trials, is planned again from its arguments.
+    """
+    sweep, changes = folder.read(), dict(changes)
+    if MORE_TRIALS in changes:
+        _lengthen(sweep, folder, changes.pop(MORE_TRIALS))
+    plan = plan_of(sweep.arguments) if sweep.search else None
     uri = stored_uri(sweep, changes.get("tracking.uri"))
     sweep.tracking_uri = uri and hide_secrets(uri)
     with recovery.claiming(folder):
@@ -28,13 +44,26 @@ def resume(folder: SweepFolder, changes: Mapping[str, Any], display: Display, st
                 f"Trial {running[0]} of {folder.argument} is still running. Wait for it to end."
             )
         specs = {trial.number: stored_spec(trial, changes) for trial in left}
+        to_come = [changed(spec, changes) for spec in plan.specs] if plan else []
 
-        def launch(task: Task) -> None:
-            for number, spec in specs.items():
-                task(number, spec)
+        def launch(task: TrialTask) -> None:
+            in_turn(task, specs)
+            if plan:
+                Search(plan, folder, sweep, in_turn, changes).run(task)
 
-        with preparing(list(specs.values()), display, is_local=True) as children:
+        with preparing([*specs.values(), *to_come], display, is_local=True) as children:
             return conduct(folder, sweep, Work(launch, uri, children, again=specs.keys()), display, started)
+
+
+def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
+    if sweep.search is None:
+        raise RequestError(f"{folder.argument} is not a search. Leave out {MORE_TRIALS}.")
+    least = max(1, len(folder.numbers()))
+    if type(trials) is not int or not least <= trials <= MOST_TRIALS:
+        raise RequestError(
+            f"{MORE_TRIALS} counts the search's trials in all. Give a number from {least} to {MOST_TRIALS:,}."
+        )
+    sweep.search.trials = trials
 
 
 def _is_unfinished(trial: TrialFolder) -> bool:

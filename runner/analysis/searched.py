@@ -1,0 +1,41 @@
+"""What a search comes to."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from runner.analysis.comparison import Comparison
+from runner.result import Result
+from runner.spec.objective import OBJECTIVES, ObjectiveName
+from runner.text import format_bytes, format_number
+
+_PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
+    "loss": "a validation loss of {:#.3g}".format,
+    "accuracy": "{:.1%} accuracy".format,
+    "speed": lambda speed: f"{format_number(speed)} samples/s",
+    "time_to_target": lambda seconds: f"{format_number(seconds)} s to the target",
+    "memory": lambda size: f"{format_bytes(size)} of memory",
+}
+
+
+def cost(result: Result | None, name: ObjectiveName) -> float:
+    """Lower is better. A trial that failed, or lacks the figure, is worse than any other."""
+    objective = OBJECTIVES[name]
+    if result is None or result.status != "ok":
+        return math.inf
+    value: float | None = getattr(result.metrics, objective.metric)
+    if value is None:
+        return math.inf
+    return -value if objective.maximises else value
+
+
+def best_found(comparison: Comparison) -> Iterator[str]:
+    if len(comparison.sweeps) != 1 or not (search := comparison.sweeps[0].record.search):
+        return
+    name, trials = search.objective, comparison.trials
+    best = min(trials, key=lambda trial: cost(trial.result, name), default=None)
+    if best is None or cost(best.result, name) == math.inf:
+        yield f"No trial gave a figure for objective={name}."
+        return
+    row = next(row for row in comparison.rows if best in row.trials)
+    figure = _PHRASES[name](getattr(best.result.metrics, OBJECTIVES[name].metric))
+    yield f"Best of {len(trials)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."

@@ -1,0 +1,39 @@
+"""Running one trial of a sweep, and several in turn."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from runner.analysis.searched import cost
+from runner.outputs import SweepFolder
+from runner.spec import Spec
+from runner.sweep.children import Children
+from runner.sweep.supervisor import run_trial
+from runner.sweep.watcher import Watcher
+
+
+@dataclass(frozen=True)
+class TrialTask:
+    """Runs one trial. With only a folder, a launcher can send it to another process or machine."""
+
+    folder: SweepFolder
+    children: Children | None = None
+    watchers: list[Watcher] = field(default_factory=list)
+
+    def __call__(self, number: int, spec: Spec) -> float:
+        trial = self.folder.trial(number)
+        trial.result_file.unlink(missing_ok=True)
+        for watcher in self.watchers:
+            watcher.follow(number)
+        result = run_trial(spec, trial, self.children or Children(reuse_imports=False))
+        for watcher in self.watchers:
+            watcher.wake()  # Now, while nothing is being timed.
+        return cost(result, spec.objective)
+
+
+# Sees these trials, given by number, through to their results.
+Dispatch = Callable[[TrialTask, Mapping[int, Spec]], None]
+
+
+def in_turn(task: TrialTask, specs: Mapping[int, Spec]) -> None:
+    for number, spec in specs.items():
+        task(number, spec)
