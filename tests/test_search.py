@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_real_search_survives_crashes_and_values_that_clash(tmp_path):
     speeds = [r["metrics"]["samples_per_second"] if r["status"] == "ok" else 0 for r in results]
     best = f"Best of 8 for objective=speed: #{speeds.index(max(speeds))},"
     assert best in done.stdout
-    assert best in (sweep_folder(tmp_path) / "report.html").read_text()
+    assert best in re.sub("<.*?>", "", (sweep_folder(tmp_path) / "report.html").read_text())
     assert len(mlflow_runs(tmp_path)[1]) == 8
 
 

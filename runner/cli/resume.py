@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from runner.cli import main as entry
+from runner.cli import tune
 from runner.cli.flags import Parser, parse_hydra_flags, split_settings
 from runner.cli.train import exit_status_of, on_screen
 from runner.config.composer import Composer
@@ -23,6 +24,8 @@ def main(arguments: Sequence[str]) -> int:
     folder = SweepFolder.find(parser.parse_args(words).sweep)
     changes = read_changes(settings, _CHANGEABLE)
     enter_project(folder)
+    if folder.tuning_file.exists():
+        return tune.resume(folder, settings)
     return exit_status_of(on_screen(lambda screen: resume(folder, changes, _plan, screen, entry.STARTED)))
 
 
