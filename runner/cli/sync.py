@@ -10,7 +10,7 @@ from runner.errors import RequestError, StorageError
 from runner.outputs import SweepFolder
 from runner.redaction import hide_secrets
 from runner.sweep import recovery
-from runner.tracking.locations import stored_uri
+from runner.tracking.locations import DATABASE, stored_uri
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
 
     from runner.tracking.store import renew_if_damaged  # Late: MLflow takes seconds to load.
 
-    if given is None:
+    if given is None and (DATABASE.exists() or not all(map(_is_tracked_elsewhere, folders))):
         renew_if_damaged(print)
     failed = False
     for folder in folders:
@@ -34,6 +34,12 @@ def main(arguments: Sequence[str]) -> int:
             print(f"{folder.argument}: {error}", file=sys.stderr)
             failed = True
     return int(failed)
+
+
+def _is_tracked_elsewhere(folder: SweepFolder) -> bool:
+    with suppress(RequestError):
+        return folder.read().tracking_uri is not None
+    return False
 
 
 def _sync(folder: SweepFolder, given: str | None) -> str:

@@ -10,7 +10,7 @@ from runner.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, w
 from runner.sweep.conclusion import conclude
 from runner.sweep.watcher import Watcher
 from runner.text import format_command
-from runner.tracking.locations import stored_uri
+from runner.tracking.locations import is_remote, stored_uri
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
@@ -58,7 +58,10 @@ def close_abandoned() -> Iterator[str]:
                 sweep.status = "interrupted"
                 folder.write(sweep)
                 yield f"{sweep.name} was cut short. To go on: {format_command(['resume', folder.argument])}"
-            yield from sync(folder, stored_uri(sweep)).remarks()
+            if is_remote(sweep.tracking_uri):  # The command at hand must not wait for a server.
+                yield f"To bring its MLflow runs up to date: {format_command(['sync', folder.argument])}"
+            else:
+                yield from sync(folder, stored_uri(sweep)).remarks()
 
 
 def sync(folder: SweepFolder, uri: str | None) -> "Mirror":

@@ -17,13 +17,13 @@ ARTIFACTS = OUTPUTS / "artifacts"
 
 def chosen_uri(tracking: TrackingSpec) -> str | None:
     """None stands for the database in outputs/, wherever that folder is moved."""
-    return tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+    return _checked(tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None)
 
 
 def stored_uri(sweep: Sweep, given: str | None = None) -> str | None:
     """Where a stored sweep is tracked. Its record has no password, so that must be supplied again."""
     if given or sweep.tracking_uri is None:
-        return given or None
+        return _checked(given or None)
     from_environment = os.environ.get("MLFLOW_TRACKING_URI", "")
     if hide_secrets(from_environment) == sweep.tracking_uri:
         return from_environment
@@ -42,6 +42,17 @@ def sqlite_uri(path: Path) -> str:
 
 def is_server(uri: str | None) -> bool:
     return uri is not None and uri.startswith(("http://", "https://"))
+
+
+def is_remote(uri: str | None) -> bool:
+    """A server or a database, either of which may keep its caller waiting."""
+    return uri is not None and "://" in uri and not uri.startswith(("sqlite:", "file:"))
+
+
+def _checked(uri: str | None) -> str | None:
+    if uri and re.fullmatch(r"[\w.-]+:[0-9]+(/.*)?", uri):
+        raise RequestError(f"The tracking address '{uri}' has no scheme. Write http://{uri} or https://{uri}")
+    return uri
 
 
 def sweep_filter(sweep: Sweep) -> str:
