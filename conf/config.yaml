@@ -68,6 +68,9 @@ profiler:
 verify: false       # first hold one step on the device against the CPU
 hooks: {}           # your own code, by name: {_target_: ...}
 
+parallel: 1         # trials at once on this machine, each on a GPU of its own if there is one
+processes: null     # per trial, with DistributedDataParallel; null: 1, or all that torchrun started
+
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life
 checkpoint_every: 60  # seconds between the states that `resume` continues from

@@ -120,6 +120,9 @@ class Result(Record):
     memory_is_lower_bound: bool = False
     learned: bool | None = None
     verified: bool | None = None
+    # With `parallel`: the GPUs that the trial was given, and whether another trial ran on its device too.
+    gpus: list[str] | None = None
+    shared_device: bool = False
     resumed_at_steps: list[int] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 

@@ -12,6 +12,7 @@ from runner.config.stored import read_changes
 from runner.outputs import SweepFolder, enter_project
 from runner.spec.trial import CHANGEABLE
 from runner.sweep.resume import MORE_TRIALS, resume
+from runner.sweep.torchrun import follow_unless_first
 
 _CHANGEABLE = (*CHANGEABLE, MORE_TRIALS)
 
@@ -21,7 +22,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("sweep", nargs="?", help="a sweep's name or folder (default: the latest)")
     parser.epilog = f"These settings can be given anew, as key=value: {', '.join(_CHANGEABLE)}."
     words, settings = split_settings(arguments)
-    folder = SweepFolder.find(parser.parse_args(words).sweep)
+    name = parser.parse_args(words).sweep
+    follow_unless_first()
+    folder = SweepFolder.find(name)
     changes = read_changes(settings, _CHANGEABLE)
     enter_project(folder)
     if folder.tuning_file.exists():

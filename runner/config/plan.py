@@ -26,7 +26,7 @@ from runner.spec import GROUPS, Spec
 MOST_TRIALS = 10_000
 
 # They hold for a sweep as a whole.
-_ONE_VALUE = ("objective",)
+_ONE_VALUE = ("objective", "parallel")
 
 # Runs the trial of this number, and returns its cost by the objective.
 Task = Callable[[int, Spec], float]
@@ -56,6 +56,8 @@ class Plan:
         for key in _ONE_VALUE:
             if any(getattr(spec, key) != getattr(settings[0], key) for spec in settings):
                 raise RequestError(f"{key} holds for the whole sweep. Give it one value.")
+        if settings[0].parallel > 1 and not self.is_local:
+            raise RequestError("parallel runs trials on this machine. Leave it out, or the launcher.")
         self._order = interleave(len(settings), self._repeats(settings))
         # One per trial, in the order they run. For a search, samples that try each value or bound.
         self.specs = [settings[index] for index in self._order]

@@ -97,6 +97,7 @@ class Sweeper:
             settings = config.hydra.sweeper
             settings.direction = self._direction()
             settings.n_trials = trials or settings.n_trials
+            settings.n_jobs = max(settings.n_jobs, self._spec.parallel)
             # The same seed and the same results give the same picks, which is how a search is resumed.
             if "seed" in settings.sampler and settings.sampler.seed is None:
                 settings.sampler.seed = self._spec.seed % 2**32

@@ -11,13 +11,17 @@ from pydantic import Field, field_validator, model_validator
 from runner.spec.components import Component, DatasetSpec, ModelSpec
 from runner.spec.memory import MemorySpec
 from runner.spec.objective import ObjectiveName
+from runner.spec.torchrun import world_size
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Shuffle = Literal[True, False, "global"]
 
 # What `resume` may change: where things are and how long to wait. Nothing that changes what a trial learns.
-CHANGEABLE = ("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri")
+CHANGEABLE = (
+    *("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri"),
+    "parallel",
+)
 
 _SPELLINGS = {
     "precision": {
@@ -107,6 +111,9 @@ class Spec(MemorySpec):
     verify: bool
     hooks: dict[str, Component]
 
+    parallel: Annotated[Count, Field(le=256)] = 1
+    processes: Annotated[Count, Field(le=4096)] = 1
+
     timeout: Positive | None
     stall_timeout: Positive | None
     checkpoint_every: Positive | None
@@ -152,6 +159,23 @@ class Spec(MemorySpec):
     @classmethod
     def _absolute_data_dir(cls, given: Any) -> Path:
         return absolute(given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner")
+
+    @field_validator("processes", mode="before")
+    @classmethod
+    def _as_many_as_started(cls, given: Any) -> Any:
+        return (world_size() or 1) if given is None else given
+
+    @model_validator(mode="after")
+    def _can_be_shared(self) -> Self:
+        obstacles = {
+            f"device={self.device}": self.device == "mps" or ":" in self.device,
+            "shuffle=global": self.shuffle == "global",
+            "profile=true": self.profile,
+        }
+        for setting, is_there in obstacles.items():
+            if is_there and self.processes > 1:
+                raise ValueError(f"{setting} is for one process. Change it, or use processes=1.")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

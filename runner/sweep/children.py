@@ -8,12 +8,16 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from runner.errors import STOP_SIGNAL, RequestError
 from runner.spec import Spec
+from runner.sweep.seat import Seat
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
 _AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
@@ -46,7 +50,7 @@ class _Worker:
             stderr=self.errors,
             bufsize=0,
             cwd=folder,
-            env={**os.environ, **_finding_runner(), **_AT_IMPORT, **environment},
+            env={**os.environ, **finding_runner(), **_AT_IMPORT, **environment},
             # Ctrl-C then reaches the parent alone, which ends the child and records why.
             start_new_session=True,
         )
@@ -62,8 +66,9 @@ class _Worker:
 
 
 class Child:
-    def __init__(self, worker: _Worker, job: Mapping[str, object]) -> None:
+    def __init__(self, worker: _Worker, job: Mapping[str, object], interrupted: threading.Event) -> None:
         self._worker = worker
+        self._interrupted: threading.Event | None = interrupted
         self._code: int | None = None
         with suppress(BrokenPipeError):
             worker.jobs.write(json.dumps(job).encode() + b"\n")
@@ -78,6 +83,9 @@ class Child:
 
     def wait(self, seconds: float | None = None) -> int | None:
         """The exit code, negative for a signal; None if it still runs after `seconds`."""
+        if self._interrupted and self._interrupted.is_set():
+            self._interrupted = None  # Once, as Ctrl-C is.
+            raise KeyboardInterrupt
         worker = self._worker
         if self._code is None and not worker.forking:
             with suppress(subprocess.TimeoutExpired):
@@ -93,6 +101,11 @@ class Child:
 
     def kill(self) -> None:
         """The child and all that it started."""
+        self._interrupted = None
+        with suppress(psutil.Error):  # torchrun's processes are not in the child's group.
+            for process in psutil.Process(self.pid).children(recursive=True) if self._code is None else ():
+                with suppress(psutil.Error):
+                    process.kill()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self.wait()
@@ -106,11 +119,22 @@ class Children:
         self._forking = reuse_imports and sys.platform == "linux"
         self._folder = Path.cwd()
         self._server: _Worker | None = None
+        self._others: list[Children] = []
+        self.seat = Seat()
+        # Stands in for Ctrl-C where a thread waits for the child.
+        self.interrupted = threading.Event()
+
+    def lanes(self, count: int) -> list["Children"]:
+        """This one and others like it, since each runs one job at a time. They are closed with it."""
+        self._others += [Children(self._forking) for _ in range(count - 1 - len(self._others))]
+        for other in self._others:
+            other.warm_up()
+        return [self, *self._others][:count]
 
     def warm_up(self) -> None:
         """Have torch imported in the background, while this process does other work."""
         if self._forking and (self._server is None or self._server.process.poll() is not None):
-            self.close()
+            self._close_server()
             self._server = _Worker(True, {}, self._folder)
 
     @contextmanager
@@ -119,6 +143,7 @@ class Children:
     ) -> Iterator[Child]:
         """Call a function of the worker module in a child, which does not outlive the block."""
         with ExitStack() as cleanup:
+            environment = {**environment, **self.seat.environment}
             self.warm_up()
             worker = self._server
             if worker is None or any(
@@ -128,7 +153,7 @@ class Children:
                 cleanup.callback(worker.close)
             job = {"function": function, "arguments": arguments, "log": str(log), "environment": environment}
             job["path"] = list(map(str, sys.path))  # where a script or notebook finds the user's modules
-            child = Child(worker, job)
+            child = Child(worker, job, self.interrupted)
             cleanup.callback(child.kill)
             yield child
 
@@ -154,12 +179,16 @@ class Children:
             raise NoAnswerError(f"Its process {ending}. {last_line}".strip())
 
     def close(self) -> None:
+        for children in (self, *self._others):
+            children._close_server()
+
+    def _close_server(self) -> None:
         if self._server:
             self._server.close()
             self._server = None
 
 
-def _finding_runner() -> dict[str, str]:
+def finding_runner() -> dict[str, str]:
     """In a bare checkout, the child needs to be told where this package is."""
     root = Path(__file__).resolve().parents[2]
     if root == Path(sysconfig.get_path("purelib")).resolve():

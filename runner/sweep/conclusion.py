@@ -27,7 +27,7 @@ def conclude(
     result = Result(status="killed", config=without_secrets(config))
     with suppress(DamagedError):
         result = read_record(folder.draft_file, Result) or result
-    if result.status == "killed":
+    if result.status == "killed" and not result.reason:
         result.status, result.reason = ending
     log = read_log(folder)
     # The log of a resumed trial also holds what ended the attempts before.
@@ -40,6 +40,7 @@ def conclude(
     if conditions:
         result.warnings += conditions.warnings()
         result.metrics.swap_growth_bytes = conditions.swap_growth
+        result.gpus, result.shared_device = conditions.seat.gpus, conditions.seat.is_shared
     write_record(folder.result_file, result)
     folder.draft_file.unlink(missing_ok=True)
     if result.status == "ok":

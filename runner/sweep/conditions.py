@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from runner.locks import HeldError, holding, is_held
+from runner.sweep.seat import Seat
 from runner.text import format_bytes
 
 _PROBE_EVERY_SECONDS = 30
@@ -21,6 +22,9 @@ _SLEEP_SECONDS = 5
 _NOTABLE_SWAP_BYTES = 100e6
 _ON_BATTERY = "The machine ran on battery, which can slow it. Plug it in to compare speeds."
 _SHARED = "Its timings shared the machine with another sweep. Run one at a time to compare speeds."
+_SHARED_DEVICE = (
+    "It shared its device with another trial, which slows both. Lower parallel to compare speeds."
+)
 
 # A Mac's own commands, the output that is a bad sign, and what to tell the user.
 _PROBES = (
@@ -44,7 +48,8 @@ _PROBES = (
 
 
 class Conditions:
-    def __init__(self, sweep: Path) -> None:
+    def __init__(self, sweep: Path, seat: Seat | None = None) -> None:
+        self.seat = seat or Seat()
         self.swap_growth = 0
         self._own = _notice(sweep)
         self._found: dict[str, None] = {}
@@ -64,7 +69,7 @@ class Conditions:
     def warnings(self) -> list[str]:
         self._probe()
         self.sample()
-        found = list(self._found)
+        found = [*self._found, *[_SHARED_DEVICE] * self.seat.is_shared]
         if (slept := time.time() - time.monotonic() - self._clock_gap) > _SLEEP_SECONDS:
             found.append(f"The machine slept for {slept:,.0f} s, so timings may be off. Keep the lid open.")
         if self.swap_growth > _NOTABLE_SWAP_BYTES:

@@ -21,9 +21,10 @@ from runner.recipe import Protocol
 from runner.redaction import hide_secrets
 from runner.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
-from runner.sweep import preflight, recovery
+from runner.sweep import preflight, recovery, torchrun
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
+from runner.sweep.dispatch import own_dispatch
 from runner.sweep.search import Search
 from runner.sweep.task import TrialTask
 from runner.sweep.watcher import Observer, Watcher
@@ -73,6 +74,8 @@ class Work:
 
 def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
     """`started` is when the command began, by `time.monotonic`. An interrupt ends in an outcome too."""
+    torchrun.follow_unless_first()
+    torchrun.check_one_trial(plan.specs, plan.is_local and not plan.is_search)
     protocol = read_protocol(plan.composer)
     if plan.is_search:
         Sweeper(plan).rehearse()
@@ -101,8 +104,11 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
 
 
 def _launch(plan: Plan, sweep: Sweep, task: TrialTask) -> None:
+    dispatch = own_dispatch(plan.specs[0])
     if plan.is_search:
-        Search(plan, task.folder, sweep, None, {}).run(task)
+        Search(plan, task.folder, sweep, dispatch, {}).run(task)
+    elif dispatch:
+        dispatch(task, dict(enumerate(plan.specs)))
     else:
         plan.launch(task.folder.path, task)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from runner.errors import RequestError
 from runner.locks import HeldError, holding, is_held
 from runner.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, writing
+from runner.spec.torchrun import is_follower
 from runner.sweep.conclusion import conclude
 from runner.sweep.watcher import Watcher
 from runner.text import format_command
@@ -47,6 +48,8 @@ def settle(folder: SweepFolder, reason: str = _KILLED) -> None:
 
 def close_abandoned() -> Iterator[str]:
     """Yields a sentence for each sweep in outputs/ whose process had died."""
+    if is_follower():
+        return
     for marker in sorted(OUTPUTS.glob(f"*/{MARKER}")):
         folder = SweepFolder(marker.parent.resolve())
         # A sweep that is running, read-only or damaged is no reason to fail the command at hand.

@@ -10,7 +10,8 @@ from runner.locks import is_held
 from runner.outputs import DamagedError, SweepFolder, TrialFolder
 from runner.redaction import hide_secrets
 from runner.result import RESUMABLE, Sweep
-from runner.sweep import recovery
+from runner.sweep import recovery, torchrun
+from runner.sweep.dispatch import own_dispatch
 from runner.sweep.execute import Display, Outcome, Work, conduct, preparing
 from runner.sweep.search import Search, changed
 from runner.sweep.task import TrialTask, in_turn
@@ -45,13 +46,16 @@ def resume(
             )
         specs = {trial.number: stored_spec(trial, changes) for trial in left}
         to_come = [changed(spec, changes) for spec in plan.specs] if plan else []
+        needed = [*specs.values(), *to_come]
+        torchrun.check_one_trial(needed, plan is None)
+        dispatch = (own_dispatch(needed[0]) if needed else None) or in_turn
 
         def launch(task: TrialTask) -> None:
-            in_turn(task, specs)
+            dispatch(task, specs)
             if plan:
-                Search(plan, folder, sweep, in_turn, changes).run(task)
+                Search(plan, folder, sweep, dispatch, changes).run(task)
 
-        with preparing([*specs.values(), *to_come], display, is_local=True) as children:
+        with preparing(needed, display, is_local=True) as children:
             return conduct(folder, sweep, Work(launch, uri, children, again=specs.keys()), display, started)
 
 

@@ -33,13 +33,14 @@ def run_trial(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 
 def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     config, check = spec.as_config(), None
-    conditions = Conditions(folder.path.parent)
+    conditions = Conditions(folder.path.parent, children.seat)
     try:
         check = _verify(spec, folder, children) if spec.verify else None
         if check and check.disagreement:
             ending: Ending = ("error", f"{check.verdict} Try engine=plain, precision=fp32 or device=cpu.")
         else:
-            conditions = Conditions(folder.path.parent)  # Afresh: the check's swapping is not the trial's.
+            # Afresh: the check's swapping is not the trial's.
+            conditions = Conditions(folder.path.parent, children.seat)
             ending = _train(spec, folder, children, conditions)
     except RequestError as error:
         ending = ("error", str(error))

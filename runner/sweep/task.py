@@ -1,12 +1,14 @@
 """Running one trial of a sweep, and several in turn."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from runner.analysis.searched import cost
-from runner.outputs import SweepFolder
+from runner.outputs import DamagedError, SweepFolder
 from runner.spec import Spec
 from runner.sweep.children import Children
+from runner.sweep.seat import Seat
 from runner.sweep.supervisor import run_trial
 from runner.sweep.watcher import Watcher
 
@@ -21,10 +23,16 @@ class TrialTask:
 
     def __call__(self, number: int, spec: Spec) -> float:
         trial = self.folder.trial(number)
+        children = self.children or Children(reuse_imports=False)
+        with suppress(DamagedError):
+            # The timings of a trial that goes on include those of its earlier processes.
+            if trial.resume_file.exists() and (earlier := trial.read_result()) and earlier.shared_device:
+                children.seat.is_shared = True
         trial.result_file.unlink(missing_ok=True)
         for watcher in self.watchers:
             watcher.follow(number)
-        result = run_trial(spec, trial, self.children or Children(reuse_imports=False))
+        result = run_trial(spec, trial, children)
+        children.seat = Seat()
         for watcher in self.watchers:
             watcher.wake()  # Now, while nothing is being timed.
         return cost(result, spec.objective)

@@ -25,6 +25,7 @@ _PROGRESS = (
     *("steps", "epoch_seconds", "epoch_started", "epoch_rng_state"),
     *("eval_seconds", "best_loss", "best_accuracy", "reached"),
 )
+_OF_EACH_RANK = ("parts", "random")
 # How the optimizer runs in this process, as against what it has learned.
 _OWN_OPTIONS = ("fused", "foreach", "capturable")
 
@@ -50,8 +51,13 @@ def write(file: Path, loop: Loop, result: Result) -> None:
             "torch": device.rng_state(),
         },
     }
-    with replacing(file) as scratch, scratch.open("wb") as opened:
-        torch.save(state, opened)
+    team = loop.setup.team
+    if team.size > 1:
+        state["ranks"] = team.gather({name: state[name] for name in _OF_EACH_RANK})
+    if team.leads:
+        with replacing(file) as scratch, scratch.open("wb") as opened:
+            torch.save(state, opened)
+    team.wait()
 
 
 def read(file: Path) -> State | None:
@@ -76,6 +82,8 @@ def restore(loop: Loop, state: State) -> bool:
     if _shapes(state["model"]) != _shapes(step.model.state_dict()):
         warn("The model has changed since the trial was stopped, so the trial began again.")
         return False
+    if "ranks" in state:
+        state = state | state["ranks"][loop.setup.team.rank]
     step.model.load_state_dict(state["model"])
     for name, buffer in _unsaved_buffers(step.model).items():
         if (saved := state["unsaved_buffers"].get(name)) is not None and saved.shape == buffer.shape:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.training.team import ALONE, Team
+
 _POINTS = 200
 _MOST_STEPS_PER_POINT = 100
 
@@ -19,10 +21,10 @@ class Point:
 
 
 class LossCurve:
-    def __init__(self, loss_sum: Tensor, total_steps: int, every: int | None) -> None:
+    def __init__(self, loss_sum: Tensor, total_steps: int, every: int | None, team: Team = ALONE) -> None:
         self.first: Point | None = None
         self.last: Point | None = None
-        self._loss_sum = loss_sum
+        self._loss_sum, self._team = loss_sum, team
         self._every = every or min(_MOST_STEPS_PER_POINT, max(1, total_steps // _POINTS))
         self._samples = 0
         self._marks: list[tuple[int, float, int]] = []
@@ -59,7 +61,7 @@ class LossCurve:
         """The points since the last call. Waits for the device."""
         if not self._marks:
             return []
-        sums = torch.stack(self._sums).tolist()
+        sums = self._team.add_up(torch.stack(self._sums)).tolist()
         points = [
             Point(step, lr, samples, total / samples)
             for (step, lr, samples), total in zip(self._marks, sums, strict=True)

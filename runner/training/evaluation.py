@@ -8,6 +8,7 @@ from torch import Tensor
 from runner.training.data.feeds import Feed
 from runner.training.devices.base import Group
 from runner.training.step import Step
+from runner.training.team import ALONE, Team
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,11 @@ class Score:
 
 
 class Scorer:
-    def __init__(self, step: Step, feed: Feed, classes: int | None) -> None:
+    def __init__(self, step: Step, feed: Feed, classes: int | None, team: Team = ALONE) -> None:
         """Without `classes` only wrong and right answers are counted: a vocabulary squared is too large."""
         self.feed = feed
         self.output_dtype: torch.dtype | None = None
-        self._step, self._classes = step, classes
+        self._step, self._classes, self._team = step, classes, team
         self._loss_sum = torch.zeros((), device=step.device.torch)
         self._weight_sum = torch.zeros((), device=step.device.torch)
         self._counts = torch.zeros(classes**2 if classes else 2, dtype=torch.int32, device=step.device.torch)
@@ -49,12 +50,11 @@ class Scorer:
 
     def take(self) -> Score:
         """The score of the batches since the last call."""
-        counts = self._counts.cpu().long()
+        counts = self._team.add_up(self._counts).cpu().long()
+        loss_sum, weight_sum = (self._team.add_up(own).item() for own in (self._loss_sum, self._weight_sum))
         confusion = counts.view(self._classes, self._classes) if self._classes else None
         right, total = int(counts[1] if confusion is None else confusion.trace()), int(counts.sum())
-        score = Score(
-            self._loss_sum.item() / (self._weight_sum.item() or total), right / total, total, confusion
-        )
+        score = Score(loss_sum / (weight_sum or total), right / total, total, confusion)
         self._loss_sum.zero_()
         self._weight_sum.zero_()
         self._counts.zero_()

@@ -26,7 +26,7 @@ class Loop:
     def __init__(self, spec: Spec, setup: Setup, journal: Journal, stopwatch: Stopwatch) -> None:
         self.spec, self.setup, self.journal, self.stopwatch = spec, setup, journal, stopwatch
         step = setup.engine.step
-        self.curve = LossCurve(step.loss_sum, setup.total_steps, spec.log_every)
+        self.curve = LossCurve(step.loss_sum, setup.total_steps, spec.log_every, setup.team)
         self.validator = self._scorer(setup.data.val)
         self.hooks = Hooks(TrialView(spec, setup.model, step.optimizer, journal.path.parent, journal))
         self.steps = 0
@@ -77,7 +77,7 @@ class Loop:
                 stopwatch.start(warm)
 
             lr = self.setup.schedule(self.steps)
-            engine.train(sizes, list(islice(batches, len(sizes))), lr)
+            engine.train(sizes, self.setup.team.take(batches, sizes), lr)
             self.steps += 1
             self._is_out_of_time = stopwatch.steady.seconds >= (self.spec.stop_after or math.inf)
             self._call_hooks("step")
@@ -104,7 +104,7 @@ class Loop:
             # Resumed in mid-epoch. With shuffle=global, the order came from the generator as it was then.
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(self.epoch_rng_state)
-                for _ in islice(batches, done * feed.order.accumulation):
+                for _ in islice(batches, done * self.spec.accumulation):
                     self.journal.alive()
         else:
             self.epoch_started, self.epoch_rng_state = self.stopwatch.seconds, torch.get_rng_state()
@@ -131,6 +131,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         started = self.stopwatch.clock()
+        self.setup.team.share_buffers(self.setup.model)
         score = self.score = self.setup.engine.evaluate(self.validator, self.journal.alive)
         self.eval_seconds += self.stopwatch.clock() - started
         self.best_loss = min(self.best_loss, score.loss)
@@ -152,7 +153,8 @@ class Loop:
 
     def _scorer(self, feed: Feed) -> Scorer:
         data = self.setup.data
-        return Scorer(self.setup.engine.step, feed, None if data.tokens_per_sample else len(data.classes))
+        classes = None if data.tokens_per_sample else len(data.classes)
+        return Scorer(self.setup.engine.step, feed, classes, self.setup.team)
 
     def _call_hooks(self, moment: str) -> None:
         view = self.hooks.view

@@ -1,5 +1,6 @@
 """Building everything that a trial trains with."""
 
+import os
 import random
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from runner.training.schedulers import build_schedule
 from runner.training.schedules import Schedule
 from runner.training.speedups import Switches
 from runner.training.step import Step
+from runner.training.team import ALONE, Team
 
 _FEWEST_FILTERS = 32
 
@@ -33,14 +35,17 @@ class Setup:
     schedule: Schedule
     total_steps: int
     activations: Activations
+    team: Team
 
 
-def set_up(spec: Spec, device: Device) -> Setup:
+def set_up(spec: Spec, device: Device, team: Team = ALONE) -> Setup:
     if spec.threads:
         torch.set_num_threads(spec.threads)
+    elif spec.parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // spec.parallel))
     switches = Switches(spec, device)
     device.apply_speedups(switches.on)
-    data = load_data(spec, device, switches)
+    data = _load_own_part(spec, device, switches, team)
 
     device.start_peak()
     model = build_model(spec, data)
@@ -58,11 +63,20 @@ def set_up(spec: Spec, device: Device) -> Setup:
     kind = ClosureStep if needs_closure(optimizer) else Step
     step = kind(model, loss, optimizer, data.train, device, spec.clip)
     step.layout, step.saving, step.passes = layout, activations.saving, activations.passes
-    engine = Engine(step, switches, spec.untimed_steps)
+    engine = Engine(team.share_step(step, switches), switches, spec.untimed_steps)
     epoch_steps = data.train.order.steps
     total_steps = spec.steps or spec.epochs * epoch_steps
     schedule = build_schedule(spec, optimizer, total_steps, epoch_steps)
-    return Setup(device, data, model, engine, schedule, total_steps, activations)
+    return Setup(device, data, model, engine, schedule, total_steps, activations, team)
+
+
+def _load_own_part(spec: Spec, device: Device, switches: Switches, team: Team) -> Data:
+    """A team runs the very passes that one process would with as many times the accumulation."""
+    as_one = spec.model_copy(update={"accumulation": spec.accumulation * team.size})
+    data = load_data(as_one, device, switches)
+    for feed in filter(None, (data.train, data.val, data.test)):
+        feed.order.rank, feed.order.processes, feed.order.pads = team.rank, team.size, feed is data.train
+    return data
 
 
 def build_model(spec: Spec, data: Data) -> nn.Module:

@@ -47,19 +47,17 @@ class Step:
             self._update()
 
     def accumulate(self, group: Group) -> None:
-        total = sum(len(batch[0]) for batch in group)
+        total = self._total(group)
         for batch, share in zip(group, self._shares(group, total), strict=True):
-            count = len(batch[0])
             with self.phase("copy"):
                 received = tuple(map(self.device.receive, batch))
             with self.phase("data"):
                 inputs, targets = self.feed.prepare(received, self.layout)
             with self.phase("forward"), self.saving():
-                forward = self.compiled if self.compiled and count == self.feed.order.batch else self.forward
-                loss = forward(inputs, targets)
+                loss = self._forward_for(len(batch[0]))(inputs, targets)
                 self.device.sample_peak()
             with self.phase("backward"):
-                part = loss if count == total else loss * share
+                part = loss if isinstance(share, float) and share == 1 else loss * share
                 self.scaler.scale(part * total if self.loss.sums else part).backward()
                 self.loss_sum.add_(part.detach(), alpha=total)
 
@@ -84,10 +82,19 @@ class Step:
         self.scaler.update()
         self.optimizer.zero_grad()
 
+    def _total(self, group: Group) -> int:
+        return sum(len(batch[0]) for batch in group)
+
+    def _forward_for(self, count: int) -> Forward:
+        return self.compiled if self.compiled and count == self.feed.order.batch else self.forward
+
     def _shares(self, group: Group, total: int) -> Iterable[Tensor | float]:
         """Of the step's loss: a pass counts for no more than the samples, or class weights, that it holds."""
         if self.loss.class_weights is None or len(group) == 1:
             return [len(batch[0]) / total for batch in group]
-        prepared = (self.feed.prepare(tuple(map(self.device.receive, batch)), self.layout) for batch in group)
-        weights = torch.stack([self.loss.weight_of(targets) for _, targets in prepared])
+        weights = self._class_weights(group)
         return (weights / weights.sum()).unbind()
+
+    def _class_weights(self, group: Group) -> Tensor:
+        prepared = (self.feed.prepare(tuple(map(self.device.receive, batch)), self.layout) for batch in group)
+        return torch.stack([self.loss.weight_of(targets) for _, targets in prepared])

@@ -24,12 +24,12 @@ from runner.training.journal import Journal
 from runner.training.loop import Loop
 from runner.training.profiling.profiler import write_profile
 from runner.training.setup import Setup, set_up
-from runner.training.stopwatch import Stopwatch
+from runner.training.team import ALONE, Team
 
 
 class Trial:
-    def __init__(self, spec: Spec, folder: TrialFolder) -> None:
-        self.spec, self.folder = spec, folder
+    def __init__(self, spec: Spec, folder: TrialFolder, team: Team = ALONE) -> None:
+        self.spec, self.folder, self.team = spec, folder, team
         # "killed" stands until the trial gets far enough to say otherwise.
         self.result = Result(status="killed", config=spec.as_config(), environment=describe_host())
         self.device: Device | None = None
@@ -48,7 +48,8 @@ class Trial:
                 self.result.status, self.result.reason = "interrupted", str(error)
             except Exception as error:
                 traceback.print_exc()
-                self.result.status, self.result.reason = failures.explain(error, self.spec, self.device)
+                ending = self.team.diagnose(error) or failures.explain(error, self.spec, self.device)
+                self.result.status, self.result.reason = ending
                 # What was measured before the failure is kept, if the device still answers.
                 with suppress(RuntimeError):
                     self._measure()
@@ -60,7 +61,7 @@ class Trial:
 
     def _train(self) -> None:
         spec, result = self.spec, self.result
-        device = self.device = devices.select(spec)
+        device = self.device = devices.select(self.team.place(spec))
         environment = result.environment
         environment.device, environment.chip = device.kind, device.chip()
         environment.device_memory_bytes = device.total_memory()
@@ -68,12 +69,13 @@ class Trial:
         result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
 
-        state = checkpoint.read(self.folder.resume_file)  # first, or it would count as the model's memory
-        setup = set_up(spec, device)
+        # First, or it would count as the model's memory.
+        state = self.team.of_leader(checkpoint.read(self.folder.resume_file))
+        setup = set_up(spec, device, self.team)
         result.config["dataset"]["size"] = setup.data.facts.get("image_size")
         shape = "x".join(map(str, setup.data.input_shape))
         print(f"Training {spec.model.name} on {spec.dataset.name} at {shape}, on {environment.chip}")
-        stopwatch = Stopwatch(device.synchronize, device.joules)
+        stopwatch = self.team.stopwatch(device)
         loop = self.loop = Loop(spec, setup, Journal(self.folder.metrics_file), stopwatch)
         if state and checkpoint.restore(loop, state):
             self._carry_on(Result.model_validate_json(state["result"]), loop.steps)
@@ -82,6 +84,8 @@ class Trial:
             device.start_peak()  # Loading held the state twice, which is not the training's memory.
         with self._stopping_on_request():
             loop.run(lambda: self._save_if_due(loop))
+        if not self.team.leads:
+            return
 
         self._measure()
         result.learned = summary.learned(loop)
@@ -115,13 +119,15 @@ class Trial:
 
     def _save_if_due(self, loop: Loop) -> None:
         every = self.spec.checkpoint_every
-        if self._must_stop or (every and time.perf_counter() - self._saved >= every):
+        is_due = bool(every and time.perf_counter() - self._saved >= every)
+        must_stop, is_due = map(any, zip(*self.team.gather((self._must_stop, is_due)), strict=True))
+        if must_stop or is_due:
             self._measure()
             self.result.metrics.total_seconds = self._seconds()
             loop.journal.flush()
             checkpoint.write(self.folder.resume_file, loop, self.result)
             self._saved = time.perf_counter()
-            if self._must_stop:
+            if must_stop:
                 raise StoppedError(f"Stopped after step {loop.steps:,} of {loop.setup.total_steps:,}.")
 
     def _seconds(self) -> float:
@@ -182,14 +188,15 @@ class Trial:
         """Taken from the trial before where that ran alike, so that a sweep's shares can be compared."""
 
         def conditions(result: Result) -> tuple[object, ...]:
-            return result.environment, result.config["precision"], result.applied.tf32, result.applied.threads
+            settings = (result.config.get(key) for key in ("precision", "processes"))
+            return result.environment, result.applied.tf32, result.applied.threads, *settings
 
         before = TrialFolder(self.folder.path.with_name(str(self.folder.number - 1)))
         earlier = None
         with suppress(RequestError):
             earlier = before.read_result()
         known = earlier.metrics if earlier and conditions(earlier) == conditions(self.result) else Metrics()
-        return known.ceiling_flops_per_second or flops.matmul_ceiling(device)
+        return known.ceiling_flops_per_second or flops.matmul_ceiling(device) * self.team.size
 
 
 @contextmanager

@@ -81,7 +81,13 @@ def train(path: str, config: dict[str, Any]) -> None:
     from runner.training.trial import Trial  # Late: torch must not load before the job is known.
 
     # Not from config.yaml, which lacks the passwords.
-    Trial(Spec.model_validate(config), TrialFolder(Path(path))).run()
+    spec, folder = Spec.model_validate(config), TrialFolder(Path(path))
+    if spec.processes > 1:
+        from runner.training.distributed.launch import train_together
+
+        train_together(spec, folder)
+    else:
+        Trial(spec, folder).run()
 
 
 def find_missing_devices(answer_file: str, *names: str) -> None:

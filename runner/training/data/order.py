@@ -33,6 +33,11 @@ class Order:
     margin: int = 2 * CROP_PADDING
     # For text, the tokens in a sample. An index is then the token at which the sample starts.
     context: int = 1
+    # Several processes take the passes in turn, and `accumulation` counts those of them all.
+    rank: int = 0
+    processes: int = 1
+    # Whether a process that gets no pass of the last step gets a stand-in.
+    pads: bool = False
 
     @property
     def steps(self) -> int:
@@ -45,6 +50,16 @@ class Order:
         return (self.batch,) * full + ((rest,) if rest else ())
 
     def rows(self, epoch: int) -> Tensor:
+        """Those of this process."""
+        rows = self._all_rows(epoch)
+        if self.processes == 1:
+            return rows
+        own = rows[torch.arange(len(rows)) // self.batch % self.processes == self.rank]
+        if self.pads and len(self.sizes(self.steps - 1)) <= self.rank:
+            return torch.cat([own, rows[: min(2, self.batch)]])  # the fewest that BatchNorm takes
+        return own
+
+    def _all_rows(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
         index = self._index(random)
         if self.augment == "none":

@@ -1,0 +1,13 @@
+"""What torchrun tells the processes that it starts."""
+
+import os
+
+
+def world_size() -> int | None:
+    """None unless torchrun started this process, as one of several."""
+    size = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return size if size > 1 else None
+
+
+def is_follower() -> bool:
+    return world_size() is not None and os.environ["RANK"] != "0"
