@@ -70,6 +70,16 @@ hooks: {}           # your own code, by name: {_target_: ...}
 
 parallel: 1         # trials at once on this machine, each on a GPU of its own if there is one
 processes: null     # per trial, with DistributedDataParallel; null: 1, or all that torchrun started
+launcher: local     # local, slurm
+slurm:              # per job; null leaves it to the cluster
+  partition: null
+  account: null
+  gpus: null        # null: one per process with device=cuda, else none
+  cpus: null
+  memory: null      # such as 32G
+  time: null        # minutes, or 1:30:00
+  at_once: null     # the most jobs to run at a time
+  options: {}       # any other of sbatch's, by name
 
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life

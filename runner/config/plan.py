@@ -26,7 +26,7 @@ from runner.spec import GROUPS, Spec
 MOST_TRIALS = 10_000
 
 # They hold for a sweep as a whole.
-_ONE_VALUE = ("objective", "parallel")
+_ONE_VALUE = ("objective", "parallel", "launcher", "slurm")
 
 # Runs the trial of this number, and returns its cost by the objective.
 Task = Callable[[int, Spec], float]
@@ -39,7 +39,7 @@ class Plan:
         hydra = composer.master.hydra
         # A searching sweeper picks each trial from the results so far.
         self.is_search = not hydra.sweeper._target_.endswith(".BasicSweeper")
-        self.is_local = hydra.launcher._target_.endswith(".BasicLauncher")
+        self.has_plugin_launcher = not hydra.launcher._target_.endswith(".BasicLauncher")
         self._hydra_overrides: list[str] = list(hydra.overrides.hydra)
         with explaining():
             declared = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
@@ -56,8 +56,10 @@ class Plan:
         for key in _ONE_VALUE:
             if any(getattr(spec, key) != getattr(settings[0], key) for spec in settings):
                 raise RequestError(f"{key} holds for the whole sweep. Give it one value.")
-        if settings[0].parallel > 1 and not self.is_local:
-            raise RequestError("parallel runs trials on this machine. Leave it out, or the launcher.")
+        on_slurm = settings[0].launcher == "slurm"
+        self.is_local = not (on_slurm or self.has_plugin_launcher)
+        if self.has_plugin_launcher and (on_slurm or settings[0].parallel > 1):
+            raise RequestError("hydra/launcher takes the place of launcher and parallel. Keep one of them.")
         self._order = interleave(len(settings), self._repeats(settings))
         # One per trial, in the order they run. For a search, samples that try each value or bound.
         self.specs = [settings[index] for index in self._order]

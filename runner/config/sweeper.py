@@ -97,7 +97,8 @@ class Sweeper:
             settings = config.hydra.sweeper
             settings.direction = self._direction()
             settings.n_trials = trials or settings.n_trials
-            settings.n_jobs = max(settings.n_jobs, self._spec.parallel)
+            at_once = self._spec.slurm.at_once if self._spec.launcher == "slurm" else self._spec.parallel
+            settings.n_jobs = max(settings.n_jobs, at_once or 1)
             # The same seed and the same results give the same picks, which is how a search is resumed.
             if "seed" in settings.sampler and settings.sampler.seed is None:
                 settings.sampler.seed = self._spec.seed % 2**32

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from runner.spec.components import Component, DatasetSpec, ModelSpec
 from runner.spec.memory import MemorySpec
 from runner.spec.objective import ObjectiveName
+from runner.spec.slurm import SlurmSpec
 from runner.spec.torchrun import world_size
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
@@ -20,7 +21,8 @@ Shuffle = Literal[True, False, "global"]
 # What `resume` may change: where things are and how long to wait. Nothing that changes what a trial learns.
 CHANGEABLE = (
     *("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri"),
-    "parallel",
+    *("parallel", "launcher"),
+    *(f"slurm.{key}" for key in SlurmSpec.model_fields if key != "options"),
 )
 
 _SPELLINGS = {
@@ -113,6 +115,8 @@ class Spec(MemorySpec):
 
     parallel: Annotated[Count, Field(le=256)] = 1
     processes: Annotated[Count, Field(le=4096)] = 1
+    launcher: Literal["local", "slurm"] = "local"
+    slurm: SlurmSpec = Field(default_factory=SlurmSpec)
 
     timeout: Positive | None
     stall_timeout: Positive | None
@@ -175,6 +179,8 @@ class Spec(MemorySpec):
         for setting, is_there in obstacles.items():
             if is_there and self.processes > 1:
                 raise ValueError(f"{setting} is for one process. Change it, or use processes=1.")
+        if self.launcher == "slurm" and self.parallel > 1:
+            raise ValueError("parallel is for this machine. With launcher=slurm, use slurm.at_once.")
         return self
 
     @model_validator(mode="after")

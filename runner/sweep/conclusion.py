@@ -8,7 +8,7 @@ from runner.checkup import StepCheck
 from runner.outputs import DamagedError, TrialFolder, read_record, replacing, write_record
 from runner.profile import LOG_MARK
 from runner.redaction import hide_secrets, without_secrets
-from runner.result import Result, Status
+from runner.result import RESUMABLE, Result, Status
 from runner.sweep.conditions import Conditions
 
 RESUMED_MARK = "--- resumed ---\n"
@@ -75,3 +75,11 @@ def _add_what_only_the_log_shows(result: Result, log: str) -> None:
 
 def read_log(folder: TrialFolder) -> str:
     return folder.log_file.read_text(encoding="utf-8", errors="replace") if folder.log_file.exists() else ""
+
+
+def is_unfinished(trial: TrialFolder) -> bool:
+    try:
+        result = trial.read_result()
+    except DamagedError:
+        return True
+    return result is None or result.status in RESUMABLE

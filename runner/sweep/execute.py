@@ -26,6 +26,7 @@ from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.dispatch import own_dispatch
 from runner.sweep.search import Search
+from runner.sweep.slurm import queue, submission
 from runner.sweep.task import TrialTask
 from runner.sweep.watcher import Observer, Watcher
 from runner.text import first_line, format_command
@@ -66,7 +67,7 @@ class Work:
 
     launch: Callable[[TrialTask], None]
     uri: str | None
-    # None where a launcher sends the trials elsewhere.
+    # None where a launcher of Hydra's sends the trials elsewhere.
     children: Children | None
     # Trials that hold the files of an earlier attempt.
     again: Collection[int] = ()
@@ -99,7 +100,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
                 folder.trial(number).write_config(spec.as_config())
             if protocol:
                 write_record(folder.protocol_file, protocol)
-            work = Work(partial(_launch, plan, sweep), uri, children if plan.is_local else None)
+            work = Work(partial(_launch, plan, sweep), uri, None if plan.has_plugin_launcher else children)
             return conduct(folder, sweep, work, display, started)
 
 
@@ -115,6 +116,8 @@ def _launch(plan: Plan, sweep: Sweep, task: TrialTask) -> None:
 
 @contextmanager
 def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterator[Children]:
+    if any(spec.launcher == "slurm" for spec in specs):
+        submission.check(specs)
     with closing(Children(reuse_imports=is_local)) as children, staying_awake():
         children.warm_up()
         preflight.fetch_data(specs, display.downloading, display.decoding)
@@ -187,4 +190,11 @@ def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float)
         notes.append(f"The report could not be finished, but the results are whole: {first_line(error)}")
     sweep.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     folder.write(sweep)
-    return Outcome(folder, sweep, comparison, [*notes, *mirror.remarks()])
+    return Outcome(folder, sweep, comparison, [*notes, *mirror.remarks(), *_jobs_left(folder, sweep)])
+
+
+def _jobs_left(folder: SweepFolder, sweep: Sweep) -> Iterator[str]:
+    with suppress(queue.QueueError):
+        if sweep.status == "interrupted" and (jobs := queue.queued(folder).values()):
+            arrays = " ".join(sorted({job.partition("_")[0] for job in jobs}))
+            yield f"Slurm goes on with the jobs, and `resume` collects them. To end them: scancel {arrays}"

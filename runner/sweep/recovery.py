@@ -9,6 +9,7 @@ from runner.locks import HeldError, holding, is_held
 from runner.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, writing
 from runner.spec.torchrun import is_follower
 from runner.sweep.conclusion import conclude
+from runner.sweep.slurm import queue
 from runner.sweep.watcher import Watcher
 from runner.text import format_command
 from runner.tracking.locations import is_remote, stored_uri
@@ -35,8 +36,12 @@ def claiming(folder: SweepFolder) -> Iterator[None]:
 
 def settle(folder: SweepFolder, reason: str = _KILLED) -> None:
     """Give a result to every trial that began and has nobody left to end it."""
+    try:
+        on_slurm = queue.queued(folder)
+    except queue.QueueError:
+        return  # Any of them may still be running.
     for trial in folder.trials():
-        if trial.has_started and not is_held(trial.marker):
+        if trial.has_started and trial.number not in on_slurm and not is_held(trial.marker):
             if not trial.result_file.exists():
                 # Without a config, there is nothing to record.
                 with suppress(RequestError, FileNotFoundError):

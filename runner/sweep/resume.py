@@ -7,13 +7,15 @@ from runner.config.plan import MOST_TRIALS, Plan
 from runner.config.stored import stored_spec
 from runner.errors import RequestError
 from runner.locks import is_held
-from runner.outputs import DamagedError, SweepFolder, TrialFolder
+from runner.outputs import SweepFolder
 from runner.redaction import hide_secrets
-from runner.result import RESUMABLE, Sweep
+from runner.result import Sweep
 from runner.sweep import recovery, torchrun
+from runner.sweep.conclusion import is_unfinished
 from runner.sweep.dispatch import own_dispatch
 from runner.sweep.execute import Display, Outcome, Work, conduct, preparing
 from runner.sweep.search import Search, changed
+from runner.sweep.slurm import queue
 from runner.sweep.task import TrialTask, in_turn
 from runner.tracking.locations import stored_uri
 
@@ -38,16 +40,19 @@ def resume(
     uri = stored_uri(sweep, changes.get("tracking.uri"))
     sweep.tracking_uri = uri and hide_secrets(uri)
     with recovery.claiming(folder):
+        on_slurm = queue.queued(folder).keys()
         recovery.settle(folder)
-        left = [trial for trial in folder.trials() if _is_unfinished(trial)]
-        if running := [trial.number for trial in left if is_held(trial.marker)]:
-            raise RequestError(
-                f"Trial {running[0]} of {folder.argument} is still running. Wait for it to end."
-            )
+        left = [trial for trial in folder.trials() if is_unfinished(trial)]
         specs = {trial.number: stored_spec(trial, changes) for trial in left}
         to_come = [changed(spec, changes) for spec in plan.specs] if plan else []
         needed = [*specs.values(), *to_come]
-        torchrun.check_one_trial(needed, plan is None)
+        is_local = all(spec.launcher == "local" for spec in needed)
+        for trial in left:
+            if is_local if trial.number in on_slurm else is_held(trial.marker):
+                raise RequestError(
+                    f"Trial {trial.number} of {folder.argument} is still running. Wait for it to end."
+                )
+        torchrun.check_one_trial(needed, is_local and plan is None)
         dispatch = (own_dispatch(needed[0]) if needed else None) or in_turn
 
         def launch(task: TrialTask) -> None:
@@ -55,8 +60,9 @@ def resume(
             if plan:
                 Search(plan, folder, sweep, dispatch, changes).run(task)
 
-        with preparing(needed, display, is_local=True) as children:
-            return conduct(folder, sweep, Work(launch, uri, children, again=specs.keys()), display, started)
+        with preparing(needed, display, is_local) as children:
+            work = Work(launch, uri, children, again=specs.keys())
+            return conduct(folder, sweep, work, display, started)
 
 
 def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
@@ -68,11 +74,3 @@ def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
             f"{MORE_TRIALS} counts the search's trials in all. Give a number from {least} to {MOST_TRIALS:,}."
         )
     sweep.search.trials = trials
-
-
-def _is_unfinished(trial: TrialFolder) -> bool:
-    try:
-        result = trial.read_result()
-    except DamagedError:
-        return True
-    return result is None or result.status in RESUMABLE

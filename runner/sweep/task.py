@@ -29,13 +29,17 @@ class TrialTask:
             if trial.resume_file.exists() and (earlier := trial.read_result()) and earlier.shared_device:
                 children.seat.is_shared = True
         trial.result_file.unlink(missing_ok=True)
-        for watcher in self.watchers:
-            watcher.follow(number)
+        self.follow(number)
         result = run_trial(spec, trial, children)
         children.seat = Seat()
         for watcher in self.watchers:
             watcher.wake()  # Now, while nothing is being timed.
         return cost(result, spec.objective)
+
+    def follow(self, *numbers: int) -> None:
+        """Have these trials shown and tracked, now that their files hold no stale result."""
+        for watcher in self.watchers:
+            watcher.follow(*numbers)
 
 
 # Sees these trials, given by number, through to their results.

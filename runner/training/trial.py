@@ -111,11 +111,14 @@ class Trial:
     @contextmanager
     def _stopping_on_request(self) -> Iterator[None]:
         """Outside the loop there is nothing to save, and the signal simply ends the process."""
-        before = signal.signal(STOP_SIGNAL, lambda *_: setattr(self, "_must_stop", True))
+        # Slurm ends a job by sending SIGTERM to each of its processes.
+        requests = [STOP_SIGNAL, *[signal.SIGTERM] * (self.spec.launcher == "slurm" and self.team.size == 1)]
+        before = [signal.signal(number, lambda *_: setattr(self, "_must_stop", True)) for number in requests]
         try:
             yield
         finally:
-            signal.signal(STOP_SIGNAL, before)
+            for number, handler in zip(requests, before, strict=True):
+                signal.signal(number, handler)
 
     def _save_if_due(self, loop: Loop) -> None:
         every = self.spec.checkpoint_every
