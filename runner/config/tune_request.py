@@ -102,9 +102,9 @@ def _plan(overrides: Sequence[str], config_name: str | None, config_dir: str | N
         if str(error).startswith("There is no setting"):
             raise RequestError(f"{error}\ntune also takes {' and '.join(Goal.model_fields)}.") from None
         raise
-    if plan.is_search or not plan.is_local:
+    if plan.is_search or not plan.is_local or plan.specs[0].parallel > 1:
         raise RequestError(
-            "tune picks its own trials and runs them here. Leave out the sweeper and launcher."
+            "tune picks its own trials and runs them here. Leave out the sweeper, launcher and parallel."
         )
     if others := [key for key in plan.keys if key not in Setting._fields]:
         raise RequestError(
