@@ -59,6 +59,7 @@ offload:
 memory_limit: null  # such as 8GB
 
 repeats: 1          # separate processes per setting
+objective: loss     # of a search: loss, accuracy, speed, time_to_target, memory
 profile: false      # profile a few steps apart from the timed ones
 profiler:
   steps: 5
@@ -66,6 +67,19 @@ profiler:
   metal_capture: false  # MPS: write a .gputrace for Xcode
 verify: false       # first hold one step on the device against the CPU
 hooks: {}           # your own code, by name: {_target_: ...}
+
+parallel: 1         # trials at once on this machine, each on a GPU of its own if there is one
+processes: null     # per trial, with DistributedDataParallel; null: 1, or all that torchrun started
+launcher: local     # local, slurm
+slurm:              # per job; null leaves it to the cluster
+  partition: null
+  account: null
+  gpus: null        # null: one per process with device=cuda, else none
+  cpus: null
+  memory: null      # such as 32G
+  time: null        # minutes, or 1:30:00
+  at_once: null     # the most jobs to run at a time
+  options: {}       # any other of sbatch's, by name
 
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life

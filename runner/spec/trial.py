@@ -10,10 +10,20 @@ from pydantic import Field, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
 from runner.spec.memory import MemorySpec
+from runner.spec.objective import ObjectiveName
+from runner.spec.slurm import SlurmSpec
+from runner.spec.torchrun import world_size
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Shuffle = Literal[True, False, "global"]
+
+# What `resume` may change: where things are and how long to wait. Nothing that changes what a trial learns.
+CHANGEABLE = (
+    *("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri"),
+    *("parallel", "launcher"),
+    *(f"slurm.{key}" for key in SlurmSpec.model_fields if key != "options"),
+)
 
 _SPELLINGS = {
     "precision": {
@@ -97,10 +107,16 @@ class Spec(MemorySpec):
     threads: Annotated[Count, Field(le=4096)] | None
 
     repeats: Annotated[Count, Field(le=1000)]
+    objective: ObjectiveName = "loss"
     profile: bool
     profiler: ProfilerSpec
     verify: bool
     hooks: dict[str, Component]
+
+    parallel: Annotated[Count, Field(le=256)] = 1
+    processes: Annotated[Count, Field(le=4096)] = 1
+    launcher: Literal["local", "slurm"] = "local"
+    slurm: SlurmSpec = Field(default_factory=SlurmSpec)
 
     timeout: Positive | None
     stall_timeout: Positive | None
@@ -148,6 +164,25 @@ class Spec(MemorySpec):
     def _absolute_data_dir(cls, given: Any) -> Path:
         return absolute(given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner")
 
+    @field_validator("processes", mode="before")
+    @classmethod
+    def _as_many_as_started(cls, given: Any) -> Any:
+        return (world_size() or 1) if given is None else given
+
+    @model_validator(mode="after")
+    def _can_be_shared(self) -> Self:
+        obstacles = {
+            f"device={self.device}": self.device == "mps" or ":" in self.device,
+            "shuffle=global": self.shuffle == "global",
+            "profile=true": self.profile,
+        }
+        for setting, is_there in obstacles.items():
+            if is_there and self.processes > 1:
+                raise ValueError(f"{setting} is for one process. Change it, or use processes=1.")
+        if self.launcher == "slurm" and self.parallel > 1:
+            raise ValueError("parallel is for this machine. With launcher=slurm, use slurm.at_once.")
+        return self
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         model, dataset = self.model, self.dataset
@@ -170,6 +205,8 @@ class Spec(MemorySpec):
             )
         if self.stop_at_target and self.target_accuracy is None:
             raise ValueError("stop_at_target=true needs a target. Add target_accuracy=0.99, for example.")
+        if self.objective == "time_to_target" and self.target_accuracy is None:
+            raise ValueError("objective=time_to_target needs a target. Add target_accuracy=0.9, for example.")
         return self
 
 

@@ -8,7 +8,7 @@ from runner.checkup import StepCheck
 from runner.outputs import DamagedError, TrialFolder, read_record, replacing, write_record
 from runner.profile import LOG_MARK
 from runner.redaction import hide_secrets, without_secrets
-from runner.result import Result, Status
+from runner.result import RESUMABLE, Result, Status
 from runner.sweep.conditions import Conditions
 
 RESUMED_MARK = "--- resumed ---\n"
@@ -27,7 +27,7 @@ def conclude(
     result = Result(status="killed", config=without_secrets(config))
     with suppress(DamagedError):
         result = read_record(folder.draft_file, Result) or result
-    if result.status == "killed":
+    if result.status == "killed" and not result.reason:
         result.status, result.reason = ending
     log = read_log(folder)
     # The log of a resumed trial also holds what ended the attempts before.
@@ -40,6 +40,7 @@ def conclude(
     if conditions:
         result.warnings += conditions.warnings()
         result.metrics.swap_growth_bytes = conditions.swap_growth
+        result.gpus, result.shared_device = conditions.seat.gpus, conditions.seat.is_shared
     write_record(folder.result_file, result)
     folder.draft_file.unlink(missing_ok=True)
     if result.status == "ok":
@@ -74,3 +75,11 @@ def _add_what_only_the_log_shows(result: Result, log: str) -> None:
 
 def read_log(folder: TrialFolder) -> str:
     return folder.log_file.read_text(encoding="utf-8", errors="replace") if folder.log_file.exists() else ""
+
+
+def is_unfinished(trial: TrialFolder) -> bool:
+    try:
+        result = trial.read_result()
+    except DamagedError:
+        return True
+    return result is None or result.status in RESUMABLE

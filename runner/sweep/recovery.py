@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from runner.errors import RequestError
 from runner.locks import HeldError, holding, is_held
 from runner.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, writing
+from runner.spec.torchrun import is_follower
 from runner.sweep.conclusion import conclude
+from runner.sweep.slurm import queue
 from runner.sweep.watcher import Watcher
 from runner.text import format_command
-from runner.tracking.locations import stored_uri
+from runner.tracking.locations import is_remote, stored_uri
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
@@ -34,8 +36,12 @@ def claiming(folder: SweepFolder) -> Iterator[None]:
 
 def settle(folder: SweepFolder, reason: str = _KILLED) -> None:
     """Give a result to every trial that began and has nobody left to end it."""
+    try:
+        on_slurm = queue.queued(folder)
+    except queue.QueueError:
+        return  # Any of them may still be running.
     for trial in folder.trials():
-        if trial.has_started and not is_held(trial.marker):
+        if trial.has_started and trial.number not in on_slurm and not is_held(trial.marker):
             if not trial.result_file.exists():
                 # Without a config, there is nothing to record.
                 with suppress(RequestError, FileNotFoundError):
@@ -47,6 +53,8 @@ def settle(folder: SweepFolder, reason: str = _KILLED) -> None:
 
 def close_abandoned() -> Iterator[str]:
     """Yields a sentence for each sweep in outputs/ whose process had died."""
+    if is_follower():
+        return
     for marker in sorted(OUTPUTS.glob(f"*/{MARKER}")):
         folder = SweepFolder(marker.parent.resolve())
         # A sweep that is running, read-only or damaged is no reason to fail the command at hand.
@@ -58,7 +66,10 @@ def close_abandoned() -> Iterator[str]:
                 sweep.status = "interrupted"
                 folder.write(sweep)
                 yield f"{sweep.name} was cut short. To go on: {format_command(['resume', folder.argument])}"
-            yield from sync(folder, stored_uri(sweep)).remarks()
+            if is_remote(sweep.tracking_uri):  # The command at hand must not wait for a server.
+                yield f"To bring its MLflow runs up to date: {format_command(['sync', folder.argument])}"
+            else:
+                yield from sync(folder, stored_uri(sweep)).remarks()
 
 
 def sync(folder: SweepFolder, uri: str | None) -> "Mirror":
