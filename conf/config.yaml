@@ -92,6 +92,7 @@ hydra:
       python -m runner resume [SWEEP]          continue a sweep that was stopped
       python -m runner compare [SWEEP ...]     compare trials, also across machines
       python -m runner doctor [key=value ...]  check the devices, or a model's step
+      python -m runner export [key=value ...]  write a training program for a phone
       python -m runner ui [SWEEP]              open a sweep in MLflow
       python -m runner sync [SWEEP ...]        rebuild MLflow from the files
       python -m runner list                    show the models, datasets and recipes

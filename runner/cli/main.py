@@ -14,7 +14,8 @@ from runner.redaction import hide_secrets
 from runner.text import did_you_mean
 
 # Each is a module here with a `main(arguments)`, imported only when it is asked for.
-COMMANDS = {name: name for name in ("compare", "doctor", "resume", "sync", "ui")} | {"list": "listing"}
+COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "ui")}
+COMMANDS["list"] = "listing"
 
 STARTED = time.monotonic()
 

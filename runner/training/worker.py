@@ -101,8 +101,15 @@ def check_step(answer_file: str, config: dict[str, Any], list_operators: bool) -
     write_record(Path(answer_file), probes.check_step(Spec.model_validate(config), list_operators))
 
 
+def export(answer_file: str, config: dict[str, Any], weights: str | None, program: str) -> None:
+    from runner.training.export.job import export_program
+
+    write_record(Path(answer_file), export_program(Spec.model_validate(config), weights, Path(program)))
+
+
 _FUNCTIONS: dict[str, Callable[..., None]] = {
-    function.__name__: function for function in (train, find_missing_devices, survey_device, check_step)
+    function.__name__: function
+    for function in (train, find_missing_devices, survey_device, check_step, export)
 }
 
 if __name__ == "__main__":
