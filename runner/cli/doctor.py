@@ -1,12 +1,11 @@
 """`python -m runner doctor [overrides]`: check the devices, or one training step against the CPU."""
 
-import shutil
-import textwrap
 from collections.abc import Sequence
 from contextlib import closing
 
 from runner.checkup import ADDITION_SIDE, ADDITIONS, PRODUCT_SIDE, Speed, StepCheck, Survey
 from runner.cli.flags import Parser
+from runner.cli.rows import print_download, print_row
 from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.outputs import trial_name
@@ -24,7 +23,6 @@ _STAGES = {
     "update": "weights",
     "buffers": "buffers",
 }
-_INDENT = 12
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -45,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
         children.warm_up()
         if steps:
             preflight.check_devices(steps, ["doctor", *arguments], children)
-            preflight.fetch_data(steps, _show_download)
+            preflight.fetch_data(steps, print_download)
         passed = [_show_devices(plan.specs[0], children, timed=not steps)]
         passed += [_show_step(spec, plan.keys, children) for spec in steps]
     if not steps:
@@ -57,12 +55,12 @@ def _show_devices(spec: Spec, children: Children, timed: bool) -> bool:
     try:
         missing = preflight.missing_devices(["mps", "cuda", *_FURTHER_GPUS], children)
     except NoAnswerError as error:
-        _row("torch", f"does not load. {error} Reinstall it: pip install --force-reinstall torch")
+        print_row("torch", f"does not load. {error} Reinstall it: pip install --force-reinstall torch")
         return False
     surveys: dict[str, Survey] = {}
     for name in ["cpu", "mps", "cuda", *(name for name in _FURTHER_GPUS if name not in missing)]:
         if name in missing:
-            _row(name, f"Not available. {missing[name]}")
+            print_row(name, f"Not available. {missing[name]}")
             continue
         survey = surveys[name] = _survey(spec.model_copy(update={"device": name}), children, timed)
         if name == "cpu" and survey.environment.os:
@@ -81,8 +79,8 @@ def _survey(spec: Spec, children: Children, timed: bool) -> Survey:
 
 
 def _show_host(host: Environment) -> None:
-    _row("system", f"{host.os}, {host.cpu_count} cores")
-    _row("versions", ", ".join(f"{name} {version}" for name, version in host.versions.items()))
+    print_row("system", f"{host.os}, {host.cpu_count} cores")
+    print_row("versions", ", ".join(f"{name} {version}" for name, version in host.versions.items()))
     print()
 
 
@@ -99,7 +97,7 @@ def _show_device(name: str, survey: Survey, cpu: Survey) -> None:
         lines += _speed_lines(survey.speed, None if survey is cpu else cpu.speed)
     if survey.problem:
         lines.append(f"Failed. {survey.problem}")
-    _row(name, *lines)
+    print_row(name, *lines)
 
 
 def _speed_lines(speed: Speed, cpu: Speed | None) -> list[str]:
@@ -115,7 +113,9 @@ def _speed_lines(speed: Speed, cpu: Speed | None) -> list[str]:
 
 def _show_step(spec: Spec, keys: list[str], children: Children) -> bool:
     print()
-    _row("step", trial_name(spec.as_config(), list(dict.fromkeys(["model", "precision", "batch", *keys]))))
+    print_row(
+        "step", trial_name(spec.as_config(), list(dict.fromkeys(["model", "precision", "batch", *keys])))
+    )
     try:
         seconds = spec.timeout or spec.stall_timeout
         answer = children.ask("check_step", [spec.as_config(), True], environment_for(spec), seconds)
@@ -123,36 +123,23 @@ def _show_step(spec: Spec, keys: list[str], children: Children) -> bool:
     except NoAnswerError as error:
         check = StepCheck(problem=str(error))
     if check.worst:
-        _row("speed-ups", ", ".join(check.speedups) or "none")
+        print_row("speed-ups", ", ".join(check.speedups) or "none")
     for worst in check.worst:
         size = "not finite" if worst.error is None else f"error {worst.error:.1e}"
         where = f"worst in layer {worst.layer}"
         if worst.stage == "loss":
             where = f"{_loss(check.loss)} against {_loss(check.cpu_loss)}"
-        _row(_STAGES[worst.stage], f"{size} of {worst.tolerance:.1e} allowed, {where}")
+        print_row(_STAGES[worst.stage], f"{size} of {worst.tolerance:.1e} allowed, {where}")
     if check.missing_on_mps:
-        _row(
+        print_row(
             "MPS lacks",
             ", ".join(check.missing_on_mps),
             "mps.fallback=true runs these on the CPU, more slowly.",
         )
     elif check.missing_on_mps is not None:
-        _row("MPS lacks", "none of this step's operators")
-    _row("passed" if check.passed else "FAILED", check.verdict, *check.warnings)
+        print_row("MPS lacks", "none of this step's operators")
+    print_row("passed" if check.passed else "FAILED", check.verdict, *check.warnings)
     return check.passed
-
-
-def _show_download(name: str, done: int, size: int | None) -> None:
-    if done == size:
-        _row("downloaded", name)
-
-
-def _row(heading: str, *lines: str) -> None:
-    width = max(60, shutil.get_terminal_size().columns)
-    wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * _INDENT, break_on_hyphens=False)
-    for number, line in enumerate(lines):
-        wrapper.initial_indent = ("" if number else heading).ljust(_INDENT)
-        print(wrapper.fill(line), flush=True)
 
 
 def _ms(seconds: float) -> str:

@@ -1,0 +1,179 @@
+"""`python -m runner export [TRIAL] [overrides]`: write a training program for a phone."""
+
+import argparse
+import glob
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from runner.cli.flags import Parser, split_settings
+from runner.cli.rows import print_download, print_row
+from runner.config.composer import Composer
+from runner.config.plan import Plan
+from runner.config.stored import read_changes, stored_spec
+from runner.errors import RequestError
+from runner.exported import Export
+from runner.naming import some_of
+from runner.outputs import (
+    OUTPUTS,
+    SweepFolder,
+    TrialFolder,
+    enter_project,
+    new_sweep_name,
+    remove_scratch_files,
+    trial_name,
+    write_record,
+)
+from runner.spec import Spec
+from runner.spec.values import absolute
+from runner.sweep import preflight
+from runner.sweep.children import Children, NoAnswerError
+from runner.text import format_bytes
+
+# What may differ from the trial: nothing that changes the meaning of its weights.
+_CHANGEABLE = (
+    *("batch", "activations", "offload.blocks", "memory_limit", "model.freeze"),
+    *("data_dir", "dataset.path", "timeout"),
+)
+_AS_ON_A_PHONE = {"device": "cpu", "precision": "fp32", "activations": "keep", "memory_limit": None}
+
+
+def main(arguments: Sequence[str]) -> int:
+    words, settings = split_settings(arguments)
+    flags = _parser().parse_intermixed_args(words)
+    output = flags.output and absolute(flags.output)
+    specs, keys, weights = _stored(flags, settings) if flags.trial else _fresh(flags, settings)
+    for spec in specs:
+        _refuse_impossible(spec)
+    if output and len(specs) > 1:
+        raise RequestError(f"These settings make {len(specs)} programs. Leave out --output, or choose one.")
+    if output and (output.suffix != ".pte" or output.is_dir()):
+        raise RequestError("--output should name a file that ends in .pte, such as model.pte.")
+    if importlib.util.find_spec("executorch") is None:
+        raise RequestError("export needs a package: pip install executorch==1.5.1")
+    files = [_writable(output or OUTPUTS / "exports" / f"{new_sweep_name()}.pte") for _ in specs]
+
+    statuses = set()
+    with closing(Children(reuse_imports=len(specs) > 1)) as children:
+        preflight.fetch_data(specs, print_download)
+        for spec, file in zip(specs, files, strict=True):
+            print_row("export", trial_name(spec.as_config(), [*dict.fromkeys(["model", "batch", *keys])]))
+            export = _export(spec, weights, file, children)
+            _show(export, spec, file)
+            statuses.add(export.status)
+    return 0 if "ok" in statuses and statuses <= {"ok", "oom", "unsupported"} else 1
+
+
+def _parser() -> Parser:
+    parser = Parser("export", "Write an ExecuTorch program that holds the forward and the backward pass.")
+    parser.add_argument("trial", nargs="?", help="start from this trial's weights: SWEEP or SWEEP/N")
+    parser.add_argument("--output", "-o", help="the .pte to write (default: a new one in outputs/exports)")
+    parser.add_argument("--config-name", "-cn", help="the primary config, in place of config.yaml")
+    parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
+    parser.add_argument("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
+    parser.epilog = f"Settings are key=value, as for training. A trial takes these: {', '.join(_CHANGEABLE)}."
+    return parser
+
+
+def _fresh(flags: argparse.Namespace, settings: list[str]) -> tuple[list[Spec], list[str], Path | None]:
+    plan = Plan(Composer(settings, flags.config_name, flags.config_dir))
+    return list({repr(spec): spec for spec in plan.specs}.values()), plan.keys, None
+
+
+def _stored(flags: argparse.Namespace, settings: list[str]) -> tuple[list[Spec], list[str], Path | None]:
+    if flags.config_name or flags.config_dir:
+        raise RequestError("A trial brings its own settings. Leave out --config-name and --config-dir.")
+    changes = read_changes(settings, _CHANGEABLE)
+    trial = _finished_trial(flags.trial)
+    enter_project(SweepFolder(trial.path.parent))
+    return [stored_spec(trial, _AS_ON_A_PHONE | changes)], list(changes), trial.checkpoint_file
+
+
+def _finished_trial(name: str) -> TrialFolder:
+    path = Path(name)
+    is_trial = path.name.isdecimal() and not any(
+        (each / "sweep.json").is_file() for each in (path, OUTPUTS / path)
+    )
+    sweep = SweepFolder.find(str(path.parent) if is_trial and path.parent.name else name)
+    finished = [
+        trial
+        for trial in sweep.trials()
+        if trial.checkpoint_file.is_file() and (result := trial.read_result()) and result.status == "ok"
+    ]
+    chosen = [trial for trial in finished if not is_trial or trial.number == int(path.name)]
+    if len(chosen) == 1:
+        return chosen[0]
+    if not finished:
+        raise RequestError(f"{sweep.argument} has no finished trial with a checkpoint.pt. Train one first.")
+    cause = f"{name} is not a finished trial" if is_trial else f"{name} has several trials"
+    raise RequestError(f"{cause}. Name one: {some_of([f'{sweep.argument}/{t.number}' for t in finished])}.")
+
+
+def _refuse_impossible(spec: Spec) -> None:
+    if spec.activations in ("disk", "both"):
+        raise RequestError(
+            f"activations={spec.activations} cannot be exported: it relies on autograd's hooks, which a "
+            "program lacks. Use activations=recompute. docs/export.md sketches how an app could do it."
+        )
+    if spec.precision != "fp32":
+        raise RequestError("ExecuTorch trains without autocast or loss scaling. Use precision=fp32.")
+    if spec.device not in ("auto", "cpu"):
+        raise RequestError(f"ExecuTorch trains on the CPU only. Leave out device={spec.device}.")
+
+
+def _writable(file: Path) -> Path:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RequestError(f"Cannot create {file.parent}: {error.strerror}. Give another --output.") from None
+    if not os.access(file.parent, os.W_OK):
+        raise RequestError(f"Cannot write in {file.parent}. Give another --output.")
+    return file.absolute()
+
+
+def _export(spec: Spec, weights: Path | None, file: Path, children: Children) -> Export:
+    arguments = [spec.as_config(), weights and str(weights), str(file)]
+    try:
+        export = Export.model_validate_json(children.ask("export", arguments, {}, spec.timeout))
+    except NoAnswerError as error:
+        return Export(status="error", reason=str(error), config=spec.as_config())
+    finally:
+        remove_scratch_files(file.parent, glob.escape(file.name))
+    if export.status == "ok":
+        write_record(_description(file), export)
+    return export
+
+
+def _description(file: Path) -> Path:
+    return file.with_name(f"{file.name}.json")
+
+
+def _show(export: Export, spec: Spec, file: Path) -> None:
+    if not (export.status == "ok" and export.check and export.sgd):
+        print(f"Not exported. {export.reason}\n", file=sys.stderr, flush=True)
+        return
+    check, sgd = export.check, export.sgd
+    start = export.weights or spec.model.pretrained
+    print_row("weights", ("published" if start is True else start) or f"fresh, from seed={spec.seed}")
+    print_row("takes", ", ".join(f"{slot.name} {slot.dtype} {list(slot.shape)}" for slot in export.inputs))
+    memory = f"{format_bytes(export.planned_bytes or 0)} planned"
+    memory += f", within memory_limit={spec.memory_limit}" if spec.memory_limit else ""
+    momentum = f" SGD's momentum adds {format_bytes(export.trained_bytes or 0)}." if sgd.momentum else ""
+    print_row("memory", f"{memory}.{momentum}")
+    if export.recomputed_blocks:
+        print_row("recomputes", some_of(export.recomputed_blocks, 8))
+    print_row(
+        "checked",
+        f"{len(check.losses)} steps of SGD (lr {sgd.lr:g}, momentum {sgd.momentum:g}) on this machine's CPU",
+        f"ExecuTorch's losses: {'  '.join(f'{loss:.6f}' for loss in check.losses)}",
+        f"PyTorch's losses:    {'  '.join(f'{loss:.6f}' for loss in check.torch_losses)}",
+        f"Largest error in {check.gradients} gradients: {check.gradient_error:.1e}",
+    )
+    if export.notes:
+        print_row("note", *export.notes)
+    # Unwrapped, so that the path can be copied.
+    shown = os.path.relpath(file) if file.is_relative_to(Path.cwd()) else file
+    print(f"Wrote {shown} ({format_bytes(export.file_bytes or 0)}), and a .json that describes it.\n")

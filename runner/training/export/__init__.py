@@ -1,0 +1,1 @@
+"""Turning a training step into an ExecuTorch program. The only ExecuTorch import."""
