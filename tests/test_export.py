@@ -164,7 +164,7 @@ def test_frozen_layers_are_constants(export):
     model = seeded(small.mlp, 3 * 32 * 32, 10)
     model[:-1].requires_grad_(False)
     assert_trains_like(model, file, images(3))
-    assert record.planned_bytes < record.file_bytes / 10
+    assert record.trained_bytes == sum(weight.nbytes for weight in model[-1].parameters())
 
 
 @slow
