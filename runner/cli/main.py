@@ -14,7 +14,7 @@ from runner.redaction import hide_secrets
 from runner.text import did_you_mean
 
 # Each is a module here with a `main(arguments)`, imported only when it is asked for.
-COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "ui")}
+COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "tune", "ui")}
 COMMANDS["list"] = "listing"
 
 STARTED = time.monotonic()

@@ -1,0 +1,224 @@
+"""Choosing the next setting to run, so that few trials find what a whole grid would.
+
+A mode is a precision and a way to hold activations. Within a mode, memory grows with the batch, and speed
+rises to one peak. So the search climbs the batches of the best mode, and gives another mode a trial only
+where that could win.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import product
+
+from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND
+from runner.sweep.tuning.evidence import Evidence, Probe
+from runner.sweep.tuning.forecast import Forecast
+from runner.tuning import Mode, Setting, Space
+
+# Runs a setting, briefly or as a confirmation.
+Run = Callable[[Setting, bool], Probe]
+
+_LEAP = 4
+# A smaller gain is not worth a trial.
+_WORTHWHILE = 1.02
+# Accumulating changes what is learned, so it must promise more.
+_WORTH_ACCUMULATING = 1.05
+_SLOWEST_SHARE = 4
+# activations=disk writes up to ten times the memory that it fills. Above this, that is too much for a probe.
+_MOST_MEMORY_FOR_DISK = 1e9
+_MOST_CONFIRMED = 2
+
+
+class Search:
+    def __init__(self, space: Space, evidence: Evidence, run: Run) -> None:
+        self._space, self._evidence, self._run = space, evidence, run
+        self._forecast = Forecast(evidence)
+
+    def run(self, first_batch: int) -> None:
+        if not self._find_foothold(first_batch):
+            return
+        first = self._evidence.leader.setting
+        for precision in self._space.precisions:
+            self._try(first.batch, first.mode._replace(precision=precision))
+        self._climb(self._evidence.leader.setting.mode)
+        self._retry_half_precision(first)
+        while challenger := self._challenger():
+            self._try(*challenger)
+        self._try_accumulation()
+        self._find_largest()
+        self._confirm()
+
+    # The stages
+
+    def _find_foothold(self, first_batch: int) -> bool:
+        for batch, mode in self._ever_smaller(first_batch):
+            twin = self._evidence.probes.get(self._space.setting(batch, mode._replace(precision="bf16")))
+            if mode.precision == "fp16" and twin and twin.status == "oom":
+                continue
+            probe = self._try(batch, mode)
+            # What goes wrong in the plainest mode for another reason than its size does so in all.
+            is_broken = mode == ("fp32", "keep") and probe.status in ("error", "unsupported", "diverged")
+            if probe.fits or is_broken:
+                return probe.fits
+        return False
+
+    def _ever_smaller(self, first_batch: int) -> Iterator[tuple[int, Mode]]:
+        space, modes = self._space, self._modes
+        # A batch of 1 is the last resort, since BatchNorm may refuse it.
+        least = next((batch for batch in space.batches if batch > 1), 1)
+        batch = self._at_most(first_batch)
+        while batch > least:
+            yield batch, modes[0]
+            batch = self._at_most(batch / _LEAP)
+        for batch in dict.fromkeys([least, space.batches[0]]):
+            yield from ((batch, mode) for mode in modes)
+
+    def _retry_half_precision(self, first: Setting) -> None:
+        """It gains most where the batch is large, so it may have lost only for the cost of its casts."""
+        for precision in self._space.precisions:
+            leader, mode = self._evidence.leader.setting, first.mode._replace(precision=precision)
+            near = 0.7 if leader.precision == "fp32" else 0.9
+            ours, theirs = (self._speed(first.batch, each) for each in (mode, leader.mode))
+            if precision != "fp32" and leader.batch >= _LEAP * first.batch and ours > near * theirs:
+                self._try(leader.batch, mode)
+
+    def _challenger(self) -> tuple[int, Mode] | None:
+        """The most promising batch of any mode, if it could beat the leader."""
+        leader = self._evidence.leader
+        hopes = {
+            (batch, mode): self._forecast.speed(mode, batch)
+            for mode in self._modes
+            if self._is_viable(mode) and (batch := self._larger(mode, _LEAP * leader.setting.batch))
+        }
+        best = max(hopes, key=hopes.__getitem__, default=None)
+        return best if best and hopes[best] > _WORTHWHILE * leader.speed else None
+
+    def _try_accumulation(self) -> None:
+        """More passes share one update of the weights, which matters only while the batch does."""
+        leader = self._evidence.leader
+        for accumulation in [] if self._space.effective_batch else self._space.accumulations[:0:-1]:
+            batch = leader.setting.batch
+            gain = self._forecast.gain(leader.setting.mode, batch, batch * accumulation)
+            if gain > _WORTH_ACCUMULATING and batch * accumulation <= leader.train_samples:
+                self._probe(leader.setting._replace(accumulation=accumulation))
+
+    def _find_largest(self) -> None:
+        evidence = self._evidence
+        while evidence.largest and (above := self._above(top := evidence.largest.setting.batch)):
+            mode = self._roomiest()
+            if above[0] >= evidence.ceiling(mode):
+                return
+            # The last trial is one that fails, even if that was expected.
+            self._try(max(self._larger(mode, 4 * _LEAP * top) or 0, above[0]), mode)
+
+    def _confirm(self) -> None:
+        """The fastest of many short runs was probably lucky, so the next may get a longer run too."""
+        evidence = self._evidence
+        while fitting := evidence.fitting():
+            leader, winner = evidence.leader, evidence.winner
+            if winner and (
+                leader.speed < _WORTHWHILE * winner.speed
+                or sum(probe.is_confirmation for probe in fitting) >= _MOST_CONFIRMED
+            ):
+                return
+            probe = self._run(leader.setting, True)
+            if probe.status == "skipped":
+                return
+            evidence.probes[leader.setting] = probe
+
+    # Within a mode
+
+    def _climb(self, mode: Mode) -> None:
+        while batch := self._next_batch(mode):
+            self._try(batch, mode)
+
+    def _next_batch(self, mode: Mode) -> int | None:
+        speeds = {probe.setting.batch: probe.speed for probe in self._evidence.fitting(mode)}
+        best = max(speeds, key=speeds.__getitem__)
+        below = max((batch for batch in speeds if batch < best), default=None)
+        above = min((batch for batch in speeds if batch > best), default=None)
+        if above is None:
+            larger = self._larger(mode, _LEAP * best)
+            if larger and self._forecast.gain(mode, best, larger) > _WORTHWHILE:
+                return larger
+        elif above > 2 * best and (between := self._between(best, above, mode)):
+            return between
+        if below is None:
+            smaller = self._at_most(best / 2)
+            return None if self._space.setting(smaller, mode) in self._evidence.probes else smaller
+        # After a steep rise, the peak does not hide in the gap.
+        has_gap = best > 2 * below and speeds[below] > 0.7 * speeds[best]
+        return self._between(below, best, mode) if has_gap else None
+
+    def _larger(self, mode: Mode, most: float) -> int | None:
+        """A batch above all that fitted in this mode, and likely to fit too."""
+        fitting, ceiling = self._evidence.fitting(mode), self._evidence.ceiling(mode)
+        reach, top = self._forecast.reach(mode), fitting[-1].setting.batch if fitting else 0
+        untried = [batch for batch in self._above(top) if batch < ceiling]
+        if reach >= ceiling:  # The forecast has proved wrong.
+            reach = math.sqrt(top * ceiling) if top else ceiling / 2
+        if likely := [batch for batch in untried if batch <= min(reach, most)]:
+            return likely[-1]
+        return untried[0] if untried and (self._forecast.is_rough or untried[0] <= 1.05 * reach) else None
+
+    def _between(self, low: int, high: int, mode: Mode) -> int | None:
+        inside = (batch for batch in self._batches if low < batch < high)
+        middle = min(inside, key=lambda batch: abs(math.log(batch**2 / (low * high))), default=None)
+        return None if middle and self._space.setting(middle, mode) in self._evidence.probes else middle
+
+    # The modes
+
+    @property
+    def _modes(self) -> list[Mode]:
+        return [Mode(*pair[::-1]) for pair in product(self._space.activations, self._space.precisions)]
+
+    def _is_viable(self, mode: Mode) -> bool:
+        """Whether neither half of it has only ever failed, for another reason than memory."""
+        for axis in (0, 1):
+            statuses = {p.status for p in self._evidence.probes.values() if p.setting.mode[axis] == mode[axis]}
+            if statuses and not statuses & {"ok", "oom"}:
+                return False
+        leader = self._evidence.leader
+        kept_per_second = leader.speed * leader.memory / leader.setting.batch
+        outruns_disks = leader.setting.activations == "keep" and kept_per_second > 2 * FASTEST_DISK_BYTES_PER_SECOND
+        return not (mode.activations == "disk" and outruns_disks)
+
+    def _roomiest(self) -> Mode:
+        """The leader's mode if every batch fits in it. Otherwise the thriftiest that is not far slower."""
+        leader, forecast = self._evidence.leader, self._forecast
+        own = leader.setting.mode
+        if min(forecast.reach(own), self._evidence.ceiling(own) - 1) >= self._batches[-1]:
+            return own
+        speeds = {mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)}
+        usable = [mode for mode, speed in speeds.items() if _SLOWEST_SHARE * speed > leader.speed] or [own]
+        # fp16 takes the same room as bf16, so the faster of the two stands for both.
+        half = max((mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=own)
+        order = ["disk", "both", "recompute", "keep"]
+        if leader.room > _MOST_MEMORY_FOR_DISK:
+            order.insert(2, order.pop(0))
+        return next((mode for way in order if (mode := Mode(half.precision, way)) in speeds), own)
+
+    # The batches
+
+    @property
+    def _batches(self) -> list[int]:
+        """A batch cannot be larger than the training set, whose size the first probe tells."""
+        samples = max((probe.train_samples for probe in self._evidence.fitting()), default=math.inf)
+        return [batch for batch in self._space.batches if batch <= samples] or self._space.batches[:1]
+
+    def _at_most(self, most: float) -> int:
+        return max((batch for batch in self._batches if batch <= most), default=self._batches[0])
+
+    def _above(self, least: int) -> list[int]:
+        return [batch for batch in self._batches if batch > least]
+
+    def _speed(self, batch: int, mode: Mode) -> float:
+        probe = self._evidence.probes.get(self._space.setting(batch, mode))
+        return probe.speed if probe else 0
+
+    def _try(self, batch: int, mode: Mode) -> Probe:
+        return self._probe(self._space.setting(batch, mode))
+
+    def _probe(self, setting: Setting) -> Probe:
+        if setting not in self._evidence.probes:
+            self._evidence.probes[setting] = self._run(setting, False)
+        return self._evidence.probes[setting]
