@@ -1,11 +1,12 @@
 # Works with the make 3.81 that macOS ships.
 BIN := .venv/bin
+TENSORFLOW := .venv/tensorflow
 PYTEST := -m pytest -q -n 2
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
 CANDIDATES := $(if $(PYTHON),$(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 \
 	/opt/homebrew/bin/python3 /usr/local/bin/python3)
 
-.PHONY: run install test test-slow lint format bench
+.PHONY: run install tensorflow test test-slow lint format bench
 
 # The first sweep, on the best device here.
 run: .venv/with-core
@@ -13,12 +14,15 @@ run: .venv/with-core
 
 install: .venv/with-core
 
+# An environment for keras.python, with nothing else in it.
+tensorflow: $(TENSORFLOW)/ready
+
 test: .venv/with-test
 	$(BIN)/python $(PYTEST)
 	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and not slow"
 
-test-slow: .venv/with-dev
-	$(BIN)/python $(PYTEST) -m slow
+test-slow: .venv/with-dev $(TENSORFLOW)/ready
+	RUNNER_KERAS_PYTHON="$(CURDIR)/$(TENSORFLOW)" $(BIN)/python $(PYTEST) -m slow
 	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and slow"
 
 lint: .venv/with-dev
@@ -40,6 +44,16 @@ bench: .venv/with-bench
 
 .venv/with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install -e ".[$*]"
+	@touch $@
+
+# 2.18 is the last that tensorflow-metal loads, and needs Python 3.11 or 3.12. Later Pythons get a later one.
+$(TENSORFLOW)/ready: | $(BIN)/pip
+	for python in python3.12 python3.11 $(BIN)/python; do \
+		"$$python" -m venv --clear $(TENSORFLOW) 2>/dev/null && break; \
+	done
+	$(TENSORFLOW)/bin/python -m pip install "tensorflow==2.18.*; python_version < '3.13'" \
+		"tensorflow; python_version >= '3.13'" \
+		"tensorflow-metal==1.2.0; python_version < '3.13' and sys_platform == 'darwin'"
 	@touch $@
 
 $(BIN)/pip:

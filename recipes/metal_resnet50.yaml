@@ -1,4 +1,4 @@
-# ResNet-50 on CIFAR-100 for 5 epochs, beside Bourke's Macs and cards.
+# ResNet-50 on CIFAR-100 for 5 epochs, beside Bourke's Macs and cards. Also with framework=keras.
 defaults:
   - config
   - override model: resnet50
@@ -7,25 +7,34 @@ defaults:
   - override scheduler: constant
   - _self_
 
-dataset: {mean: [0.0], std: [1.0]}
+vars:
+  torch: {std: 1.0, workers: all}
+  keras: {std: 0.00392156862745098, workers: null}  # pixels from 0 to 255, from arrays
+
+dataset:
+  mean: [0.0]
+  std: ["${vars.${framework}.std}"]
+keras: {backend: tensorflow}
 batch: 64
 lr: 0.001
 epochs: 5
 seed: 42
 engine: plain
-workers: all
+workers: ${vars.${framework}.workers}
 persistent_workers: false
 
 published:
-  source: Daniel Bourke, December 2023, github.com/mrdbourke/mac-ml-speed-test, the PyTorch results
+  source: Daniel Bourke, December 2023, github.com/mrdbourke/mac-ml-speed-test
   cost: 10 min on a Mac's GPU, 2 h on a CPU
   deviations:
-    - The loader works on tensors and the source's on PIL images, at the same values but another cost.
-    - His CIFAR-100 script loads CIFAR-10, which is the same size.
+    - In PyTorch, the loader works on tensors and the source's on PIL images, at the same values but another cost.
+    - His PyTorch script for CIFAR-100 loads CIFAR-10, which is the same size.
     - He reads two values back in each step; this reads one.
+    - In Keras, the source trains through `fit`, with Adam's epsilon at 1e-7.
     - Each epoch is evaluated, outside the time.
   references:
     - metric: mean_epoch_seconds
+      where: {framework: torch}
       by_hardware:
         M1 Pro GPU (16 cores): 164.8
         M3 GPU (10 cores): 134.3
@@ -37,3 +46,13 @@ published:
       because: >-
         Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
         versions of torch.
+    - metric: mean_epoch_seconds
+      where: {framework: keras}
+      by_hardware:
+        M1 Pro GPU (16 cores): 57.7
+        M3 GPU (10 cores): 67.5
+        M3 Pro GPU (14 cores): 49.6
+        M3 Max GPU (30 cores): 47.8
+        TITAN RTX: 19.2
+        V100 (Colab): 43.4
+      because: Each time is a single run of `fit`, and no spread between versions of TensorFlow is known.

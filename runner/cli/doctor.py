@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from runner.checkup import ADDITION_SIDE, ADDITIONS, PRODUCT_SIDE, Speed, StepCheck, Survey
+from runner.checkup import ADDITION_SIDE, ADDITIONS, PRODUCT_SIDE, Speed, StepCheck, Survey, TensorFlowSurvey
 from runner.cli.flags import Parser
 from runner.cli.rows import print_download, print_row
 from runner.config.composer import Composer
@@ -33,18 +33,21 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_intermixed_args(arguments)
     plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
     # Repeats of a setting would only be checked again.
-    steps = (
-        list({repr(spec): spec for spec in plan.specs}.values())
-        if flags.overrides or flags.config_name
-        else []
-    )
+    names_a_step = flags.config_name or any(not word.startswith("keras.") for word in flags.overrides)
+    steps = list({repr(spec): spec for spec in plan.specs}.values()) if names_a_step else []
+    in_keras = [spec for spec in steps if spec.framework == "keras"]
+    steps = [spec for spec in steps if spec.framework == "torch"]
 
     with closing(Children(reuse_imports=True)) as children:
         children.warm_up()
         if steps:
             preflight.check_devices(steps, ["doctor", *arguments], children)
             preflight.fetch_data(steps, print_download)
-        passed = [_show_devices(plan.specs[0], children, timed=not steps)]
+        passed = [_show_devices(plan.specs[0], children, timed=not names_a_step)]
+        if in_keras or not steps:
+            _show_tensorflow(plan.specs[0], children)
+        if in_keras:
+            print_row("keras", "Its steps are not checked. That needs framework=torch.")
         passed += [_show_step(spec, plan.keys, children) for spec in steps]
     if not steps:
         print("\nTo check a model's step against the CPU: python -m runner doctor model=resnet18 batch=64")
@@ -109,6 +112,22 @@ def _speed_lines(speed: Speed, cpu: Speed | None) -> list[str]:
         additions += f" ({format_number(cpu.additions_seconds / speed.additions_seconds)}x the CPU)"
         product += f" ({format_number(cpu.product_seconds / speed.product_seconds)}x the CPU)"
     return [additions, product]
+
+
+def _show_tensorflow(spec: Spec, children: Children) -> None:
+    """It is optional, so nothing here fails the command."""
+    try:
+        answer = children.ask("survey_tensorflow", [spec.as_config()], {}, preflight.PROBE_SECONDS)
+        survey = TensorFlowSurvey.model_validate_json(answer)
+    except NoAnswerError as error:
+        survey = TensorFlowSurvey(python=spec.keras.interpreter, problem=str(error))
+    if survey.problem:
+        lines = [f"Not available, and only needed for framework=keras. {survey.problem}"]
+    else:
+        versions = ", ".join(f"{name} {version}" for name, version in survey.versions.items())
+        sees = f"It sees a GPU: {', '.join(survey.gpus)}." if survey.gpus else "It sees no GPU."
+        lines = [f"{versions}, in {survey.python}", sees]
+    print_row("tensorflow", *lines, *filter(None, [survey.advice]))
 
 
 def _show_step(spec: Spec, keys: list[str], children: Children) -> bool:

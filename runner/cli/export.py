@@ -118,6 +118,8 @@ def _refuse_impossible(spec: Spec) -> None:
             f"activations={spec.activations} cannot be exported: it relies on autograd's hooks, which a "
             "program lacks. Use activations=recompute. docs/export.md sketches how an app could do it."
         )
+    if spec.framework != "torch":
+        raise RequestError("ExecuTorch takes PyTorch models. Use framework=torch.")
     if spec.precision != "fp32":
         raise RequestError("ExecuTorch trains without autocast or loss scaling. Use precision=fp32.")
     if spec.device not in ("auto", "cpu"):

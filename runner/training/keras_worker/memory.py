@@ -1,0 +1,21 @@
+"""This process's peak memory, with the standard library alone."""
+
+import re
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def peak_rss() -> int:
+    # Linux's getrusage would include the peak of the process that started this one.
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reset_peak_rss() -> None:
+    """Only Linux can. Elsewhere, loading leaves a peak that is hardly above what it keeps."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")

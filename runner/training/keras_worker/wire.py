@@ -1,0 +1,31 @@
+"""Messages between a trial and its Keras worker, whose versions of Python and NumPy may differ."""
+
+import pickle
+from typing import IO, Any
+
+import numpy as np
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # NumPy's own pickles name modules that other versions lack.
+        if isinstance(value, np.ndarray):
+            return _array, (value.dtype.str, value.shape, value.tobytes())
+        return NotImplemented
+
+
+def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> np.ndarray:
+    return np.frombuffer(content, dtype).reshape(shape).copy()
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    _Pickler(pipe, protocol=4).dump(message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    """Raises EOFError once the other side has gone."""
+    try:
+        return pickle.load(pipe)
+    except pickle.UnpicklingError:  # cut off
+        raise EOFError from None
