@@ -14,7 +14,7 @@ run: .venv/with-core
 
 install: .venv/with-core
 
-# An environment for keras.python, with nothing else in it.
+# An environment for keras.python, and for the slow tests.
 tensorflow: $(TENSORFLOW)/ready
 
 test: .venv/with-test
@@ -22,7 +22,7 @@ test: .venv/with-test
 	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and not slow"
 
 test-slow: .venv/with-dev $(TENSORFLOW)/ready
-	RUNNER_KERAS_PYTHON="$(CURDIR)/$(TENSORFLOW)" $(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow
 	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and slow"
 
 lint: .venv/with-dev

@@ -1,6 +1,7 @@
 import json
 import platform
 import sys
+import venv
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from runner.sweep.children import Children
 from runner.training import devices, worker
 from runner.training.checks import probes, speed
 from runner.training.devices import mps
+from runner.training.keras_trial.link import Link
 from tests import faulty
 from tests.support import command, small, spec_of
 
@@ -124,3 +126,24 @@ def test_the_real_command(tmp_path, device):
     assert (done.returncode, done.stderr) == (1, ""), text
     assert text.index("passed") < text.index("first in layer block1.conv") < text.index("killed by signal 9")
     assert not list(Path(tmp_path).iterdir())
+
+
+def test_a_missing_tensorflow_is_explained_and_is_no_failure(run, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    status, text = run(f"keras.python={tmp_path}")
+    assert status == 0
+    assert "tensorflow Not available, and only needed for framework=keras." in text
+    assert "has no tensorflow. For the GPU, make an environment" in text
+    assert "200 additions" in text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "words"), [(["METAL"], "It sees a GPU: METAL."), ([], "no GPU. For the GPU")]
+)
+def test_it_says_whether_tensorflow_sees_a_gpu(run, monkeypatch, gpus, words):
+    monkeypatch.setattr(Link, "ask", lambda *_: {"versions": {"tensorflow": "2.18.1"}, "gpus": gpus})
+    status, text = run("framework=keras")
+    assert status == 0
+    assert "tensorflow tensorflow 2.18.1, in" in text
+    assert words in text
+    assert "Its steps are not checked." in text

@@ -249,6 +249,7 @@ def test_a_finished_trial_is_exported_with_its_weights_and_statistics(tmp_path):
         (["activations=both"], "Use activations=recompute"),
         (["precision=bf16"], "Use precision=fp32"),
         (["device=mps"], "CPU only"),
+        (["framework=keras"], "Use framework=torch"),
         (["batch=2,4", "-o", "a.pte"], "make 2 programs"),
         (["-o", "model.onnx"], "ends in .pte"),
         (["nowhere/0"], "There is no sweep 'nowhere'"),

@@ -12,15 +12,7 @@ from runner.sweep.tuning.evidence import Evidence, Probe
 from runner.tuning import Mode
 
 # For want of anything measured. They are hopeful, so that a mode that could win gets its trial.
-_MEMORY_SHARES = {
-    "fp32": 1,
-    "bf16": 0.55,
-    "fp16": 0.55,
-    "keep": 1,
-    "recompute": 0.3,
-    "disk": 0.25,
-    "both": 0.27,
-}
+_MEMORY_SHARES = {"fp32": 1, "bf16": 0.55, "fp16": 0.55, "keep": 1, "recompute": 0.3, "disk": 0.25, "both": 0.27}
 _SPEED_SHARES = {"keep": 1, "recompute": 0.85, "disk": 0.87, "both": 0.82}
 _UNKNOWN_PRECISION_SPEED = 1.3
 
@@ -83,9 +75,7 @@ class Forecast:
             )
             return next(measured, None) or guess(new, old)
 
-        likeness = {
-            base: (base.activations == mode.activations, base.precision == mode.precision) for base in known
-        }
+        likeness = {base: (base.activations == mode.activations, base.precision == mode.precision) for base in known}
         for base, value in known.items():
             if likeness[base] == max(likeness.values()):
                 yield value * math.prod(ratio(axis, mode[axis], base[axis]) for axis in (0, 1))

@@ -174,16 +174,12 @@ class Search:
     def _is_viable(self, mode: Mode) -> bool:
         """Whether neither half of it has only ever failed, for another reason than memory."""
         for axis in (0, 1):
-            statuses = {
-                p.status for p in self._evidence.probes.values() if p.setting.mode[axis] == mode[axis]
-            }
+            statuses = {p.status for p in self._evidence.probes.values() if p.setting.mode[axis] == mode[axis]}
             if statuses and not statuses & {"ok", "oom"}:
                 return False
         leader = self._evidence.leader
         kept_per_second = leader.speed * leader.memory / leader.setting.batch
-        outruns_disks = (
-            leader.setting.activations == "keep" and kept_per_second > 2 * FASTEST_DISK_BYTES_PER_SECOND
-        )
+        outruns_disks = leader.setting.activations == "keep" and kept_per_second > 2 * FASTEST_DISK_BYTES_PER_SECOND
         return not (mode.activations == "disk" and outruns_disks)
 
     def _roomiest(self) -> Mode:
@@ -192,9 +188,7 @@ class Search:
         own = leader.setting.mode
         if min(forecast.reach(own), self._evidence.ceiling(own) - 1) >= self._batches[-1]:
             return own
-        speeds = {
-            mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)
-        }
+        speeds = {mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)}
         usable = [mode for mode, speed in speeds.items() if _SLOWEST_SHARE * speed > leader.speed] or [own]
         # fp16 takes the same room as bf16, so the faster of the two stands for both.
         half = max((mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=own)

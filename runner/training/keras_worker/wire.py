@@ -3,18 +3,18 @@
 import pickle
 from typing import IO, Any
 
-import numpy as np
-
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # NumPy's own pickles name modules that other versions lack.
-        if isinstance(value, np.ndarray):
+        if type(value).__name__ == "ndarray":
             return _array, (value.dtype.str, value.shape, value.tobytes())
         return NotImplemented
 
 
-def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> np.ndarray:
+def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> Any:
+    import numpy as np  # Late: a Python that has nothing installed must still be able to say so.
+
     return np.frombuffer(content, dtype).reshape(shape).copy()
 
 

@@ -1,0 +1,19 @@
+"""Keras models as users write them. Only the worker imports this."""
+
+import os
+import signal
+
+import keras
+
+
+def dense(input_shape, num_classes, activation=None):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(num_classes, activation)]
+    return keras.Sequential([keras.Input(input_shape), *layers])
+
+
+def broken():
+    return 1 / 0
+
+
+def fatal():
+    os.kill(os.getpid(), signal.SIGKILL)
