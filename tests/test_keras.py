@@ -288,10 +288,10 @@ def test_a_pytorch_trial_loads_neither_extra(tmp_path):
     script = (
         "import sys, pathlib; from runner.training import worker; from tests.support import small, spec_of; "
         "worker.train(sys.argv[1], spec_of(*small()).as_config()); "
-        "print([name for name in sys.modules if any(word in name for word in sys.argv[2:])])"
+        "print([name for name in sys.modules if name.startswith(tuple(sys.argv[2:]))])"
     )
     (tmp_path / "0").mkdir()
-    words = ["keras", "executorch", "runner.training.export"]
+    words = ["keras", "executorch", "runner.training.export", "runner.training.keras"]
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "0", *words], text=True)
     assert "Done: " in printed
     assert printed.splitlines()[-1] == "[]"

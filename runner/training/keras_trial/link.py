@@ -10,19 +10,18 @@ from typing import Any
 
 import psutil
 
-import runner
 from runner.result import Status
 from runner.spec.framework import Backend, KerasSpec
 from runner.training.keras_worker import wire
 
-# Only this package: its parent folder may be a site-packages, with another NumPy than the worker's.
+# Finds this package alone: the folder that holds it may have another NumPy than the worker's.
 _BOOT = """
-import sys, types
+import importlib.machinery, importlib.util, sys
 if sys.version_info < (3, 11):
     sys.exit("The Keras worker needs Python 3.11 or later.")
 sys.path = [entry for entry in sys.path if entry]
-sys.modules["runner"] = types.ModuleType("runner")
-sys.modules["runner"].__path__ = [sys.argv[1]]
+package = importlib.machinery.PathFinder.find_spec("runner", [sys.argv[1]])
+sys.modules["runner"] = importlib.util.module_from_spec(package)
 from runner.training.keras_worker.server import main
 main()
 """
@@ -43,7 +42,7 @@ class Link:
         self._python, self._has_answered = keras.interpreter, False
         try:
             self._process = subprocess.Popen(
-                [self._python, "-u", "-c", _BOOT, str(Path(runner.__file__).parent)],
+                [self._python, "-u", "-c", _BOOT, str(Path(__file__).parents[3])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"KERAS_BACKEND": backend, "KERAS_TORCH_DEVICE": device},

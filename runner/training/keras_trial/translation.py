@@ -89,9 +89,7 @@ def _layers(model: nn.Sequential) -> list[Layer]:
         if isinstance(layer, nn.Linear):
             layers.append(("Dense", {"units": layer.out_features}))
         elif isinstance(layer, nn.Conv2d):
-            same = all(
-                2 * int(pad) + 1 == size for pad, size in zip(layer.padding, layer.kernel_size, strict=True)
-            )
+            same = layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
             if not same and any(layer.padding):
                 layers.append(("ZeroPadding2D", {"padding": layer.padding}))
             options = {"filters": layer.out_channels, "kernel_size": layer.kernel_size}

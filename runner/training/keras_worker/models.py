@@ -1,6 +1,6 @@
 """Building the Keras model: from a list of layers, or by calling a `_target_`."""
 
-import pkgutil
+import importlib
 from typing import Any
 
 import keras
@@ -30,7 +30,7 @@ def from_target(target: str, arguments: dict[str, Any], facts: dict[str, Any]) -
     targets.check_module(target)
     targets.check_not_hidden(target)
     try:
-        factory = pkgutil.resolve_name(target)
+        factory = _find(target)
     except (ImportError, AttributeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "torchvision"):
             raise _not_keras(target, "needs torch") from error
@@ -45,6 +45,16 @@ def from_target(target: str, arguments: dict[str, Any], facts: dict[str, Any]) -
     if type(model).train_step is not keras.Model.train_step:
         raise UnsupportedError(f"'{target}' has a train_step of its own, which would not be run. Remove it.")
     return model
+
+
+def _find(target: str) -> Any:
+    first, *rest = target.split(".")
+    found = importlib.import_module(first)
+    for name in rest:
+        if hasattr(found, "__path__") and not hasattr(found, name):
+            importlib.import_module(f"{found.__name__}.{name}")
+        found = getattr(found, name)
+    return found
 
 
 def _not_keras(target: str, what: str) -> UnsupportedError:
