@@ -58,6 +58,11 @@ offload:
   release_memory: null  # CPU: give freed tensors back at once; null: unless activations=keep
 memory_limit: null  # such as 8GB
 
+framework: torch    # torch, keras
+keras:
+  backend: null     # tensorflow, torch; null: tensorflow, unless this Python runs Keras and lacks it
+  python: null      # the Python or environment that has Keras; null: $RUNNER_KERAS_PYTHON, else this one
+
 repeats: 1          # separate processes per setting
 profile: false      # profile a few steps apart from the timed ones
 profiler:

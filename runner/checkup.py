@@ -27,6 +27,16 @@ class Survey(Record):
     problem: str | None = None
 
 
+class TensorFlowSurvey(Record):
+    """What the Python of `keras.python` has."""
+
+    python: str
+    versions: dict[str, str] = Field(default_factory=dict)
+    gpus: list[str] = Field(default_factory=list)
+    problem: str | None = None
+    advice: str | None = None
+
+
 class Difference(Record):
     """One tensor on the device against the same on the CPU. Both figures are shares of the CPU's norm."""
 

@@ -18,6 +18,7 @@ from runner.tuning import Tuning
 _INCIDENTAL = (
     "data_dir",
     "dataset.download.",
+    "keras.python",
     "tracking.",
     "repeats",
     "timeout",

@@ -14,6 +14,7 @@ from runner.spec import GROUPS
 _NEUTRAL = (
     *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "threads", "repeats"),
     *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify", "target_accuracy"),
+    "keras.python",
 )
 _SPEED_ONLY = (
     *(

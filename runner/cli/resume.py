@@ -11,7 +11,10 @@ from runner.outputs import SweepFolder, enter_project
 from runner.sweep.resume import resume
 
 # Where things are and how long to wait. Nothing that changes what a trial learns.
-_CHANGEABLE = ("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri")
+_CHANGEABLE = (
+    *("data_dir", "dataset.path", "keras.python", "tracking.uri"),
+    *("timeout", "stall_timeout", "checkpoint_every"),
+)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -71,12 +71,12 @@ class Composer:
         path.prepend("torchvision", "torchvision://", last)
         self.hydra = Hydra("runner", ConfigLoaderImpl(path))
 
-    def as_published(self) -> "Composer":
+    def as_published(self, *variant: str) -> "Composer":
         """Without the overrides, and for a built-in recipe without the user's files too."""
         if self._is_built_in:
-            return Composer([], self.name, root=BUILT_IN)
+            return Composer(variant, self.name, root=BUILT_IN)
         folders = ",".join(quote(folder) for folder in self._config_dirs if folder)
-        return Composer([f"hydra.searchpath=[{folders}]"], self.name)
+        return Composer([f"hydra.searchpath=[{folders}]", *variant], self.name)
 
     def help(self, resolve: bool) -> str:
         """Hydra's help template. Its own renderer takes half a second to list groups that ours leaves out."""

@@ -28,7 +28,11 @@ def read_protocol(composer: Composer) -> Protocol | None:
     with composer.locating([]), explaining():
         block = OmegaConf.to_container(OmegaConf.masked_copy(composer.master, "published"))
         published = _Recipe.model_validate(block).published
-    trials = [flatten(spec.as_config()) for spec in Plan(composer.as_published()).specs]
+    # A recipe with figures for a framework is a protocol in that one too.
+    frameworks = {each.where["framework"] for each in published.references if "framework" in each.where}
+    variants = [[], *([f"framework={framework}"] for framework in sorted(frameworks))]
+    specs = [spec for variant in variants for spec in Plan(composer.as_published(*variant)).specs]
+    trials = [flatten(spec.as_config()) for spec in specs]
     name = composer.name
     for metric in (*published.show, *(reference.metric for reference in published.references)):
         if metric not in Metrics.model_fields:

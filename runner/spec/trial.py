@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
+from runner.spec.framework import FrameworkSpec
 from runner.spec.memory import MemorySpec
 from runner.spec.values import NUMBER, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
@@ -55,7 +56,7 @@ class TrackingSpec(Settings):
     experiment: str = Field(min_length=1, max_length=256)
 
 
-class Spec(MemorySpec):
+class Spec(MemorySpec, FrameworkSpec):
     model: ModelSpec
     dataset: DatasetSpec
     optimizer: Component

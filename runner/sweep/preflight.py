@@ -78,6 +78,8 @@ def check_names(specs: Sequence[Spec]) -> None:
             _check_exists("dataset.path", dataset.path, is_file=dataset.target == _TEXT_FILE)
         elif dataset.is_own_files or dataset.target == _TEXT_FILE:
             raise RequestError(f"dataset={dataset.name} needs your data. Add dataset.path=...")
+        if spec.framework == "keras" and (reason := spec.keras.why_no_interpreter):
+            raise RequestError(reason)
         if spec.model.weights_file:
             _check_exists("model.pretrained", spec.model.weights_file, is_file=True)
 

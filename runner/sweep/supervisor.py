@@ -16,6 +16,7 @@ from runner.sweep.conclusion import RESUMED_MARK, Ending, conclude, read_log
 from runner.sweep.conditions import Conditions
 from runner.sweep.memory_guard import MemoryGuard
 
+_JOBS = {"torch": "train", "keras": "train_in_keras"}
 _CHECK_EVERY_SECONDS = 1.0
 # How long an interrupted trial gets to finish its step and save its state.
 _GRACE_SECONDS = 5.0
@@ -53,7 +54,7 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 
 def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Conditions) -> Ending:
     arguments = [str(folder.path), spec.as_config()]
-    with children.start("train", arguments, folder.log_file, environment_for(spec)) as child:
+    with children.start(_JOBS[spec.framework], arguments, folder.log_file, environment_for(spec)) as child:
         try:
             return _wait(child, spec, folder, conditions)
         except KeyboardInterrupt:

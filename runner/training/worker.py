@@ -84,6 +84,18 @@ def train(path: str, config: dict[str, Any]) -> None:
     Trial(Spec.model_validate(config), TrialFolder(Path(path))).run()
 
 
+def train_in_keras(path: str, config: dict[str, Any]) -> None:
+    from runner.training.keras_trial.trial import KerasTrial
+
+    KerasTrial(Spec.model_validate(config), TrialFolder(Path(path))).run()
+
+
+def survey_tensorflow(answer_file: str, config: dict[str, Any]) -> None:
+    from runner.training.keras_trial.survey import survey
+
+    write_record(Path(answer_file), survey(Spec.model_validate(config).keras))
+
+
 def find_missing_devices(answer_file: str, *names: str) -> None:
     from runner.training.devices import why_missing
 
@@ -111,7 +123,10 @@ def export(answer_file: str, config: dict[str, Any], weights: str | None, progra
 
 _FUNCTIONS: dict[str, Callable[..., None]] = {
     function.__name__: function
-    for function in (train, find_missing_devices, survey_device, check_step, export)
+    for function in (
+        *(train, find_missing_devices, survey_device, check_step, export),
+        *(train_in_keras, survey_tensorflow),
+    )
 }
 
 if __name__ == "__main__":
