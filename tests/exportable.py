@@ -92,6 +92,7 @@ def reordered(num_classes):
 
         def forward(self, maps):
             maps = self.norm(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            maps = functional.pad(maps, [1, -1, 0, 0])
             return functional.max_pool2d(self.conv(maps).contiguous(memory_format=torch.channels_last), 2)
 
     return _around(Mixer(), 64, num_classes)

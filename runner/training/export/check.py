@@ -102,7 +102,8 @@ class _Reference:
         expected = self.expected
         errors = {"the loss": _error(found.loss, expected.loss, 0.01)}
         for name, buffer in found.buffers.items():
-            errors[stored_name(name)] = _error(buffer, expected.buffers[name], 0.01)
+            # A running mean may be all but 0, and is subtracted from values of about 1.
+            errors[stored_name(name)] = _error(buffer, expected.buffers[name], 0.1 * buffer.numel() ** 0.5)
         least = _LEAST_SHARE * max(float(torch.nn.utils.get_total_norm(expected.gradients.values())), 0.01)
         for name, gradient in reversed(expected.gradients.items()):
             ours = found.gradients.get(name, torch.zeros_like(gradient))

@@ -17,6 +17,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         **core_aten_decompositions(),
         **get_decompositions(further),
+        aten.constant_pad_nd.default: _pad,
         aten.empty_like.default: _zeros_like,
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
         aten.avg_pool2d_backward.default: _average_pool_backward,
@@ -26,6 +27,16 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _zeros_like(like: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     return like.new_zeros(like.shape, dtype=dtype)
+
+
+def _pad(tensor: Tensor, pads: Sequence[int], value: float = 0) -> Any:
+    """The gradient of padding is padding by less than nothing, which the kernel refuses."""
+    if min(pads, default=0) >= 0:
+        return NotImplemented
+    for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), start=1):
+        start, cut = max(0, -before), max(0, -before) + max(0, -after)
+        tensor = tensor.narrow(-axis, start, tensor.shape[-axis] - cut)
+    return functional.pad(tensor, [max(0, pad) for pad in pads], value=value)
 
 
 def _max_pool_backward(gradient: Tensor, inputs: Tensor, *options: Any) -> Tensor:

@@ -32,8 +32,6 @@ def _unsupported(spec: Spec) -> Iterator[str]:
     yield from unless("model.pretrained", spec.model.pretrained, None, False)
     yield from unless("model.freeze", spec.model.freeze, None, False)
     yield from (f"hooks.{name}" for name in spec.hooks)
-    if spec.keras.backend == "tensorflow":
-        yield from unless("mps.fallback", spec.mps.fallback, False)
     for name, wish in spec.speedups.model_dump(exclude={"deferred_loss"}).items():
         # Keras's images are always channels-last, and it has none of the others.
         yield from unless(f"speedups.{name}", wish, None, name == "channels_last")

@@ -24,6 +24,7 @@ OPTIMIZERS: dict[str, dict[str, tuple[str, ...]]] = {
     "torch.optim.Adadelta": {"rho": ("rho",), "eps": ("epsilon",)},
 }
 _ACTIVATIONS = {nn.ReLU: "relu", nn.GELU: "gelu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_UNDRAWN = {"kernel_initializer": "zeros"}  # The weights follow.
 _RESNET50 = "runner.training.keras_worker.models.resnet50"
 
 
@@ -87,12 +88,12 @@ def _layers(model: nn.Sequential) -> list[Layer]:
     layers: list[Layer] = []
     for layer in model:
         if isinstance(layer, nn.Linear):
-            layers.append(("Dense", {"units": layer.out_features}))
+            layers.append(("Dense", {"units": layer.out_features, **_UNDRAWN}))
         elif isinstance(layer, nn.Conv2d):
             same = layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
             if not same and any(layer.padding):
                 layers.append(("ZeroPadding2D", {"padding": layer.padding}))
-            options = {"filters": layer.out_channels, "kernel_size": layer.kernel_size}
+            options = {"filters": layer.out_channels, "kernel_size": layer.kernel_size, **_UNDRAWN}
             layers.append(("Conv2D", options | {"padding": "same" if same else "valid"}))
         elif isinstance(layer, nn.MaxPool2d):
             layers.append(("MaxPooling2D", {"pool_size": layer.kernel_size}))

@@ -109,6 +109,8 @@ class KerasTrial(Trial):
         self.result.applied = self.result.applied.model_copy(update=self._applied)
         if backend == "torch":
             warn("This is Keras on its torch back end. It says nothing of TensorFlow's speed.")
+        elif device.kind == "mps" and not spec.mps.fallback:
+            warn("TensorFlow runs any operator that Metal lacks on the CPU, even with mps.fallback=false.")
         self._remote.link = link
         return link
 
