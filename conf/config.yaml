@@ -58,6 +58,11 @@ offload:
   release_memory: null  # CPU: give freed tensors back at once; null: unless activations=keep
 memory_limit: null  # such as 8GB
 
+framework: torch    # torch, keras
+keras:
+  backend: null     # tensorflow, torch; null: tensorflow, unless this Python runs Keras and lacks it
+  python: null      # the Python or environment that has Keras; null: $RUNNER_KERAS_PYTHON, else this one
+
 repeats: 1          # separate processes per setting
 objective: loss     # of a search: loss, accuracy, speed, time_to_target, memory
 profile: false      # profile a few steps apart from the timed ones
@@ -108,6 +113,7 @@ hydra:
       python -m runner resume [SWEEP]          continue a sweep that was stopped
       python -m runner compare [SWEEP ...]     compare trials, also across machines
       python -m runner doctor [key=value ...]  check the devices, or a model's step
+      python -m runner export [key=value ...]  write a training program for a phone
       python -m runner ui [SWEEP]              open a sweep in MLflow
       python -m runner sync [SWEEP ...]        rebuild MLflow from the files
       python -m runner list                    show the models, datasets and recipes

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.spec.components import Component, DatasetSpec, ModelSpec
+from runner.spec.framework import FrameworkSpec
 from runner.spec.memory import MemorySpec
 from runner.spec.objective import ObjectiveName
 from runner.spec.slurm import SlurmSpec
@@ -21,7 +22,7 @@ Shuffle = Literal[True, False, "global"]
 # What `resume` may change: where things are and how long to wait. Nothing that changes what a trial learns.
 CHANGEABLE = (
     *("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri"),
-    *("parallel", "launcher"),
+    *("parallel", "launcher", "keras.python"),
     *(f"slurm.{key}" for key in SlurmSpec.model_fields if key != "options"),
 )
 
@@ -65,7 +66,7 @@ class TrackingSpec(Settings):
     experiment: str = Field(min_length=1, max_length=256)
 
 
-class Spec(MemorySpec):
+class Spec(MemorySpec, FrameworkSpec):
     model: ModelSpec
     dataset: DatasetSpec
     optimizer: Component
