@@ -8,6 +8,7 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from tests.pictures import noise
@@ -87,6 +88,14 @@ class Pictures(Dataset):
         if self.form == "mixed":
             return Image.fromarray(noise(index, (8 + index, 8, 3))).convert("RGB" if index else "L"), label
         return FORMS[self.form](noise(index)), label
+
+
+def image_folders(root, split):
+    return ImageFolder(f"{root}/{split}")
+
+
+def numpy_cosine(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5 * (1 + np.cos(step / 9)))
 
 
 class Noisy(Dataset):

@@ -149,3 +149,11 @@ def test_an_error_in_a_sample_shows_the_users_frames(train, workers):
 )
 def test_a_dataset_that_cannot_be_used_is_explained(train, how, message):
     assert message in train(*use("dataset", "shaped", f"how={how}")).result.reason
+
+
+def test_a_part_that_lacks_a_class_keeps_the_others_numbers(tmp_path):
+    make_folder(tmp_path / "train", classes="abc")
+    make_folder(tmp_path / "val", count=2, classes="bc")
+    data = load(*use("dataset", "image_folders", f"root={tmp_path}"))
+    assert data.classes == ["a", "b", "c"]
+    assert epoch(data.val)[1].tolist() == [1, 1, 2, 2]

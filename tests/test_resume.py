@@ -1,6 +1,7 @@
 """A trial that is stopped and resumed ends exactly as one that was never stopped."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from runner.training import stopwatch
 from runner.training.trial import Trial
 from tests import faulty
 from tests.own import use
+from tests.pictures import make_folder, settings
 from tests.support import Trained, planted, small, spec_of
 
 # Epochs of 7 steps, the last of them short.
@@ -27,6 +29,7 @@ CASES = {
     "python_draws": planted("draws_on_the_host"),
     "plateau": ("scheduler=plateau", "scheduler.patience=0", "++scheduler.threshold=0.9", "eval_every=2"),
     "torch_scheduler": use("scheduler", "torch.optim.lr_scheduler.ExponentialLR", "gamma=0.9", "unit=steps"),
+    "numpy_rate": use("scheduler", "numpy_cosine", "unit=steps"),
     "trained_loss": use("loss", "Tempered"),
     "lbfgs": ("optimizer=lbfgs", "++optimizer.max_iter=2"),
     "spilled": ("activations=both", "offload.optimizer_state=true"),
@@ -138,3 +141,31 @@ def test_a_model_that_has_changed_starts_afresh(attempt):
     result = attempt("broken", "model.hidden=[9]").result
     assert (result.status, result.resumed_at_steps) == ("ok", [])
     assert any("model has changed" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("change", ["none", "deleted", "renamed"])
+def test_data_that_has_changed_starts_afresh(attempt, tmp_path, change):
+    file = make_folder(tmp_path / "pets", count=10) / "cat/0.png"
+    overrides = (*settings("folder", tmp_path / "pets"), "batch=4")
+    attempt("broken", *overrides, stop=2)
+    if change != "none":
+        file.unlink() if change == "deleted" else file.rename(file.with_name("z.png"))
+    result = attempt("broken", *overrides).result
+    assert result.resumed_at_steps == [2] * (change == "none")
+    assert any("data has changed" in warning for warning in result.warnings) == (change != "none")
+
+
+class Keeps:
+    def step(self, trial):
+        pass
+
+    def state_dict(self):
+        return {"where": Path()}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_state_that_would_not_load_is_named_as_it_is_saved(attempt):
+    result = attempt("broken", "+hooks.keeps={_target_:tests.test_resume.Keeps}", stop=2).result
+    assert any("cannot be resumed" in warning and "PosixPath" in warning for warning in result.warnings)

@@ -1,5 +1,7 @@
 """From what people type to validated settings, or to one clear message."""
 
+import re
+
 import pytest
 import yaml
 from hypothesis import given
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from runner.cli.main import main
 from runner.config.composer import Composer
 from runner.config.plan import Plan
+from runner.errors import RequestError
 from runner.result import flatten
 from tests.support import command, spec_of
 
@@ -51,6 +54,31 @@ def test_the_rate_follows_the_optimizer_unless_it_is_set():
     assert planned("lr", "optimizer=sgd,adam") == [0.01, 0.001]
     assert planned("lr", "optimizer=sgd,adam", "lr=0.5") == [0.5, 0.5]
     assert planned("lr", "optimizer.lr=0.2") == [0.2]
+    assert Plan(Composer(["optimizer.lr=0.1,0.2"])).keys == ["lr"]
+
+
+def test_one_value_will_do_for_a_list():
+    assert planned("dataset.mean", "dataset.mean=0.5") == [[0.5]]
+    assert planned("model.hidden", "model=mlp", "model.hidden=8,16") == [[8], [16]]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("dataset.path=pets", "These have: dataset=csv, folder, npz, text."),
+        ("optimizer.momentum=0.9", "These have: optimizer=sgd."),
+        ("+dataset.path=pets", "no use for dataset.path. For your own data, add dataset=folder"),
+        ("dataset.split_seed=1,2", "dataset=digits has no use for dataset.split_seed"),
+        ("model=gpt dataset=shakespeare dataset.holdout=0.1", "no use for dataset.holdout"),
+        ("lr=0.1 optimizer.lr=0.2,0.3", "lr is given twice"),
+        ("batch=range(1,3,0)", "a step other than 0"),
+        ("lr=range(start=1,stop=3,step=0.0)", "a step other than 0"),
+        ("hydra/sweeper=null", "cannot be empty"),
+    ],
+)
+def test_a_setting_that_cannot_apply_says_where_it_would(overrides, message):
+    with pytest.raises(RequestError, match=re.escape(message)):
+        Plan(Composer(overrides.split()))
 
 
 @given(st.text(" ,=()'\"#&é中~\\:%?[]{}*a", min_size=1, max_size=8))

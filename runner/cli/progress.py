@@ -84,6 +84,9 @@ class Screen:
     def decoding(self, done: int, total: int) -> None:
         self._show("Decoding the data", done, total, f"{done:,} of {total:,} samples")
 
+    def warn(self, sentence: str) -> None:
+        self._console.print(sentence, style="yellow", soft_wrap=True)
+
     @contextmanager
     def following(self, sweep: Sweep) -> Iterator[Self]:
         self._sweep = sweep

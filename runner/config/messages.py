@@ -7,6 +7,8 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
+from runner.config.locations import BUILT_IN, yaml_files
+from runner.config.yaml_file import read_yaml
 from runner.errors import RequestError
 from runner.redaction import hide_secrets
 from runner.result import spell
@@ -82,10 +84,13 @@ def validation_error(error: ValidationError, keys: Keys) -> RequestError:
 
 def _unknown_key(key: str, keys: Keys) -> str:
     known = list(keys())
+    group, _, name = key.partition(".")
+    options = yaml_files([BUILT_IN / "conf" / group]) if group in GROUPS else {}
+    if owners := sorted(option for option, file in options.items() if name in read_yaml(file).content):
+        return f"This {group} has no setting '{key}'. These have: {group}={', '.join(owners)}."
     # `momentum` is nowhere near `optimizer.momentum` by spelling.
     nested = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean '{nested[0]}'?" if nested else did_you_mean(key, known)
-    group = key.partition(".")[0]
     if not hint and group in GROUPS:
         hint = f" To pass a new argument to the {group}, write +{key}=..."
     return f"There is no setting '{key}'.{hint or ' See them all with: python -m runner --help'}"

@@ -42,6 +42,12 @@ def tidy(overrides: Iterable[str]) -> list[str]:
             )
         if key in GROUPS and value in ("", "null"):
             raise RequestError(f"{key} cannot be empty. See the options with: python -m runner list")
+        if key in ("hydra/sweeper", "hydra/launcher") and value in ("", "null"):
+            raise RequestError(f"{key} cannot be empty. Leave it out, or write {key}=basic.")
+        if re.search(r"range\([^()]*(,[^(),]*,|step *=) *[-+]?[0.]+ *\)", value):
+            raise RequestError(f"'{override}' never ends. Give range() a step other than 0.")
+        if key.lstrip("+") == "optimizer.lr":
+            key = "lr"  # The optimizer's own is only the default of this one.
         override = f"{key}{equals}{_protected(key.lstrip('+'), value)}"
         if by_key.setdefault(key.lstrip("+"), override) != override:
             both = hide_secrets(f"{by_key[key.lstrip('+')]} and {override}")

@@ -40,6 +40,7 @@ class Plan:
         # A searching sweeper picks each trial from the results so far.
         self.is_search = not hydra.sweeper._target_.endswith(".BasicSweeper")
         self.has_plugin_launcher = not hydra.launcher._target_.endswith(".BasicLauncher")
+        self.needs_hydras_launcher = self.has_plugin_launcher or bool(hydra.callbacks or hydra.job.env_set)
         self._hydra_overrides: list[str] = list(hydra.overrides.hydra)
         with explaining():
             declared = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]

@@ -39,7 +39,8 @@ def stored_spec(trial: TrialFolder, changes: Mapping[str, Any]) -> Spec:
         config.setdefault(key, default)
     for key, value in changes.items():
         group, _, name = key.rpartition(".")
-        (config[group] if group else config)[name] = value
+        if key != "dataset.path" or config["dataset"].get("path"):
+            (config[group] if group else config)[name] = value
     with explaining():
         return Spec.model_validate(config)
 

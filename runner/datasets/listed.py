@@ -68,7 +68,7 @@ def decode_listed(
     if unreadable:
         warn(f"Left out, as they cannot be read: {some_of(unreadable, _MOST_NAMED, '; ')}.")
     if others:
-        warn(f"Left out, as they are not images: {some_of(others)}.")
+        warn(f"Left out, as they are not images: {some_of(others, _MOST_NAMED)}.")
     kept = [entry for row, entry in enumerate(entries) if row not in failed]
     if not kept:
         raise RequestError(f"{path} has no images that can be read. Check dataset.path.")

@@ -17,6 +17,26 @@ TIMM = "runner.training.models.published.timm_classifier"
 # The targets whose arguments are known. Others may use the same names for other things.
 _BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
 
+# By how their targets begin, the built-in datasets and the keys that they have no use for.
+_UNUSED = {
+    "runner.training.data.builtin.": (
+        "path",
+        "val_share",
+        "split_seed",
+        "val_split",
+        "num_classes",
+        "context",
+    ),
+    "runner.training.data.text.downloaded": ("path",),
+    "runner.training.data.text.": (
+        *("size", "resize", "holdout", "mean", "std", "split_seed", "val_split", "num_classes"),
+    ),
+    "runner.datasets.": ("val_split", "num_classes", "context"),
+}
+
+# `512` for `[512]`.
+_ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, int | float) else given)
+_Counts = Annotated[tuple[Count, ...], _ONE_OR_MORE]
 _Path = Annotated[Path, BeforeValidator(absolute)]
 
 
@@ -36,11 +56,11 @@ class _BuiltInArguments(Settings):
     dropout: BelowOne = 0
     eps: Positive = 1
     every: Count | None = None
-    filters: tuple[Count, ...] = ()
+    filters: _Counts = ()
     fit: Literal["crop", "pad", "stretch"] = "crop"
     gamma: Positive = 1
     heads: Count = 1
-    hidden: tuple[Count, ...] = ()
+    hidden: _Counts = ()
     image_column: str | None = None
     image_dir: _Path | None = None
     init: Literal["torch", "glorot"] = "torch"
@@ -50,7 +70,7 @@ class _BuiltInArguments(Settings):
     label_smoothing: Annotated[NonNegative, Field(le=1)] = 0
     labels_key: str | None = None
     layers: Count = 1
-    milestones: tuple[Count, ...] | None = None
+    milestones: _Counts | None = None
     min_lr: NonNegative = 0
     momentum: BelowOne = 0
     nesterov: bool = False
@@ -137,8 +157,8 @@ class DatasetSpec(Component):
     holdout: BelowOne | None = None
     limit: Count | None = None
     val_limit: Count | None = None
-    mean: Annotated[tuple[float, ...], Field(min_length=1)] | None = None
-    std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
+    mean: Annotated[tuple[float, ...], Field(min_length=1), _ONE_OR_MORE] | None = None
+    std: Annotated[tuple[Positive, ...], Field(min_length=1), _ONE_OR_MORE] | None = None
     # Where the data brings no validation set: the share to set aside, and the seed that picks it.
     val_share: BelowOne | None = None
     split_seed: Whole | None = None
@@ -147,6 +167,12 @@ class DatasetSpec(Component):
     num_classes: Count | None = None
     # True or false is for the factory, as torchvision's datasets take it.
     download: Download | bool | None = None
+
+    @property
+    def unused_keys(self) -> list[str]:
+        """Those that are set, and would change nothing."""
+        keys = (key for start, keys in _UNUSED.items() if self.target.startswith(start) for key in keys)
+        return [key for key in keys if getattr(self, key) is not None]
 
     @property
     def is_own_files(self) -> bool:

@@ -192,6 +192,11 @@ class Spec(MemorySpec, FrameworkSpec):
             raise ValueError(
                 f"{model.name} takes {model.task}, but {dataset.name} holds {dataset.task}. Use {fix}."
             )
+        for key in dataset.unused_keys:
+            fix = (
+                "For your own data, add dataset=folder, csv, npz or text" if key == "path" else "Leave it out"
+            )
+            raise ValueError(f"dataset={dataset.name} has no use for dataset.{key}. {fix}.")
         if dataset.task == "text" and self.augment != "none":
             raise ValueError("Text cannot be cropped or flipped. Use augment=none.")
         size = dataset.size

@@ -27,7 +27,7 @@ from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.dispatch import own_dispatch
 from runner.sweep.search import Search
 from runner.sweep.slurm import queue, submission
-from runner.sweep.task import TrialTask
+from runner.sweep.task import TrialTask, in_turn
 from runner.sweep.watcher import Observer, Watcher
 from runner.text import first_line, format_command
 from runner.tracking.locations import chosen_uri
@@ -44,6 +44,8 @@ class Display(typing.Protocol):
     def downloading(self, name: str, done: int, size: int | None) -> None: ...
 
     def decoding(self, done: int, total: int) -> None: ...
+
+    def warn(self, sentence: str) -> None: ...
 
     def following(self, sweep: Sweep) -> AbstractContextManager[Observer]: ...
 
@@ -83,6 +85,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
     with preparing(plan.specs, display, plan.is_local) as children:
         if plan.is_local:
             preflight.check_devices(plan.specs, arguments, children)
+            preflight.check_signatures(plan.specs, children)
         uri = chosen_uri(plan.specs[0].tracking)
         sweep = Sweep(
             name=new_sweep_name(),
@@ -108,10 +111,10 @@ def _launch(plan: Plan, sweep: Sweep, task: TrialTask) -> None:
     dispatch = own_dispatch(plan.specs[0])
     if plan.is_search:
         Search(plan, task.folder, sweep, dispatch, {}).run(task)
-    elif dispatch:
-        dispatch(task, dict(enumerate(plan.specs)))
-    else:
+    elif plan.needs_hydras_launcher and not dispatch:
         plan.launch(task.folder.path, task)
+    else:  # As they were checked. Hydra would compose each again, from files that may since have changed.
+        (dispatch or in_turn)(task, dict(enumerate(plan.specs)))
 
 
 @contextmanager
@@ -120,7 +123,8 @@ def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterat
         submission.check(specs)
     with closing(Children(reuse_imports=is_local)) as children, staying_awake():
         children.warm_up()
-        preflight.fetch_data(specs, display.downloading, display.decoding)
+        for sentence in preflight.fetch_data(specs, display.downloading, display.decoding):
+            display.warn(sentence)
         importlib.import_module("runner.tracking.mirror")  # Takes seconds, so it loads while torch does.
         with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.
             importlib.import_module("runner.analysis.report.page")

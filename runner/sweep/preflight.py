@@ -45,12 +45,21 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
         raise RequestError(f"{reasons}\nTo use the best device that this machine has, run:\n\n  {command}")
 
 
+def check_signatures(specs: Sequence[Spec], children: Children) -> None:
+    """Where trials differ in what they build, a wrong argument must not wait for its trial's turn."""
+    built = {repr([*(getattr(s, group) for group in GROUPS), s.hooks]): s for s in specs}
+    configs = [spec.as_config() for spec in built.values() if spec.framework == "torch"]
+    with suppress(NoAnswerError):  # Each trial will say what is wrong.
+        if len(built) > 1 and (mistake := children.ask("check_signatures", configs, {}, PROBE_SECONDS)):
+            raise RequestError(mistake)
+
+
 def fetch_data(
     specs: Sequence[Spec], progress: Progress, decoding: Callable[[int, int], None] = lambda done, total: None
-) -> None:
-    """Find all that the settings name, then download and decode it."""
+) -> list[str]:
+    """Find all that the settings name, then download and decode it. Returns what was odd about the data."""
     check_names(specs)
-    with warnings.catch_warnings(action="ignore", category=TrialWarning):  # Each trial reports these.
+    with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
         for spec in {(repr(spec.dataset.published), spec.data_dir): spec for spec in specs}.values():
             if download := spec.dataset.published:
                 download_missing(download, spec.data_dir, progress)
@@ -62,6 +71,7 @@ def fetch_data(
                 from runner.datasets.own import read_own_files
 
                 read_own_files(spec.dataset, Cache(spec.data_dir, decoding))
+    return list(dict.fromkeys(str(each.message) for each in caught if each.category is TrialWarning))
 
 
 def check_names(specs: Sequence[Spec]) -> None:

@@ -7,7 +7,7 @@ from runner.config.plan import MOST_TRIALS, Plan
 from runner.config.stored import stored_spec
 from runner.errors import RequestError
 from runner.locks import is_held
-from runner.outputs import SweepFolder
+from runner.outputs import SweepFolder, TrialFolder
 from runner.redaction import hide_secrets
 from runner.result import Sweep
 from runner.sweep import recovery, torchrun
@@ -43,6 +43,7 @@ def resume(
         on_slurm = queue.queued(folder).keys()
         recovery.settle(folder)
         left = [trial for trial in folder.trials() if is_unfinished(trial)]
+        _keep_apart(left, changes)
         specs = {trial.number: stored_spec(trial, changes) for trial in left}
         to_come = [changed(spec, changes) for spec in plan.specs] if plan else []
         needed = [*specs.values(), *to_come]
@@ -63,6 +64,16 @@ def resume(
         with preparing(needed, display, is_local) as children:
             work = Work(launch, uri, children, again=specs.keys())
             return conduct(folder, sweep, work, display, started)
+
+
+def _keep_apart(trials: Sequence[TrialFolder], changes: Mapping[str, Any]) -> None:
+    if "dataset.path" in changes:
+        paths = {stored_spec(trial, {}).dataset.path for trial in trials} - {None}
+        if len(paths) > 1:
+            raise RequestError(
+                "The unfinished trials read different data, so one dataset.path cannot serve them. "
+                "Put the data back, or correct the path in each trial's config.yaml."
+            )
 
 
 def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:

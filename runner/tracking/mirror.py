@@ -74,7 +74,10 @@ class Mirror:
         self._on_run(trial, lambda run: run.add(events))
 
     def finished(self, trial: TrialFolder, result: Result) -> None:
-        self._on_run(trial, lambda run: run.finish(result))
+        def finish(run: Run) -> None:
+            (self._replace(run, trial) if run.holds_another_attempt(result) else run).finish(result)
+
+        self._on_run(trial, finish)
         self._open.pop(trial.number, None)
 
     def log_verdict(self, reproduction: Reproduction) -> None:
@@ -163,7 +166,24 @@ class Mirror:
             if result:
                 return None  # It was deleted on purpose, and there is nothing new to say.
             self._client.restore_run(stored.info.run_id)
-        config = _config_of(trial, result)
+        return self._begin(trial, stored)
+
+    def _replace(self, old: Run, trial: TrialFolder) -> Run:
+        """The old run goes to MLflow's deleted ones, where it can still be read."""
+        client, held_report = self._client, self._report_run == old.id
+        client.set_tag(old.id, "trial", f"{trial.number}, abandoned")
+        client.delete_run(old.id)
+        del self._stored[str(trial.number)]
+        if held_report:
+            self._report_run = None
+        run = self._begin(trial, None)
+        for other in self._stored.values() if held_report else ():
+            if not _is_deleted(other):
+                client.set_tag(other.info.run_id, _LINK, self._link())
+        return run
+
+    def _begin(self, trial: TrialFolder, stored: StoredRun | None) -> Run:
+        config = _config_of(trial, trial.read_result())
         run = Run(self._client, stored or self._create(trial, trial_name(config, self.sweep.keys)), trial)
         self._open[trial.number], self._ids[trial.number] = run, run.id
         self._report_run = self._report_run or run.id
@@ -178,13 +198,15 @@ class Mirror:
             "mlflow.runColor": _COLOURS[trial.number % len(_COLOURS)],
         }
         if self._report_run:
-            page = f"#/experiments/{self.sweep.experiment_id}/runs/{self._report_run}/artifacts"
-            link = f"{page}/report.html?workflowType=machine_learning"
-            tags[_LINK] = f"[The report of this sweep]({link})"
+            tags[_LINK] = self._link()
         # The files' own times do not survive being copied.
         started = next((event.time for event in trial.read_events()[0]), None) or trial.path.stat().st_mtime
         self.created += 1
         return self._client.create_run(str(self.sweep.experiment_id), int(started * 1000), tags, name)
+
+    def _link(self) -> str:
+        page = f"#/experiments/{self.sweep.experiment_id}/runs/{self._report_run}/artifacts"
+        return f"[The report of this sweep]({page}/report.html?workflowType=machine_learning)"
 
     def _attempt(self, work: Callable[[], object]) -> None:
         self._pay_debts()

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,17 +36,31 @@ class Run:
         self._add_params(config)
         self.add(self._trial.read_events()[0])
 
-    def add(self, events: Iterable[Event]) -> None:
+    def add(self, events: Sequence[Event]) -> None:
         """A resumed trial repeats the steps since its checkpoint. Each point is logged once."""
         if self.is_whole:
             return
         points = []
-        for point in (point for event in events for point in entries.curves(event)):
+        for point in (point for event in _last_attempt(events) for point in entries.curves(event)):
             if point.step > self._last_steps.get(point.key, -1):
                 self._last_steps[point.key] = point.step
                 points.append(point)
         if points:
             self._client.log_batch(self.id, metrics=points)
+
+    def holds_another_attempt(self, result: Result) -> bool:
+        """Whether the trial began again and went another way. MLflow cannot take a figure back."""
+        held = self._stored.data.metrics
+        if self.is_whole or result.resumed_at_steps or not held:
+            return False
+        if result.status == "ok" and any(key.startswith("failed/") for key in held):
+            return True
+        events = _last_attempt(self._trial.read_events()[0])
+        ours = {event.step: event.values["loss"] for event in events if event.kind == "train"}
+        return any(
+            ours[point.step] != point.value if point.step in ours else result.status not in RESUMABLE
+            for point in self._client.get_metric_history(self.id, "train/loss")
+        )
 
     def finish(self, result: Result) -> None:
         trial = self._trial
@@ -91,3 +105,8 @@ class Run:
 
     def _checksum(self) -> str:
         return f"{zlib.crc32(self._trial.result_file.read_bytes()):08x}"
+
+
+def _last_attempt(events: Sequence[Event]) -> Sequence[Event]:
+    fresh_starts = [place for place, event in enumerate(events) if event.kind == "start" and not event.step]
+    return events[max(fresh_starts, default=0) :]

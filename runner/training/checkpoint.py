@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import RequestError, warn
+from runner.naming import some_of
 from runner.outputs import replacing
 from runner.redaction import hide_secrets
 from runner.result import Metrics, Result
@@ -38,10 +39,11 @@ def write(file: Path, loop: Loop, result: Result) -> None:
         "result": hide_secrets(result.model_dump_json()),
         "model": step.model.state_dict(),
         "unsaved_buffers": _unsaved_buffers(step.model),
-        "optimizer": step.optimizer.state_dict(),
+        "data": loop.setup.data.fingerprint,
+        "optimizer": _plain(step.optimizer.state_dict()),
         "scaler": step.scaler.state_dict(),
         "first_gradient_norm": step.first_gradient_norm,
-        "parts": {name: part.state_dict() for name, part in _parts(loop).items()},
+        "parts": {name: _plain(part.state_dict()) for name, part in _parts(loop).items()},
         "progress": {name: getattr(loop, name) for name in _PROGRESS},
         "score": loop.score and asdict(loop.score),
         "random": {
@@ -57,6 +59,11 @@ def write(file: Path, loop: Loop, result: Result) -> None:
     if team.leads:
         with replacing(file) as scratch, scratch.open("wb") as opened:
             torch.save(state, opened)
+        if refused := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            warn(
+                f"The trial cannot be resumed: its state holds {some_of(sorted(refused))}. "
+                "Have your state_dict() return only tensors and plain values."
+            )
     team.wait()
 
 
@@ -81,6 +88,9 @@ def restore(loop: Loop, state: State) -> bool:
     step, device = loop.setup.engine.step, loop.setup.device
     if _shapes(state["model"]) != _shapes(step.model.state_dict()):
         warn("The model has changed since the trial was stopped, so the trial began again.")
+        return False
+    if state.get("data") not in (None, loop.setup.data.fingerprint):
+        warn("The data has changed since the trial was stopped, so the trial began again.")
         return False
     if "ranks" in state:
         state = state | state["ranks"][loop.setup.team.rank]
@@ -114,6 +124,15 @@ def add_earlier(metrics: Metrics, earlier: Metrics) -> None:
     if earlier.compile_seconds and metrics.warmup_seconds is not None:
         metrics.compile_seconds = (metrics.compile_seconds or 0) + earlier.compile_seconds
         metrics.warmup_seconds = max(0, metrics.warmup_seconds - earlier.compile_seconds)
+
+
+def _plain(state: Any) -> Any:
+    """NumPy's numbers, which a schedule easily leaves in the rate, would not load with `weights_only`."""
+    if type(state) is dict:
+        return {key: _plain(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_plain, state))
+    return state.item() if isinstance(state, np.generic) else state
 
 
 def _parts(loop: Loop) -> dict[str, Any]:

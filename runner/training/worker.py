@@ -109,6 +109,12 @@ def find_missing_devices(answer_file: str, *names: str) -> None:
     Path(answer_file).write_text(json.dumps({name: reason for name, reason in reasons.items() if reason}))
 
 
+def check_signatures(answer_file: str, *configs: dict[str, Any]) -> None:
+    from runner.training.signatures import first_mistake
+
+    Path(answer_file).write_text(first_mistake(map(Spec.model_validate, configs)), encoding="utf-8")
+
+
 def survey_device(answer_file: str, config: dict[str, Any], timed: bool) -> None:
     from runner.training.checks import probes
 
@@ -131,7 +137,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     function.__name__: function
     for function in (
         *(train, find_missing_devices, survey_device, check_step, export),
-        *(train_in_keras, survey_tensorflow),
+        *(train_in_keras, survey_tensorflow, check_signatures),
     )
 }
 

@@ -16,7 +16,7 @@ from runner.spec import Spec
 from runner.spec.components import DatasetSpec
 from runner.text import format_bytes
 from runner.training import factories
-from runner.training.data import own
+from runner.training.data import fingerprint, own
 from runner.training.data.choices import choose_loading, choose_transform, training_order
 from runner.training.data.feeds import Feed, PlainFeed, ResidentFeed, StreamedFeed
 from runner.training.data.forms import choose_form
@@ -51,6 +51,7 @@ class Data:
     # What images are normalised by, if they are.
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    fingerprint: int | None = None
 
     @property
     def resident_bytes(self) -> int:
@@ -203,6 +204,7 @@ def _assemble(
         chance,
         mean=mean,
         std=std,
+        fingerprint=fingerprint.of_splits(splits, classes, spec.dataset.is_own_files),
     )
 
 
@@ -239,6 +241,7 @@ def _feed_text(text: TextData, spec: Spec, device: Device, switches: Switches) -
         chance=_commonest_share(text.val[1 : scored * context + 1]),
         tokens_per_sample=context,
         input_dtype=torch.int64,
+        fingerprint=fingerprint.of_tensors([text.train, text.val], text.vocabulary),
     )
 
 

@@ -27,8 +27,8 @@ class OwnSplit:
     dataset: Any
     rows: np.ndarray
     labels: Tensor
-    # The class of each name, where the labels are names.
-    numbers: dict[str, int]
+    # The class of each of the dataset's labels, unless they are the classes already.
+    numbers: dict[int | str, int]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,7 +36,7 @@ class OwnSplit:
     def __getitem__(self, index: int) -> tuple[Any, int]:
         row = int(self.rows[index])
         inputs, label = pair(self.dataset[row], row)
-        return inputs, self.numbers.get(label, -1) if isinstance(label, str) else label
+        return inputs, self.numbers.get(label, -1) if self.numbers or isinstance(label, str) else label
 
 
 def call_factory(dataset: DatasetSpec, factory: partial[Any], offered: Mapping[str, Any]) -> Any:
@@ -54,14 +54,23 @@ def probes(count: int) -> list[int]:
 
 def split_datasets(made: Any, spec: DatasetSpec) -> tuple[dict[str, OwnSplit], list[str]]:
     datasets = _by_part(made, spec)
-    found = [label for dataset in datasets.values() for label in _labels(dataset)]
-    numbers: dict[str, int] = {}
+    own = {part: _labels(dataset) for part, dataset in datasets.items()}
+    found = [label for part in own.values() for label in part]
+    names = {part: _class_names(dataset) for part, dataset in datasets.items()}
+    numbers: dict[str, dict[int | str, int]] = {part: {} for part in datasets}
     if any(isinstance(label, str) for label in found):
         labels, classes = number_classes(list(map(str, found)), by_value=True)
-        numbers = dict(zip(map(str, found), labels.tolist(), strict=True))
+        by_name = dict(zip(found, labels.tolist(), strict=True))
+        numbers = dict.fromkeys(datasets, by_name)
+    elif len(set(names.values())) > 1 and all(int(max(own[part])) < len(names[part]) for part in own):
+        # Each ImageFolder numbers the classes that it has, so a part that lacks one would be shifted.
+        classes = list(dict.fromkeys(name for part in names.values() for name in part))
+        place = {name: number for number, name in enumerate(classes)}
+        numbers = {part: {label: place[name] for label, name in enumerate(names[part])} for part in own}
+        labels = np.array([numbers[part].get(label, -1) for part in own for label in own[part]])
     else:
         labels = np.array(found, dtype=np.int64)
-        classes = _classes(datasets["train"], int(labels.max()), spec.num_classes)
+        classes = _classes(names["train"], int(labels.max()), spec.num_classes)
 
     # All rows are numbered through, as if the datasets were one.
     ends = np.cumsum([len(dataset) for dataset in datasets.values()])
@@ -70,7 +79,7 @@ def split_datasets(made: Any, spec: DatasetSpec) -> tuple[dict[str, OwnSplit], l
     for part, chosen in divide(rows, labels, classes, spec).items():
         source = list(datasets)[np.searchsorted(ends, chosen[0], side="right")]
         splits[part] = OwnSplit(
-            datasets[source], chosen - rows[source][0], torch.from_numpy(labels[chosen]), numbers
+            datasets[source], chosen - rows[source][0], torch.from_numpy(labels[chosen]), numbers[source]
         )
     return splits, classes
 
@@ -126,13 +135,17 @@ def _listed_labels(dataset: Any) -> list[Any] | None:
     return None
 
 
-def _classes(dataset: Any, highest: int, count: int | None) -> list[str]:
-    if count is not None and highest >= count:
-        raise RequestError(f"The dataset has the label {highest}. Raise dataset.num_classes={count}.")
+def _class_names(dataset: Any) -> tuple[str, ...]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    if isinstance(names, list | tuple) and len(names) > highest and count in (None, len(names)):
-        return [str(name) for name in names]
+    return tuple(map(str, names)) if isinstance(names, list | tuple) else ()
+
+
+def _classes(names: tuple[str, ...], highest: int, count: int | None) -> list[str]:
+    if count is not None and highest >= count:
+        raise RequestError(f"The dataset has the label {highest}. Raise dataset.num_classes={count}.")
+    if len(names) > highest and count in (None, len(names)):
+        return list(names)
     check_class_count(count or highest + 1)
     return [str(number) for number in range(count or highest + 1)]

@@ -24,6 +24,7 @@ def _unsupported(spec: Spec) -> Iterator[str]:
     yield from unless("activations", spec.activations, "keep")
     yield from unless("memory_limit", spec.memory_limit, None)
     yield from unless("offload.release_memory", spec.offload.release_memory, None, False)
+    yield from unless("processes", spec.processes, 1)
     yield from unless("profile", spec.profile, False)
     yield from unless("verify", spec.verify, False)
     yield from unless("workers", spec.workers, None, 0)

@@ -141,7 +141,9 @@ class KerasTrial(Trial):
         step = RemoteStep(model, loss, optimizer, data.train, device, None)
         engine = RemoteEngine(step, switches, spec.untimed_steps)
         engine.classes = len(data.classes)
-        setup = Setup(device, data, model, engine, schedule, total_steps, Activations(spec, None, None))
+        setup = Setup(
+            device, data, model, engine, schedule, total_steps, Activations(spec, None, None), self.team
+        )
         self.loop = Loop(spec, setup, journal, Stopwatch(device.synchronize))
         self.loop.curve = RemoteCurve(step, total_steps, spec.log_every)
         return self.loop

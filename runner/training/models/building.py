@@ -1,5 +1,8 @@
 """From a model's settings to the model that the first step gets."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -10,15 +13,20 @@ from runner.training.data.loading import Data
 from runner.training.models import published, weights
 
 
-def make_model(spec: ModelSpec, data: Data) -> nn.Module:
+def resolve_model(spec: ModelSpec) -> partial[Any]:
     factory = factories.resolve(spec)
+    if spec.wants_published_weights and not factories.takes(factory, "pretrained"):
+        raise RequestError(f"{spec.name} has no published weights. Give a file: model.pretrained=FILE.")
+    return factory
+
+
+def make_model(spec: ModelSpec, data: Data) -> nn.Module:
+    factory = resolve_model(spec)
     if "image_size" in factories.lacking(factory) and "image_size" not in data.facts:
         raise RequestError(
             f"{spec.name} takes square images, but the samples have shape {data.input_shape}. "
             "Use model=mlp or a model of your own; for images, set dataset.size."
         )
-    if spec.wants_published_weights and not factories.takes(factory, "pretrained"):
-        raise RequestError(f"{spec.name} has no published weights. Give a file: model.pretrained=FILE.")
     pretrained = False if spec.weights_file else spec.pretrained
     model = factories.call(spec, factory, **data.facts, pretrained=pretrained, freeze=spec.freeze)
     if not isinstance(model, nn.Module):
