@@ -41,6 +41,7 @@ from tests.together import model
 BASE = (*model("smooth"), "optimizer=sgd", "lr=0.05", "epochs=2", "dataset.val_limit=101")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 TWO, ONE = ("processes=2", "batch=32"), ("batch=64",)
+LAID_OUT = ("dataset.limit=130", *model("views"), "speedups.channels_last=true")
 WEIGHTS = "+loss.weight=[1,2,3,4,5,6,7,8,9,0]"
 
 # What both runs have, what the processes have, and what the single process has.
@@ -57,6 +58,8 @@ CASES = {
     ),
     "plain": (["dataset.limit=130", "engine=plain"], TWO, ONE),
     "streamed": (["dataset.limit=130", "speedups.resident_data=false", "workers=1"], TWO, ONE),
+    "channels_last": ([*LAID_OUT, "+model.reshapes=true"], TWO, ONE),
+    "laid_out_anew": (LAID_OUT, TWO, ONE),
     "weighted": (["dataset.limit=130", WEIGHTS], TWO, ONE),
     "summed": (["dataset.limit=130", "+loss.reduction=sum", "lr=0.001"], TWO, ONE),
     "recomputed": (["dataset.limit=130", "activations=both", "offload.blocks=[layers]"], TWO, ONE),

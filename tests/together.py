@@ -43,6 +43,18 @@ class smooth(nn.Module):
         return self.layers(images)
 
 
+class views(nn.Module):
+    """The first step fails in channels_last, and is tried again once the weights have been laid out anew."""
+
+    def __init__(self, reshapes=False):
+        super().__init__()
+        self.flat = torch.Tensor.reshape if reshapes else torch.Tensor.view
+        self.features, self.head = nn.Conv2d(3, 32, 8, stride=8), nn.Linear(32 * 4 * 4, 10)
+
+    def forward(self, images):
+        return self.head(self.flat(self.features(images).tanh(), len(images), -1))
+
+
 def second_fails():
     """In the way that the seed chooses."""
     seed = torch.initial_seed()

@@ -36,12 +36,18 @@ class SharedStep(Step):
         self.sizes: Sizes = ()
         self.is_idle = False
         self._group, self._passes_left = group, 0
+        self._connect()
+
+    def _connect(self) -> None:
+        self._connected_layout = self.layout
         # A model need not use every weight in every step.
         self._parallel = DistributedDataParallel(
-            _Trained(own), process_group=group, find_unused_parameters=True, **_OWN_BUFFERS
+            _Trained(self), process_group=self._group, find_unused_parameters=True, **_OWN_BUFFERS
         )
 
     def accumulate(self, group: Group) -> None:
+        if self.layout != self._connected_layout:
+            self._connect()  # channels_last was given up, and gradients must not travel in that layout.
         self._passes_left = len(group)
         super().accumulate(group)
 
