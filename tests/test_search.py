@@ -175,7 +175,7 @@ def test_a_killed_search_resumes_to_the_trials_of_an_unbroken_one(tmp_path):
 @pytest.mark.slow
 def test_time_to_target_prefers_any_trial_that_gets_there(tmp_path):
     target = ("objective=time_to_target", "target_accuracy=0.5", "stop_at_target=true", "epochs=20")
-    done = command(tmp_path, *searching(2, "lr=0,0.001", "hydra/sweeper/sampler=grid", *target))
+    done = command(tmp_path, *searching(2, "lr=0,0.001", "hydra/sweeper/sampler=grid", "parallel=2", *target))
     times = {r["config"]["lr"]: r["metrics"]["time_to_target_seconds"] for r in stored_results(tmp_path)}
     found = yaml.safe_load((sweep_folder(tmp_path) / "optimization_results.yaml").read_text())
     assert (times[0], found["best_params"], found["best_value"]) == (None, {"lr": 0.001}, times[0.001])

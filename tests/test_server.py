@@ -116,14 +116,14 @@ def test_a_server_that_dies_is_made_whole_by_sync(server, tmp_path, run):
 def test_trials_end_while_the_server_hangs_and_it_catches_up_when_it_is_back(server, tmp_path):
     sweep = small("seed=0,1,2", "steps=1000", "model.hidden=[]", *gate(tmp_path, trial=2))
     server.send(signal.SIGSTOP)
-    patience = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "3"}
+    patience = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "9999"}  # so that whatever waited would wait for good
     with start(tmp_path, *sweep, f"tracking.uri={server.uri}", env=patience) as process:
         try:
             try:
                 wait_until((tmp_path / "reached-2").exists)
-                wait_until(lambda: len(SweepFolder(sweep_folder(tmp_path)).trial(2).read_events()[0]) > 20)
             finally:
-                server.send(signal.SIGCONT)
+                server.kill()
+            server.start()
             wait_until(lambda: has_a_curve(server, tmp_path, 2))
             (tmp_path / "open").touch()
             stdout, stderr = process.communicate(timeout=300)

@@ -203,7 +203,7 @@ class Mirror:
             self.__dict__.pop("_stored", None)
             now = time.monotonic()
             pause = _PAUSE_FACTOR * (now - started) if is_server(self._uri) else _RETRY_SECONDS
-            self._retry_at = now + pause
+            self._retry_at = now + min(pause, _RETRY_SECONDS)
             return False
         return True
 
