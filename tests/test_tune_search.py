@@ -81,6 +81,14 @@ def test_no_batch_is_larger_than_the_training_set():
     assert max(setting.batch * setting.accumulation for setting, _ in machine.ran) <= 200
 
 
+def test_a_batch_is_called_too_large_only_if_thrift_was_tried():
+    evidence = Machine(per_sample=100).search(GRID_36)
+    assert evidence.largest.setting.batch == 64
+    assert evidence.too_large(GRID_36.batches).setting == (128, 1, "bf16", "disk")
+    hurried = Machine(fails=lambda setting, _: setting.activations != "keep" and "skipped")
+    assert hurried.search(replace(GRID_36, precisions=["fp32"])).too_large(GRID_36.batches) is None
+
+
 def test_where_nothing_fits_there_is_no_winner():
     evidence = Machine(fixed=600).search(EVERYTHING)
     assert (evidence.winner, evidence.largest, evidence.front()) == (None, None, [])

@@ -56,6 +56,13 @@ class Evidence:
     def largest(self) -> Probe | None:
         return max(self.fitting(), key=lambda probe: (probe.setting.batch, probe.speed), default=None)
 
+    def too_large(self, batches: list[int]) -> Probe | None:
+        """What shows that the batch after the largest does not fit. Nothing, if time ran out on it."""
+        top = self.largest.setting.batch if self.largest else math.inf
+        following = next((batch for batch in batches if batch > top), None)
+        tried = [probe for probe in self.probes.values() if probe.setting.batch == following]
+        return tried[-1] if tried and all(probe.status == "oom" for probe in tried) else None
+
     def front(self) -> list[Probe]:
         """Those that no other beats in both speed and memory, the smallest first."""
         front: list[Probe] = []

@@ -1,5 +1,6 @@
 """Running the settings that the search asks for, as trials of an ordinary sweep."""
 
+import math
 import time
 from typing import Any
 
@@ -75,7 +76,7 @@ class Probing:
             # The limit itself then proves the headroom, whatever the device counts against it.
             "memory_limit": f"{self._tuning.allowed_bytes // 10**6}MB",
             "stop_after": round(allowance.timed_seconds, 2),
-            "timeout": min(round(allowance.timeout, 1), spec.timeout or allowance.timeout),
+            "timeout": min(round(allowance.timeout, 1), spec.timeout or math.inf),
             "steps": _STEPS,
             "eval_every": _STEPS,
             "untimed_steps": 1 if is_slow and not is_confirmation else spec.untimed_steps,
@@ -118,16 +119,10 @@ class Probing:
 
     def _record(self) -> None:
         tuning, evidence = self._tuning, self._evidence
-        winner, largest = evidence.winner, evidence.largest
+        winner, largest, refusal = evidence.winner, evidence.largest, evidence.too_large(self._space.batches)
         tuning.front = [probe.number for probe in evidence.front() if probe.number is not None]
         tuning.winner = winner.number if winner else None
         tuning.command = self._request.command(winner.setting) if winner else None
         tuning.largest = largest.number if largest else None
-        tuning.too_large = self._refusal_above(largest.setting) if largest else None
+        tuning.too_large = refusal.number if refusal else None
         write_record(self._folder.tuning_file, tuning)
-
-    def _refusal_above(self, largest: Setting) -> int | None:
-        """The last trial in which the next batch ran out of memory."""
-        following = next((batch for batch in self._space.batches if batch > largest.batch), None)
-        probes = reversed(self._evidence.probes.values())
-        return next((p.number for p in probes if p.setting.batch == following and p.status == "oom"), None)
