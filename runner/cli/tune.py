@@ -14,14 +14,15 @@ if TYPE_CHECKING:
     from runner.sweep.execute import Display, Outcome
 
 _DESCRIPTION = """\
-Find the largest batch that fits in memory, and the fastest setting that does, by short runs over batch,
-accumulation, precision and activations. A key that you set stays fixed; a list such as batch=32,64,128
-narrows the choice. Besides the settings of training, such as model and memory_limit, it takes:
+Find the largest batch that fits in memory, and the fastest setting that does,
+by short runs over batch, accumulation, precision and activations. A key that
+you set stays fixed; a list such as batch=32,64,128 narrows the choice. Besides
+the settings of training, such as model and memory_limit, it takes:
 
   effective_batch=N   batch times accumulation must equal N
   time_budget=S       seconds for the whole search (default: {budget:g})
 
-Example: python -m runner tune model=resnet18 memory_limit=2GB effective_batch=256"""
+Example: python -m runner tune model=resnet18 memory_limit=2GB"""
 
 
 def main(arguments: Sequence[str]) -> int:

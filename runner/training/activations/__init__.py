@@ -28,7 +28,7 @@ _WEARING_BYTES = 300e9
 class Activations:
     def __init__(self, spec: Spec, recomputation: Recomputation | None, spill: Spill | None) -> None:
         self.recomputation, self.spill = recomputation, spill
-        self.resting = spill and RestingState(spill, spec.offload.optimizer_state)
+        self.resting = RestingState(spill, spec.offload.optimizer_state) if spill else None
         self._most_seconds = spec.stop_after or math.inf
 
     def state_dict(self) -> dict[str, int]:
