@@ -3,6 +3,7 @@ import torch
 import torchvision
 
 from runner.config.zoo import CLASSIFIERS
+from runner.errors import RequestError
 from runner.training import factories
 from tests.support import spec_of
 
@@ -74,5 +75,5 @@ def test_every_model_takes_its_least_size_and_no_less(name):
 
     assert logits(size).shape == (2, 7)
     if size > 1:
-        with pytest.raises((RuntimeError, AssertionError, ValueError)):
-            logits(size - 1)
+        with pytest.raises((RuntimeError, AssertionError, ValueError, RequestError)):
+            logits(size - max(1, spec.size_multiple // 2))

@@ -90,9 +90,12 @@ def test_inputs_are_normalised_as_the_weights_were_trained(publish, device, chan
 @pytest.mark.parametrize("name", ["googlenet", "densenet121", "mnasnet0_5", "squeezenet1_1", "vit_b_32"])
 def test_a_published_model_computes_what_torchvisions_does(publish, name):
     weights = get_model(name).state_dict()
-    for key in list(weights):  # the names in the published files
-        old = re.sub(r"(denselayer\d+\.(?:norm|conv))([12])", r"\1.\2", key)
-        weights[old] = weights.pop(key)
+    if name == "densenet121":  # Its published file has older names, and no counts of batches.
+        weights = {
+            re.sub(r"(denselayer\d+\.(?:norm|conv))([12])", r"\1.\2", key): value
+            for key, value in weights.items()
+            if not key.endswith("num_batches_tracked")
+        }
     if name == "vit_b_32":
         weights["heads.head.weight"].normal_()
     publish(name, weights)
