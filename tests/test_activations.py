@@ -150,6 +150,7 @@ def test_the_step_passes_the_check_against_the_cpu(device, mode, gpt):
         assert check.warnings == []
 
 
+@pytest.mark.slow
 def test_a_gpu_holds_a_fraction_of_the_memory(train, device):
     if device == "cpu":
         pytest.skip("RSS needs a process of its own: see the test of the real command")

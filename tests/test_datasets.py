@@ -186,6 +186,7 @@ def test_other_contents_warn_if_plain_numbers_and_are_refused_if_pickles(tmp_pat
         read_files(spec_of("dataset=cifar10").dataset.download, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_downloads_and_trains_alexnet_on_mnist(tmp_path, mirror):
     served, address = mirror
     put(served, MNIST, zipped=True)

@@ -88,6 +88,7 @@ def assert_trains_like(model, file, batches, lr=0.01, tolerance=1e-5):
 
 
 @runtime
+@pytest.mark.slow
 def test_simplecnn_trains_as_in_pytorch(export):
     record, file = export("model=simplecnn", "dataset.size=8")
     assert record.status == "ok", record.reason

@@ -13,7 +13,8 @@ import pytest
 from tests.support import ROOT, command, small, stored_results
 
 
-def test_make_says_how_to_get_a_python(tmp_path):
+def test_make_says_how_to_get_a_python(tmp_path, monkeypatch):
+    monkeypatch.delenv("MAKEFLAGS", raising=False)  # those of the make that runs these tests
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
     done = subprocess.run(["make", "run", "PYTHON=false"], cwd=tmp_path, capture_output=True, text=True)

@@ -54,6 +54,7 @@ def ready(*overrides):
     return set_up(spec, devices.select(spec))
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(publish, train, device):
     weights = trained_once(NAME)
     file = publish(NAME, weights)

@@ -120,6 +120,7 @@ def guide_example(folder):
     return folder / path
 
 
+@pytest.mark.slow
 def test_the_guides_recipe_matches_wherever_the_verdict_is_shown(tmp_path):
     recipe = f"recipe={guide_example(tmp_path).stem}"
     done = command(tmp_path, recipe, "device=cpu")

@@ -64,6 +64,7 @@ def test_its_artifacts_follow_it_to_another_path(project, tmp_path):
     assert runs[0].info.artifact_uri.startswith((project / "outputs/artifacts").as_uri())
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_weights_of_an_unbroken_run(project, tmp_path):
     sweep = sweep_folder(project)
     ended = [(sweep / f"{number}/result.json").read_bytes() for number in (0, 1)]

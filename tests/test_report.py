@@ -13,7 +13,7 @@ from runner.analysis.report.arrangement import Grid, as_grid, plotted_keys
 from runner.analysis.report.setting_charts import setting_charts
 from runner.outputs import write_record
 from runner.result import Confusion, Event
-from runner.sweep import execute
+from runner.sweep import execute, task
 from tests.stored import HOSTILE, PETS, compared, grid, hostile, profile, store, training, trial
 from tests.support import small, stored_results, sweep_folder
 
@@ -158,7 +158,7 @@ def sweep_here(tmp_path, tmp_path_factory, monkeypatch):
         return result
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(execute, "run_trial", write_result)
+    monkeypatch.setattr(task, "run_trial", write_result)
     monkeypatch.setattr(execute.Children, "warm_up", lambda self: None)
     database = tmp_path_factory.getbasetemp() / "report.db"  # shared, since making one takes seconds
     return lambda *overrides: runner.run(*small(*overrides), f"tracking.uri=sqlite:///{database}")

@@ -53,6 +53,7 @@ def talkative(token, source, fails):
     return Linear()
 
 
+@pytest.mark.slow
 def test_a_whole_sweep_keeps_none(tmp_path):
     model = ("model=lenet", "model._target_=tests.test_secrets.talkative", "+model.fails=false,true")
     secrets = ("+model.token=${oc.env:HF_TOKEN}", f"+model.source=ftp://me:{PASSWORD}@host/weights")

@@ -93,6 +93,7 @@ def test_every_kind_of_failure_becomes_a_row_and_the_sweep_goes_on(tmp_path):
     assert statuses == ["FAILED", "KILLED", "FAILED", "FAILED", "KILLED", "FINISHED"]
 
 
+@pytest.mark.slow
 def test_a_device_that_is_missing_is_a_row_if_another_is_there(tmp_path):
     done = command(tmp_path, *small("device=cpu,cuda:99"))
     assert done.returncode == 0
@@ -107,6 +108,7 @@ def test_exit_status(statuses, expected):
     assert exit_status(Result(status=status, config={}) for status in statuses.split()) == expected
 
 
+@pytest.mark.slow
 def test_what_only_the_supervisor_can_see(tmp_path):
     numbers = iter(range(9))
 
@@ -143,13 +145,8 @@ def test_on_a_mac_trials_are_spawned(tmp_path, monkeypatch):
     assert f"parent={os.getpid()} " in folder.log_file.read_text()
 
 
-@pytest.mark.parametrize(
-    "stop",
-    [
-        signal.SIGINT,
-        *(pytest.param(stop, marks=pytest.mark.slow) for stop in (signal.SIGTERM, signal.SIGKILL)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_curves_are_live_and_a_stopped_sweep_leaves_nothing_running(tmp_path, stop):
     def has_a_curve():
         return (tmp_path / "outputs/mlflow.db").exists() and any(

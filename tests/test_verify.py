@@ -28,6 +28,7 @@ def supervised(tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 def test_a_verified_trial_is_the_same_trial(supervised, device):
     settings = ("model.dropout=0.3", f"device={device}")
     plain, verified = supervised(*settings), supervised(*settings, "verify=true")
