@@ -51,6 +51,8 @@ $(TENSORFLOW)/ready: | $(BIN)/pip
 	for python in python3.12 python3.11 $(BIN)/python; do \
 		"$$python" -m venv --clear $(TENSORFLOW) 2>/dev/null && break; \
 	done
+	@$(TENSORFLOW)/bin/python -c 'import sys; sys.exit(sys.platform == "darwin" and sys.version_info >= (3, 13))' \
+		|| { echo "tensorflow-metal needs Python 3.11 or 3.12: brew install python@3.12" >&2; exit 1; }
 	$(TENSORFLOW)/bin/python -m pip install "tensorflow==2.18.*; python_version < '3.13'" \
 		"tensorflow; python_version >= '3.13'" \
 		"tensorflow-metal==1.2.0; python_version < '3.13' and sys_platform == 'darwin'"

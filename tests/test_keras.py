@@ -236,7 +236,13 @@ def test_the_survey_names_the_versions_and_the_gpus():
     "setting",
     [
         *("activations=recompute", "memory_limit=1GB", "profile=true", "verify=true", "workers=2"),
-        *("shuffle=global", "model.freeze=true", "speedups.cuda_graph=true", "+optimizer.maximize=true"),
+        *(
+            "processes=2",
+            "shuffle=global",
+            "model.freeze=true",
+            "speedups.cuda_graph=true",
+            "+optimizer.maximize=true",
+        ),
         *("loss.weight=[1.0,2.0]", "loss._target_=torch.nn.NLLLoss", "optimizer._target_=torch.optim.Rprop"),
     ],
 )

@@ -40,8 +40,8 @@ def main(arguments: Sequence[str]) -> int:
 
     with closing(Children(reuse_imports=True)) as children:
         children.warm_up()
-        if steps:
-            preflight.check_devices(steps, ["doctor", *arguments], children)
+        if names_a_step:
+            preflight.check_devices(plan.specs, ["doctor", *arguments], children)
             preflight.fetch_data(steps, print_download)
         passed = [_show_devices(plan.specs[0], children, timed=not names_a_step)]
         if in_keras or not steps:

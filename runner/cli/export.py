@@ -107,7 +107,10 @@ def _finished_trial(name: str) -> TrialFolder:
     if len(chosen) == 1:
         return chosen[0]
     if not finished:
-        raise RequestError(f"{sweep.argument} has no finished trial with a checkpoint.pt. Train one first.")
+        raise RequestError(
+            f"{sweep.argument} has no finished trial with a checkpoint.pt, which Keras trials and those of "
+            "`tune` never have. Train one in PyTorch first."
+        )
     cause = f"{name} is not a finished trial" if is_trial else f"{name} has several trials"
     raise RequestError(f"{cause}. Name one: {some_of([f'{sweep.argument}/{t.number}' for t in finished])}.")
 

@@ -76,7 +76,10 @@ def fetch_data(
 
 def check_names(specs: Sequence[Spec]) -> None:
     """Modules and files are only looked for. None of the user's code runs in this process."""
-    components = [getattr(spec, group) for spec in specs for group in GROUPS]
+    components = [getattr(spec, group) for spec in specs for group in GROUPS if group != "model"]
+    components += [
+        spec.model for spec in specs if spec.framework == "torch"
+    ]  # Keras has a Python of its own.
     components += [hook for spec in specs for hook in spec.hooks.values()]
     for target in dict.fromkeys(component.target for component in components):
         targets.check_module(target)

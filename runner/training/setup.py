@@ -38,11 +38,16 @@ class Setup:
     team: Team
 
 
+def chosen_threads(spec: Spec) -> int | None:
+    """None leaves it to the framework. Trials that run side by side share out the cores."""
+    if spec.threads is None and spec.parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
+        return max(1, torch.get_num_threads() // spec.parallel)
+    return spec.threads
+
+
 def set_up(spec: Spec, device: Device, team: Team = ALONE) -> Setup:
-    if spec.threads:
-        torch.set_num_threads(spec.threads)
-    elif spec.parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // spec.parallel))
+    if threads := chosen_threads(spec):
+        torch.set_num_threads(threads)
     switches = Switches(spec, device)
     device.apply_speedups(switches.on)
     data = _load_own_part(spec, device, switches, team)

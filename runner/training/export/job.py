@@ -10,9 +10,11 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from runner.errors import StorageError, TrialWarning, UnsupportedError
+from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError
 from runner.exported import Export, Sgd, Slot
-from runner.outputs import replacing
+from runner.naming import some_of
+from runner.outputs import TrialFolder, read_record, replacing
+from runner.result import Confusion
 from runner.spec import Spec
 from runner.text import first_line, format_bytes
 from runner.training import devices, failures
@@ -22,7 +24,7 @@ from runner.training.export.objective import Objective, stored_name
 from runner.training.export.obstacles import naming_the_obstacle
 from runner.training.export.tracing import Layout, trace
 from runner.training.losses import build_loss
-from runner.training.models.weights import load_weights, read_weights
+from runner.training.models.weights import read_weights
 from runner.training.setup import build_model
 from runner.training.speedups import Switches
 
@@ -102,8 +104,23 @@ def _build(spec: Spec, weights: str | None) -> tuple[Objective, Data]:
     data = load_data(spec, device, switches)
     model = build_model(spec, data)
     if weights:
-        load_weights(model, read_weights(Path(weights)), len(data.classes), weights)
+        _load_trial(model, TrialFolder(Path(weights).parent), data.classes)
     return Objective(model, build_loss(spec.loss, len(data.classes), device, switches)), data
+
+
+def _load_trial(model: nn.Module, trial: TrialFolder, classes: list[str]) -> None:
+    """Strictly: unlike in fine-tuning, no layer may start afresh."""
+    advice = "Export it with the data and the code that it was trained with."
+    if (scored := read_record(trial.confusion_file, Confusion)) and scored.classes != classes:
+        raise RequestError(
+            f"The trial learned the classes {some_of(scored.classes)}, but the data now has "
+            f"{some_of(classes)}. {advice}"
+        )
+    try:
+        model.load_state_dict(read_weights(trial.checkpoint_file))
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise RequestError(f"The trial's weights no longer fit the model: {cause} {advice}") from None
 
 
 def _full_batches(data: Data, batch: int, wanted: int) -> list[tuple[Tensor, Tensor]]:

@@ -85,12 +85,14 @@ def transfer_data(spec: Spec, link: Link, alive: Callable[[], None]) -> Data:
 
 def _in_order(spec: Spec) -> Data:
     """Every sample once, as it is before augmentation."""
-    plain = {"shuffle": False, "drop_last": False, "augment": "none", "batch": _CHUNK, "accumulation": 1}
+    plain = {"shuffle": False, "drop_last": False, "batch": _CHUNK, "accumulation": 1}
     spec = spec.model_copy(update=plain | {"workers": 0, "engine": "fast"})
     device = Cpu(spec, 0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There are only")  # That is about the chunks, and not the steps.
-        return load_data(spec, device, Switches(spec, device))
+        data = load_data(spec, device, Switches(spec, device))
+    data.train.order.augment = "none"  # Only now: it has a say in how the samples are checked and shaped.
+    return data
 
 
 def _chunks(feed: Feed, data: Data, border: int) -> Iterator[tuple[Tensor, Tensor]]:

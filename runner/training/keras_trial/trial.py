@@ -29,7 +29,7 @@ from runner.training.loop import Loop
 from runner.training.losses import build_loss
 from runner.training.optimizers import build_optimizer
 from runner.training.schedulers import build_schedule
-from runner.training.setup import Setup
+from runner.training.setup import Setup, chosen_threads
 from runner.training.speedups import Switches
 from runner.training.stopwatch import Stopwatch
 from runner.training.trial import Trial
@@ -97,7 +97,7 @@ class KerasTrial(Trial):
                 f"This machine has {device.kind}, but {backend} in {spec.keras.interpreter} does not see it. "
                 f"{how_to_install(backend)} Or use device=cpu."
             )
-        options = {"compile": spec.compile, "threads": spec.threads, "tf32": device.tf32}
+        options = {"compile": spec.compile, "threads": chosen_threads(spec), "tf32": device.tf32}
         link.ask("start", device=device.kind, index=index, policy=_POLICIES[spec.precision], **options)
 
         environment.device, environment.chip = device.kind, device.chip()

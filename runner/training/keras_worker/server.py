@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import traceback
 from typing import Any, NoReturn
 
@@ -42,6 +43,8 @@ def main() -> NoReturn:
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # Slurm sends it to every process of a job, and the trial then needs this one to save its state.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     service = Service()
     while True:
         try:
