@@ -166,6 +166,8 @@ class Sweep(Record):
     experiment: str
     experiment_id: str | None = None
     search: SearchRecord | None = None
+    # The settings that `resume` was given anew.
+    changes: dict[str, Any] = Field(default_factory=dict)
     verdict: Verdict | None = None
     recipe: Reproduction | None = None
 

@@ -68,3 +68,12 @@ def test_files_left_out_are_named_first_and_resume_keeps_two_paths_apart(tmp_pat
     assert done.stdout.index("notes.dng") < done.stdout.index("Sweep ")
     done = command(tmp_path, "resume", "timeout=100", f"dataset.path={one}")
     assert (done.returncode, "read different data" in done.stderr) == (2, True)
+
+
+def test_what_resume_was_given_holds_for_the_trials_of_a_later_resume(tmp_path):
+    pytest.importorskip("optuna")
+    search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "lr=interval(0.001,0.01)", "timeout=0.001")
+    command(tmp_path, *small(*search))
+    command(tmp_path, "resume", "timeout=500")
+    command(tmp_path, "resume", "hydra.sweeper.n_trials=2")
+    assert [(r["status"], r["config"]["timeout"]) for r in stored_results(tmp_path)] == [("ok", 500)] * 2

@@ -65,7 +65,7 @@ def test_json_has_means_intervals_and_verdicts(run, repeated):
     assert [row["verdict"] for row in rows] == [None, "faster", "cannot tell", "slower", None]
     assert [row["baseline"] for row in rows] == [True, False, False, False, False]
     quick, failed = rows[1], rows[4]
-    assert (quick["batch"], quick["trials"], quick["processes"], quick["ratio"]) == (32, [1, 5, 9], 3, 2)
+    assert (quick["batch"], quick["trials"], quick["ok_trials"], quick["ratio"]) == (32, [1, 5, 9], 3, 2)
     expected = stats.t.interval(0.95, 2, 200, stats.sem(SPEEDS[32]))
     assert (quick["samples_per_second_low"], quick["samples_per_second_high"]) == pytest.approx(expected)
     assert (failed["status"], failed["reason"]) == ("oom", "Out of memory at 256.")
@@ -108,7 +108,7 @@ def test_failures_stay_out_of_the_baseline_and_the_mean(run, tmp_path):
     failed = {"speed": 9999, "status": "diverged", "reason": "The loss was nan."}
     trials = [trial({"lr": 9.0}, **failed), trial({"lr": 0.1}, 10), trial({"lr": 0.1}, **failed)]
     folder = store(tmp_path / "s", [*trials, trial({"lr": 0.1}, 20)], ["lr"])
-    figures = [(row["baseline"], row["samples_per_second"], row["processes"]) for row in rows_of(run, folder)]
+    figures = [(row["baseline"], row["samples_per_second"], row["ok_trials"]) for row in rows_of(run, folder)]
     assert figures == [(False, None, 0), (True, 15, 2)]
     assert "#0, #1 (trial 2): The loss was nan." in run(folder)
 

@@ -4,7 +4,9 @@ import pytest
 
 from runner.analysis.crossover import crossovers
 from runner.analysis.findings import findings
+from runner.analysis.formats import records
 from tests.stored import compared, store, trial
+from tests.support import spec_of
 
 BATCHES = (16, 32, 64)
 
@@ -92,3 +94,10 @@ def test_a_single_trial(tmp_path):
     assert findings(compared(store(tmp_path / "s", [trial()]))) == [
         "mlp trained at 1,000 samples/s, in 50.0 MB of memory, to 90.0% accuracy."
     ]
+
+
+def test_no_field_of_a_row_hides_a_setting(tmp_path):
+    folder = store(tmp_path / "s", [trial({"processes": 1}), trial({"processes": 2})], ["processes"])
+    rows = records(compared(folder))
+    assert [row["processes"] for row in rows] == [1, 2]
+    assert rows[0].keys() & spec_of().as_config().keys() == {"processes"}

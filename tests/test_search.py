@@ -126,6 +126,7 @@ def test_no_best_is_named_when_every_trial_failed(tmp_path):
         (["precision=fp32,fp99"], "precision=fp99"),
         (["lr=tag(log,interval(0,1))"], "The sweeper cannot search this"),
         (["hydra.sweeper.n_jobs=0"], "at least 1"),
+        (["optimizer=glob(*)"], "List the values"),
         (["hydra.sweeper.storage=sqlite:///study.db"], "Leave out hydra.sweeper.storage"),
     ],
 )

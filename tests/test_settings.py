@@ -74,6 +74,8 @@ def test_one_value_will_do_for_a_list():
         ("batch=range(1,3,0)", "a step other than 0"),
         ("lr=range(start=1,stop=3,step=0.0)", "a step other than 0"),
         ("hydra/sweeper=null", "cannot be empty"),
+        ("+hydra.job.env_set.A=1", "Set them in your shell"),
+        ("parallel=2 +hydra.callbacks.mine._target_=mine.Callback", "Use hooks"),
     ],
 )
 def test_a_setting_that_cannot_apply_says_where_it_would(overrides, message):

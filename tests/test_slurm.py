@@ -152,3 +152,11 @@ def test_jobs_that_are_cancelled_or_out_of_time_are_rows_that_resume_continues(c
     whole = train("seed=1", "epochs=300", "model.hidden=[]")
     torch.testing.assert_close(weights, whole.weights, rtol=0, atol=0)
     assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["FINISHED"] * 3
+
+
+@pytest.mark.slow
+def test_the_shells_defaults_neither_beat_a_setting_nor_hide_a_job(cluster, tmp_path):
+    shell = {"SBATCH_JOB_NAME": "mine", "SBATCH_TIMELIMIT": "never", "SQUEUE_PARTITION": "nowhere"}
+    late = ("launcher=slurm", "slurm.time=10", "+slurm.options.begin=now+12")
+    done = command(tmp_path, *small(*late), env=cluster.env | shell)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -33,7 +33,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             **{f"environment.{name.lower().replace(' ', '_')}": found.get(name) for name in unlike},
             "status": row.status,
             **({"tune": tuning.place(row.trials[0].number)} if tuning else {}),
-            "processes": len(row.ok_trials),
+            "ok_trials": len(row.ok_trials),
             "baseline": row is baseline,
             "ratio": row.ratio_to(baseline),
             "verdict": row.verdict_against(baseline),

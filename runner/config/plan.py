@@ -12,7 +12,7 @@ from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
@@ -40,7 +40,9 @@ class Plan:
         # A searching sweeper picks each trial from the results so far.
         self.is_search = not hydra.sweeper._target_.endswith(".BasicSweeper")
         self.has_plugin_launcher = not hydra.launcher._target_.endswith(".BasicLauncher")
-        self.needs_hydras_launcher = self.has_plugin_launcher or bool(hydra.callbacks or hydra.job.env_set)
+        self.needs_hydras_launcher = self.has_plugin_launcher or bool(hydra.callbacks)
+        if hydra.job.env_set:
+            raise RequestError("hydra.job.env_set does not reach a trial's process. Set them in your shell.")
         self._hydra_overrides: list[str] = list(hydra.overrides.hydra)
         with explaining():
             declared = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
@@ -61,6 +63,8 @@ class Plan:
         self.is_local = not (on_slurm or self.has_plugin_launcher)
         if self.has_plugin_launcher and (on_slurm or settings[0].parallel > 1):
             raise RequestError("hydra/launcher takes the place of launcher and parallel. Keep one of them.")
+        if hydra.callbacks and (on_slurm or settings[0].parallel > 1):
+            raise RequestError("Hydra's callbacks are not run with launcher=slurm or parallel. Use hooks.")
         self._order = interleave(len(settings), self._repeats(settings))
         # One per trial, in the order they run. For a search, samples that try each value or bound.
         self.specs = [settings[index] for index in self._order]
@@ -201,6 +205,8 @@ def _telling_values(axis: Override) -> list[str]:
     if not axis.is_sweep_override():
         return [str(axis.input_line)]
     sweep = axis.value()
+    if isinstance(sweep, Glob):
+        raise RequestError(f"A search cannot take '{axis.input_line}'. List the values: a,b,c.")
     if isinstance(sweep, IntervalSweep):
         assert sweep.start is not None and sweep.end is not None  # noqa: PT018
         values: list[object] = [sweep.start, sweep.end]

@@ -47,6 +47,14 @@ class SlurmSpec(Settings):
         for name in options:
             if not re.fullmatch(r"[a-z][a-z_-]*", name):
                 raise ValueError("should name sbatch's long options, without the dashes")
-            if name.replace("_", "-") in ("job-name", "array", "output", "error", "nodes", "ntasks"):
+            if name.replace("_", "-") in (
+                "job-name",
+                "array",
+                "output",
+                "error",
+                "nodes",
+                "ntasks",
+                "clusters",
+            ):
                 raise ValueError(f"should leave {name} to runner")
         return options

@@ -7,9 +7,10 @@ from runner.config.plan import MOST_TRIALS, Plan
 from runner.config.stored import stored_spec
 from runner.errors import RequestError
 from runner.locks import is_held
-from runner.outputs import SweepFolder, TrialFolder
-from runner.redaction import hide_secrets
+from runner.outputs import SweepFolder
+from runner.redaction import hide_secrets, with_secrets
 from runner.result import Sweep
+from runner.spec import Spec
 from runner.sweep import recovery, torchrun
 from runner.sweep.conclusion import is_unfinished
 from runner.sweep.dispatch import own_dispatch
@@ -43,7 +44,11 @@ def resume(
         on_slurm = queue.queued(folder).keys()
         recovery.settle(folder)
         left = [trial for trial in folder.trials() if is_unfinished(trial)]
-        _keep_apart(left, changes)
+        earlier = with_secrets(sweep.changes)
+        if "dataset.path" in changes:
+            _keep_apart([stored_spec(trial, earlier) for trial in left])
+        changes = earlier | changes
+        sweep.changes = {key: value for key, value in changes.items() if key != "tracking.uri"}
         specs = {trial.number: stored_spec(trial, changes) for trial in left}
         to_come = [changed(spec, changes) for spec in plan.specs] if plan else []
         needed = [*specs.values(), *to_come]
@@ -66,14 +71,12 @@ def resume(
             return conduct(folder, sweep, work, display, started)
 
 
-def _keep_apart(trials: Sequence[TrialFolder], changes: Mapping[str, Any]) -> None:
-    if "dataset.path" in changes:
-        paths = {stored_spec(trial, {}).dataset.path for trial in trials} - {None}
-        if len(paths) > 1:
-            raise RequestError(
-                "The unfinished trials read different data, so one dataset.path cannot serve them. "
-                "Put the data back, or correct the path in each trial's config.yaml."
-            )
+def _keep_apart(specs: Sequence[Spec]) -> None:
+    if len({spec.dataset.path for spec in specs} - {None}) > 1:
+        raise RequestError(
+            "The unfinished trials read different data, so one dataset.path cannot serve them. "
+            "Put the data back, or correct the path in each trial's config.yaml."
+        )
 
 
 def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:

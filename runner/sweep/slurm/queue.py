@@ -1,5 +1,6 @@
 """Which of a sweep's trials Slurm holds. Only the queue knows: file locks may not reach across machines."""
 
+import os
 import secrets
 import subprocess
 from pathlib import Path
@@ -41,8 +42,12 @@ def queued(folder: SweepFolder) -> dict[int, str]:
     if not (arrays := _read(folder).trials):
         return {}
     command = ["squeue", "--noheader", "--all", "--array", f"--name={','.join(arrays)}", "--format=%j %K %i"]
+    # The user's own filters, such as SQUEUE_PARTITION, would hide jobs that still run.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=True)
+        answer = subprocess.run(
+            command, env=env, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=True
+        )
     except (OSError, subprocess.SubprocessError) as error:
         said = str(getattr(error, "stderr", None) or "").strip().rpartition("\n")[2] or first_line(error)
         raise QueueError(

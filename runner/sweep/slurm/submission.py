@@ -26,6 +26,8 @@ from runner.sweep.task import TrialTask
 
 # Slurm's default MaxArraySize.
 _LARGEST_ARRAY = 1000
+# The options whose variable is not simply SBATCH_ and their name.
+_VARIABLES = {"time": "timelimit", "mem": "mem_per_node"}
 _LOOK_SECONDS = 1
 # The queue is asked less and less often, since it serves the whole cluster.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 3, 30
@@ -71,7 +73,8 @@ def _submit(folder: SweepFolder, specs: Mapping[int, Spec]) -> dict[int, str]:
     from submitit.core.utils import FailedJobError
 
     executor = submitit.SlurmExecutor(queue.logs_of(folder))
-    executor.update_parameters(job_name=queue.announce(folder, list(specs)), **_request(list(specs.values())))
+    request = _request(list(specs.values())) | {"job_name": queue.announce(folder, list(specs))}
+    executor.update_parameters(**request)
     trials = [folder.trial(number) for number in specs]
     earlier = {
         trial.result_file: trial.result_file.read_bytes() for trial in trials if trial.result_file.exists()
@@ -80,7 +83,7 @@ def _submit(folder: SweepFolder, specs: Mapping[int, Spec]) -> dict[int, str]:
         trial.write_config(specs[trial.number].as_config())
         trial.result_file.unlink(missing_ok=True)
     try:
-        with _outside_any_job(), redirect_stderr(io.StringIO()):  # The error holds sbatch's words too.
+        with _as_requested(request), redirect_stderr(io.StringIO()):  # The error holds sbatch's words too.
             jobs = executor.map_array(job.run, [str(trial.path) for trial in trials])
     except FailedJobError as error:
         for file, content in earlier.items():
@@ -91,9 +94,14 @@ def _submit(folder: SweepFolder, specs: Mapping[int, Spec]) -> dict[int, str]:
 
 
 @contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """A sweep sent from inside a job must not inherit its sizes. SLURM_CONF says which cluster this is."""
+def _as_requested(request: dict[str, Any]) -> Iterator[None]:
+    """Without the sizes of a job that this runs in, or the user's defaults, which sbatch would prefer."""
+    given = {name for name, value in (request | request["additional_parameters"]).items() if value}
+    # SLURM_CONF says which cluster this is.
     names = [name for name in os.environ if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")]
+    names += {
+        f"SBATCH_{_VARIABLES.get(name, name).upper().replace('-', '_')}" for name in given
+    } & os.environ.keys()
     hidden = {name: os.environ.pop(name) for name in names if name not in ("SLURM_CLUSTERS", "SLURM_JWT")}
     try:
         yield

@@ -74,7 +74,8 @@ class Ranks(Team):
         torch.save(own, packed := io.BytesIO())
         everyones: list[Any] = [None] * self.size
         distributed.all_gather_object(everyones, packed.getvalue())
-        return [torch.load(io.BytesIO(one), map_location="cpu", weights_only=True) for one in everyones]
+        # These are the trial's own processes, and the state of a user's hook may be any object.
+        return [torch.load(io.BytesIO(one), map_location="cpu", weights_only=False) for one in everyones]
 
     def of_leader(self, own: T) -> T:
         distributed.broadcast_object_list(box := [own], src=0)
