@@ -234,3 +234,11 @@ def test_a_dead_node_ends_the_trial(tmp_path):
     assert [status for status, _ in on_two_nodes(tmp_path, *small(*model("second_fails")))] == [1, 1]
     (result,) = stored_results(tmp_path)
     assert (result["status"], result["reason"].startswith("Lost contact")) == ("killed", True)
+
+
+@pytest.mark.slow
+def test_a_hooks_state_that_cannot_be_resumed_is_only_a_warning(tmp_path):
+    hook = "+hooks.keeps={_target_:tests.test_resume.Keeps}"
+    result = supervised(tmp_path, *BASE, *TWO, hook, "checkpoint_every=0.001").result
+    assert result.status == "ok", result.reason
+    assert any("cannot be resumed" in warning for warning in result.warnings)
