@@ -83,11 +83,12 @@ def test_the_users_files_win_and_their_errors_are_theirs(folder):
         folder / "deep.py",
         "import torch\ndef net():\n    return layer()\ndef layer():\n    torch.nn.Linear(-1, 2)",
     )
-    targets = "rich.net,nets.small.net,numpy.net,syntax.net,needy.net,deep.net"
+    targets = "rich.net,nets.small.net,syntax.net,needy.net,deep.net"
     write(folder / "conf/model/mine.yaml", "_target_: rich.net")
-    won, nested, hidden, syntax, needy, deep = runner.run(*small("model=mine", f"model._target_={targets}"))
+    with pytest.raises(runner.RequestError, match="Rename numpy"):
+        runner.run(*small("model=mine", "model._target_=rich.net,numpy.net"))
+    won, nested, syntax, needy, deep = runner.run(*small("model=mine", f"model._target_={targets}"))
     assert (won.status, nested.status) == ("ok", "ok")
-    assert "Rename numpy" in hidden.reason
     assert re.match(r"SyntaxError: .*\(syntax.py, line 1\).\n", syntax.reason)
     assert needy.reason.startswith(
         "ModuleNotFoundError: No module named 'not_installed' (needy.py, line 1).\n"
