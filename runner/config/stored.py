@@ -37,6 +37,10 @@ def stored_spec(trial: TrialFolder, changes: Mapping[str, Any]) -> Spec:
         if isinstance(default, dict) and key not in GROUPS:
             config[key] = default | config.get(key, {})
         config.setdefault(key, default)
+    return changed_spec(config, changes)
+
+
+def changed_spec(config: dict[str, Any], changes: Mapping[str, Any]) -> Spec:
     for key, value in changes.items():
         group, _, name = key.rpartition(".")
         if key != "dataset.path" or config["dataset"].get("path"):

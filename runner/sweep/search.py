@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.analysis.searched import cost
-from runner.config.composer import explaining
 from runner.config.plan import Plan
+from runner.config.stored import changed_spec
 from runner.config.sweeper import Picks, Sweeper
 from runner.errors import RequestError
 from runner.outputs import SweepFolder, TrialFolder
@@ -88,9 +88,4 @@ class Search:
 
 
 def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
-    config = spec.as_config()
-    for key, value in changes.items():
-        group, _, name = key.rpartition(".")
-        (config[group] if group else config)[name] = value
-    with explaining():
-        return Spec.model_validate(config)
+    return changed_spec(spec.as_config(), changes)
