@@ -62,6 +62,32 @@ def stack(in_channels, num_classes, fault=None, factor=1.5, at=1):
     return nn.Sequential(layers)
 
 
+class pooled(nn.Module):
+    """Pools between its layers, as tutorials do. The fault is in what `second` passes back."""
+
+    def __init__(self, in_channels, num_classes, factor):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(in_channels, 8, 3, padding=1), _FaultyConv(8, 8, 3)
+        self.second.fault, self.second.factor = "input_gradient", float(factor)
+        self.head = nn.Linear(8 * 4 * 4, num_classes)
+
+    def forward(self, images):
+        for conv in (self.first, self.second):
+            images = functional.max_pool2d(conv(images).relu(), 2)
+        return self.head(images.flatten(1))
+
+
+class _LastOfTies(nn.MaxPool2d):
+    def forward(self, maps):
+        return super().forward(maps.flip(2, 3)).flip(2, 3) if _under_test(maps) else super().forward(maps)
+
+
+def other_ties(in_channels, num_classes):
+    """Healthy: its pooling picks the last of equal values, where the CPU's picks the first."""
+    layers = nn.Conv2d(in_channels, 8, 3, padding=1), nn.ReLU(inplace=True), _LastOfTies(2), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(8 * 8 * 8, num_classes))
+
+
 def deep(num_classes):
     """MobileNetV2, with a wrong gradient from one convolution halfway down."""
 

@@ -76,6 +76,32 @@ def test_a_planted_fault_is_named(device, fault, precision, stage, what):
     assert wrong.error == pytest.approx(0.5, abs=0.05), wrong
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("factor", [1, 0, -1, 1.2])
+def test_ties_in_max_pooling_hide_no_fault(device, precision, factor):
+    if (device, precision) == ("cpu", "fp32"):
+        pytest.skip("fp32 on the CPU is the reference")
+    settings = ("dataset=digits", "dataset.size=16", f"device={device}", f"precision={precision}")
+    found = check(*faulty.model("pooled", factor=factor), *settings)
+    assert (found.passed, "in layer second" in found.verdict) == (factor == 1, factor != 1), found.worst
+
+
+def test_another_choice_among_ties_passes_with_a_warning(device):
+    settings = ("dataset=digits", "dataset.size=16", f"device={device}", "precision=bf16")
+    found = check(*faulty.model("other_ties"), *settings)
+    assert_passes(found)
+    assert "layer 2 differs" in found.warnings[0]
+
+
+@given(st.sampled_from(list(ROUNDING)), st.integers(0, 1000))
+def test_a_shake_moves_values_but_keeps_their_ties_and_order(dtype, seed):
+    values = torch.randn(500, generator=torch.Generator().manual_seed(seed)).relu().sub(0.5).sort().values
+    shaken = Rounding(dtype, False).shake(values)
+    assert (shaken.diff() >= 0).all()
+    assert not shaken.diff()[values.diff() == 0].any()
+    assert 0.9 < (shaken / values - 1).abs().max() / ROUNDING[dtype] < 1.01
+
+
 def test_a_gradient_one_percent_off_shows_in_fp32(device):
     if device == "cpu":
         pytest.skip("fp32 on the CPU is the reference")

@@ -57,6 +57,11 @@ def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
     # Running statistics, as BatchNorm keeps them, take no part in training.
     if stale := next((found for found in differences if found.stage == "buffers" and found.excess > 1), None):
         check.warnings.append(f"Validation may be wrong on this device. In layer {stale}.")
+    if tied := next((at.layer for at, gap in gaps.items() if gap.rests_on_ties), None):
+        check.warnings.append(
+            f"The gradient in layer {tied} differs, but only as it would if the device chose otherwise among "
+            "equal values, as in max-pooling. To be sure, check with dataset=synthetic."
+        )
     stages = ([found for found in differences if found.stage == stage] for stage in get_args(Stage))
     check.worst = [max(stage, key=lambda found: found.excess) for stage in stages if stage]
     if check.passed and check.loss is None:
@@ -128,7 +133,7 @@ class _Follower:
         def compare(point: Point, ours: Tensor, theirs: Tensor) -> None:
             changed = self._lead.weights[str(point.place)] if point.stage in ("update", "buffers") else None
             gaps[point] = self._rounding.gap(theirs, ours, changed)
-            if not gaps[point].error <= gaps[point].tolerance:
+            if gaps[point].is_excessive:
                 doubtful[point] = ours.clone()
             if point == _LOSS:
                 self.loss = ours.item()
@@ -137,9 +142,15 @@ class _Follower:
             if point in doubtful:
                 gaps[point].allow_for(shaken, doubtful[point])
 
+        def excuse_ties(point: Point, untied: Tensor, theirs: Tensor) -> None:
+            if point.stage == "backward" and point in doubtful and gaps[point].is_excessive:
+                gaps[point].allow_for_ties(untied, doubtful[point], theirs)
+
         self._follow(compare, alter=lambda tensor: tensor)
         if doubtful:
             self._follow(widen, alter=self._rounding.shake)
+        if any(gap.is_excessive for gap in gaps.values()):
+            self._follow(excuse_ties, alter=self._rounding.untie)
         return gaps
 
     def _follow(

@@ -2,7 +2,7 @@
 
 Ten times the larger of: the precision's rounding error, and how far the CPU's own result moves when its
 inputs are shaken by that much. The second covers whatever rounding decides: sums that cancel, such as the
-gradient of a bias before BatchNorm, and ties in a maximum.
+gradient of a bias before BatchNorm.
 """
 
 import math
@@ -14,6 +14,8 @@ from torch import Tensor
 # Of a layer, not of one operation: sums are long, and Winograd's convolution loses digits.
 ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 4e-3}
 MARGIN = 10
+# Another rule for ties moves a gradient about as far as chance does, and keeps its norm.
+_TIES_MARGIN, _SAME_NORM = 1.5, 0.1
 # The spacing of the smallest numbers. Some GPUs flush far smaller ones than fp16's to zero.
 _SMALLEST = {torch.float32: 1e-30, torch.float16: 2.0**-24, torch.bfloat16: 1e-30}
 
@@ -25,11 +27,21 @@ class Gap:
     error: float
     tolerance: float
     scale: float
+    rests_on_ties: bool = False
+
+    @property
+    def is_excessive(self) -> bool:
+        return not self.error <= self.tolerance
 
     def allow_for(self, shaken: Tensor, unshaken: Tensor) -> None:
         moved = _distance(shaken, unshaken)
         if math.isfinite(moved):
             self.tolerance = max(self.tolerance, MARGIN * moved / self.scale)
+
+    def allow_for_ties(self, untied: Tensor, expected: Tensor, found: Tensor) -> None:
+        allowed = _TIES_MARGIN * _distance(untied, expected) / self.scale
+        if self.error <= allowed < math.inf and abs(_size(found) / self.scale - 1) <= _SAME_NORM:
+            self.tolerance, self.rests_on_ties = allowed, True
 
 
 class Rounding:
@@ -49,10 +61,16 @@ class Rounding:
         return Gap(_distance(found, expected) / scale, MARGIN * self._share, scale)
 
     def shake(self, tensor: Tensor) -> Tensor:
-        factors = torch.empty(tensor.shape).uniform_(
-            1 - self._share, 1 + self._share, generator=self._generator
-        )
-        return tensor * factors
+        """Like rounding, it keeps ties and order. A maximum that moved would excuse any gradient."""
+        values = tensor.double()
+        phase = 2 * math.pi * torch.rand((), generator=self._generator)
+        wave = values.abs().log_().div_(2 * self._share).add_(values.sign()).add_(phase).sin_().nan_to_num_(0)
+        return wave.mul_(self._share).add_(1).mul_(values).float()
+
+    def untie(self, tensor: Tensor) -> Tensor:
+        """Downwards, so that what a ReLU cut off stays cut off."""
+        steps = tensor.float().abs().nan_to_num_(0, 0).mul_(self._share).add_(_SMALLEST[torch.float32])
+        return tensor - steps.mul_(torch.rand(tensor.shape, generator=self._generator))
 
 
 def _size(tensor: Tensor) -> float:
