@@ -1,6 +1,7 @@
 """The user's optimizers, schedulers and losses, held against a plain PyTorch loop."""
 
 import io
+import runpy
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from torch.optim import lr_scheduler
 
 from runner.training import devices
 from runner.training.setup import set_up
+from runner.training.tracebacks import own_traceback
 from tests import own
 from tests.own import X, Y, use
 from tests.support import small, spec_of
@@ -193,3 +195,15 @@ def test_a_mistake_gets_one_sentence(train, overrides, message):
 def test_lazy_layers_take_their_shapes_from_the_data(train, device):
     trained = train(*use("model", "lazy"), f"device={device}")
     assert trained.weights["3.weight"].shape == (10, 4 * 30 * 30)
+
+
+def test_packages_installed_into_a_plain_folder_are_not_the_users_code(tmp_path, monkeypatch):
+    for folder in ("own", "packages"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "fails.py").write_text("1 / 0")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    (tmp_path / "packages" / "fails-1.0.dist-info").mkdir()
+    for folder in ("own", "packages"):
+        with pytest.raises(ZeroDivisionError) as raised:
+            runpy.run_path(str(tmp_path / folder / "fails.py"))
+        assert ("fails.py, line 1" in own_traceback(raised.value)) == (folder == "own")

@@ -2,6 +2,7 @@
 
 import os
 import site
+import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -44,9 +45,15 @@ def _keep_own_frames(summary: TracebackException) -> bool:
 def _is_own(file: str) -> bool:
     path = Path(file).resolve()
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), str(Path(__file__).parents[1])]
+    # As `pip install --target` leaves them.
+    libraries += [folder for folder in sys.path if _holds_packages(Path(folder).resolve())]
     return (
         path.is_file()
         and not {"site-packages", "dist-packages"} & set(path.parts)
         and not any(path.is_relative_to(Path(folder).resolve()) for folder in libraries)
         and not any(part.startswith("torchinductor_") for part in path.parts)  # what the compiler wrote
     )
+
+
+def _holds_packages(folder: Path) -> bool:
+    return not Path.cwd().is_relative_to(folder) and any(folder.glob("*.dist-info"))
