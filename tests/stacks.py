@@ -42,9 +42,9 @@ def outcome(model, inputs, mode=None, dtype=None, passes=2, **offload):
             with activations.saving(), torch.autocast(device, dtype, enabled=dtype is not None):
                 loss = model(inputs.clone()).float().square().mean()
             loss.backward()
-    found = {name: parameter.grad for name, parameter in model.named_parameters()} | dict(
-        model.named_buffers()
-    )
+    weights = dict(model.named_parameters())
+    gradients = {f"{name}.grad": weight.grad for name, weight in weights.items() if weight.requires_grad}
+    found = weights | gradients | dict(model.named_buffers())
     draws = {"next draw": torch.rand(4, device=device), "next on the host": torch.tensor(random.random())}
     return {name: tensor.cpu() for name, tensor in (found | draws).items()}, activations
 

@@ -70,6 +70,7 @@ class Habit(nn.Module):
         self.count, self.average = 0, torch.zeros(32)
         self.generators = torch.Generator(), random.Random(0)
         self.numpy, self.legacy = np.random.default_rng(0), np.random.RandomState(0)
+        self.gain = nn.Parameter(torch.ones(32), requires_grad=False)
         if kind == "normalises_many_features":
             self.norm = nn.BatchNorm1d(600 * 32 * 4)
         if kind == "spectral_norm":
@@ -85,6 +86,15 @@ class Habit(nn.Module):
             states = states * self.calls
         elif self.kind == "updates_a_large_buffer":
             states = states * self.table.mul_(1.5)[0, :32].clone()
+        elif self.kind == "writes_to_a_large_buffers_data":
+            states = states * self.table.data.mul_(1.5)[0, :32].clone()
+        elif self.kind == "averages_into_a_frozen_weight":
+            states = states * self.gain.lerp_(states.detach().mean(0), 0.1).clone()
+        elif self.kind == "writes_to_a_weights_data":
+            self.layer.bias.data.add_(0.1)
+        elif self.kind == "replaces_a_weight":
+            self.gain = nn.Parameter(self.gain * 1.5, requires_grad=False)
+            states = states * self.gain
         elif self.kind == "has_its_own_generators":
             noise = torch.rand(32, generator=self.generators[0]) + self.generators[1].random()
             states = states * (noise + self.numpy.random() + self.legacy.rand())
@@ -109,6 +119,8 @@ class Habit(nn.Module):
     [
         *("overwrites_its_input", "draws_on_the_host", "spectral_norm"),
         *("replaces_a_buffer", "updates_a_large_buffer", "checkpoints_itself"),
+        *("writes_to_a_large_buffers_data", "averages_into_a_frozen_weight"),
+        *("writes_to_a_weights_data", "replaces_a_weight"),
         *(
             "has_its_own_generators",
             "counts_in_attributes",

@@ -1,4 +1,4 @@
-"""All that a block's forward pass reads besides its inputs and weights, so that it can be run again."""
+"""All that a block's forward pass reads besides its inputs, so that it can be run again."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn, overrides
+from torch import nn, overrides
 
 from runner.training.devices import Device
 from runner.training.devices.host_random import HostRandomness
@@ -18,22 +18,27 @@ _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ra
 
 
 class Moment:
-    def __init__(self, parts: Sequence[nn.Module], device: Device) -> None:
+    def __init__(self, parts: Sequence[nn.Module], device: Device, with_weights: bool) -> None:
         self._device = device
         self._random, self._host_random = device.rng_state(), HostRandomness()
         self._modes = overrides._get_current_function_mode_stack()
         self._attributes = [(part, dict(vars(part))) for part in parts]
         self._generators = [(generator, _bookmark(generator)) for generator in _own_generators(parts)]
-        self._buffers = [
-            _Buffer(part._buffers, name, buffer) for part in parts for name, buffer in part._buffers.items()
-        ]
+        self._buffers = [_Held(part._buffers, name) for part in parts for name in part._buffers]
+        weighty = parts if with_weights else ()
+        self._weights = [_Held(part._parameters, name) for part in weighty for name in part._parameters]
 
     def has_drawn(self) -> bool:
         return not all(map(torch.equal, self._random, self._device.rng_state()))
 
     def forget_constants(self) -> None:
-        """Masks and tables can be as large as the activations."""
-        self._buffers = [buffer for buffer in self._buffers if buffer.may_have_changed()]
+        """Masks and tables can be as large as the activations. A small one is not worth waiting for a GPU."""
+        self._buffers = [held for held in self._buffers if held.is_small or held.has_changed()]
+        self._weights = [held for held in self._weights if held.has_changed()]
+
+    @property
+    def holds_weights(self) -> bool:
+        return bool(self._weights)
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -49,9 +54,9 @@ class Moment:
             for part, attributes in self._attributes:
                 present.callback(_set_attributes, part, dict(vars(part)))
                 _set_attributes(part, attributes)
-            for buffer in self._buffers:
-                present.callback(buffer.owner.__setitem__, buffer.name, buffer.owner[buffer.name])
-                buffer.go_back()
+            for held in (*self._buffers, *self._weights):
+                present.callback(held.owner.__setitem__, held.name, held.owner[held.name])
+                held.go_back()
             for mode in self._modes:  # `backward` runs outside them.
                 if mode not in overrides._get_current_function_mode_stack():
                     overrides._push_mode(mode)
@@ -59,21 +64,26 @@ class Moment:
             yield
 
 
-class _Buffer:
-    def __init__(self, owner: dict[str, Tensor | None], name: str, tensor: Tensor | None) -> None:
-        self.owner, self.name, self._tensor = owner, name, tensor
-        self._version = 0 if tensor is None else tensor._version
-        self._copy = None if tensor is None else tensor.clone()
+class _Held:
+    """A module's buffer or weight, as it is now."""
 
-    def may_have_changed(self) -> bool:
-        tensor = self._tensor
-        if tensor is None or self.owner[self.name] is not tensor:
+    def __init__(self, owner: dict[str, Any], name: str) -> None:
+        self.owner, self.name = owner, name
+        tensor = self._tensor = owner[name]
+        self._copy = None if tensor is None else tensor.detach().clone()
+        self.is_small = tensor is None or tensor.numel() <= _SMALL_BUFFER
+
+    def has_changed(self) -> bool:
+        """By value: BatchNorm and writes to `.data` do not raise a tensor's version."""
+        if self.owner[self.name] is not self._tensor:
             return True
-        # BatchNorm changes its statistics without raising their version.
-        return tensor._version != self._version or tensor.ndim == 1 or tensor.numel() <= _SMALL_BUFFER
+        if self._copy is None:
+            return False
+        return self._copy.layout != torch.strided or not torch.equal(self._copy, self._tensor)
 
     def go_back(self) -> None:
-        self.owner[self.name] = None if self._copy is None else self._copy.clone()
+        copy = None if self._copy is None else self._copy.clone().requires_grad_(self._tensor.requires_grad)
+        self.owner[self.name] = copy
 
 
 def _set_attributes(part: nn.Module, attributes: dict[str, Any]) -> None:

@@ -25,10 +25,11 @@ Forward = Callable[..., Any]
 
 @dataclass(frozen=True)
 class _Habits:
-    """What a block did in its first call. Until then, it is taken to do both."""
+    """What a block did in its first call. Until then, it is taken to do all of it."""
 
     overwrites_inputs: bool = True
     draws: bool = True
+    changes_weights: bool = True
 
 
 class Recomputation:
@@ -87,7 +88,7 @@ class Recomputation:
         call, inputs = _by_tensors(forward, args, kwargs)
         versions = [tensor._version for tensor in inputs]
         habits = self._habits.get(name, _Habits())
-        before = Moment(parts, self._device)
+        before = Moment(parts, self._device, with_weights=habits.changes_weights)
         first = [inputs]  # Emptied by the first run, so that only the checkpoint holds the inputs.
 
         def run(*saved: Tensor) -> Any:
@@ -106,9 +107,8 @@ class Recomputation:
             self._inside = False
         before.forget_constants()
         if name not in self._habits:
-            self._habits[name] = _Habits(
-                versions != [tensor._version for tensor in inputs], before.has_drawn()
-            )
+            overwrote = versions != [tensor._version for tensor in inputs]
+            self._habits[name] = _Habits(overwrote, before.has_drawn(), before.holds_weights)
         return outputs
 
 
