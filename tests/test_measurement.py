@@ -166,3 +166,43 @@ def test_a_depthwise_convolution_is_not_counted_as_a_dense_one():
     step = set_up(spec, devices.select(spec)).engine.step
     step.model = nn.Sequential(nn.Conv2d(3, 12, 1), nn.Conv2d(12, 12, 32, groups=12), nn.Flatten())
     assert flops.flops_per_sample(step) == 2 * (2 * 3 * 12 * 32 * 32 + 3 * 12 * 32 * 32)
+
+
+class Rows(nn.Module):
+    """Reads an image as 32 tokens of 96 values."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.inward = nn.Linear(96, 16)
+        self.lstm = nn.LSTM(16, 16, batch_first=True) if kind == "lstm" else None
+
+    def forward(self, images):
+        tokens = self.inward(images.transpose(1, 2).flatten(2))
+        if self.lstm:
+            return self.lstm(tokens)[0][:, -1]
+        return nn.functional.scaled_dot_product_attention(*[tokens[:, None]] * 3)[:, 0, -1]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("kind", "products"),
+    # The LSTM's first state needs no gradient.
+    [("attention", 3 * 2 * 32 * 32 * 16), ("lstm", (3 * 2 * 32 - 1) * 4 * 16 * 16)],
+)
+def test_fused_kernels_count_as_by_hand(device, precision, kind, products):
+    spec = spec_of(*small(f"device={device}", f"precision={precision}"))
+    step = set_up(spec, devices.select(spec)).engine.step
+    step.model = Rows(kind).to(device)
+    if (device, kind) == ("mps", "lstm"):
+        pytest.skip("MPS's LSTM cannot be unfused")
+    assert flops.flops_per_sample(step) == 2 * (2 * 32 * 96 * 16 + products)
+    assert torch.backends.mkldnn.enabled
+
+
+@pytest.mark.cuda
+def test_energy_is_read_from_the_card(train):
+    pynvml = pytest.importorskip("pynvml")
+    metrics = train("device=cuda", "steps=1000000", "eval_every=1000000", "stop_after=3").metrics
+    card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
+    watts = metrics.joules_per_sample * metrics.samples_per_second
+    assert 1 < watts < 1.2 * pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,11 +22,50 @@ def flops_per_sample(step: Step) -> float:
     """Forward and backward. This moves BatchNorm's statistics, so call it once the weights are saved."""
     batch = tuple(step.device.receive(tensor[:_COUNTED_SAMPLES]) for tensor in next(step.feed.batches(0)))
     inputs, targets = step.feed.prepare(batch, step.layout)
-    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    with (
+        _unfused_recurrence(step.model),
+        FlopCounterMode(display=False, custom_mapping=_formulas()) as counter,
+    ):
         step.forward(inputs, targets).backward()
     step.optimizer.zero_grad()
     return int(counter.get_total_flops()) / len(targets)
+
+
+def _formulas() -> dict[Any, Any]:
+    """So that a model counts the same whichever kernels its device has."""
+    aten = torch.ops.aten
+    return {
+        aten.convolution_backward: _convolution_backward,
+        aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+        aten._scaled_dot_product_flash_attention_backward: _attention_backward,
+        aten._scaled_dot_product_efficient_attention_backward: _attention_backward,
+        aten._scaled_dot_product_cudnn_attention_backward: _attention_backward,
+    }
+
+
+@contextmanager
+def _unfused_recurrence(model: torch.nn.Module) -> Iterator[None]:
+    """The counter does not know oneDNN's and cuDNN's recurrent kernels."""
+    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
+    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] * is_recurrent
+    enabled = [library for library in libraries if library.enabled]
+    try:
+        for library in enabled:
+            library.enabled = False
+        yield
+    finally:
+        for library in enabled:
+            library.enabled = True
+
+
+def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
+
+
+def _attention_backward(gradient: Any, *tensors: Any, **_: Any) -> int:
+    # torch adds the scores that a fused kernel computes again, which is not the model's work.
+    return 2 * _attention(*tensors)
 
 
 def _convolution_backward(gradient: Any, inputs: Any, weight: Any, *options: Any, **_: Any) -> int:
