@@ -41,7 +41,7 @@ def report(chosen: list[Workload], rounds: int) -> None:
                 if len(speeds[key]) == done:
                     speeds[key].append(in_fresh_process("measure", *key))
             latest = {name: round(speeds[_contest(name, work)][-1]) for name in ("runner", *work.rivals)}
-            print(work.name, latest, file=sys.stderr, flush=True)
+            print(latest | _costs(work, runs[work][-1]), file=sys.stderr, flush=True)
 
     def row(work: Workload) -> dict[str, str]:
         ours = statistics.median(speeds["runner", work])
