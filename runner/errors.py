@@ -16,6 +16,10 @@ class UnsupportedError(Exception):
     """The request is sound, but this machine or device cannot do it."""
 
 
+class SetUpMemoryError(MemoryError):
+    """`memory_limit` was passed before training began."""
+
+
 class DivergedError(Exception):
     """The loss ran away."""
 

@@ -1,5 +1,6 @@
 """`memory_limit`, and the guard against a runaway trial."""
 
+import gc
 import os
 import re
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ from runner.spec.memory import parse_size
 from runner.sweep import memory_guard
 from runner.sweep.memory_guard import MemoryGuard, group_quota
 from runner.training import devices
+from runner.training.data import builtin
+from runner.training.journal import Journal
 from tests.planted import MB
 from tests.stacks import ON_DISK
 from tests.support import ROOT, command, planted, small, spec_of, stored_results, sweep_folder
@@ -67,6 +70,7 @@ def uncapped(device):
     """A GPU's cap belongs to the process, and counts what earlier tests left in its cache."""
     held = 0
     if device == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
         held = torch.cuda.memory_reserved()
     elif device == "mps":
@@ -85,6 +89,18 @@ def test_a_brief_peak_above_the_limit_is_oom_and_below_it_is_not(train, device, 
     under = train(*common, roomy)
     assert under.result.status == "ok", under.result.reason
     assert 150 * MB < under.metrics.peak_memory_bytes < 600 * MB
+
+
+def test_a_brief_peak_while_loading_always_counts_and_is_named(train, monkeypatch):
+    def digits(real=builtin.digits):
+        bytearray(b"x") * (200 * MB)
+        return real()
+
+    monkeypatch.setattr(builtin, "digits", digits)
+    over, under = (train("steps=2", f"memory_limit={size}MB").result for size in (150, 400))
+    assert (over.status, under.status) == ("oom", "ok")
+    assert "while it loaded the data" in over.reason
+    assert "batch" not in over.reason
 
 
 class Machine:
@@ -128,6 +144,16 @@ def test_the_limit_is_noticed_promptly(monkeypatch, tmp_path, growth):
     machine = Machine(monkeypatch, growth=growth)
     assert "passed memory_limit=2GB" in machine.guard(tmp_path, "memory_limit=2GB", rss_limit=2300 * MB)
     assert 0 < machine.rss - 2300 * MB <= 0.026 * growth
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_smaller_batch_is_advised_only_once_training_has_begun(monkeypatch, tmp_path, is_training):
+    journal = Journal(TrialFolder(tmp_path).metrics_file)
+    if is_training:
+        journal.add("start", 0, {})
+    journal.flush()
+    breach = Machine(monkeypatch, growth=GB).guard(tmp_path, "memory_limit=2GB", rss_limit=2300 * MB)
+    assert ("Try batch=" in breach, "while it loaded" in breach) == (is_training, not is_training)
 
 
 def test_a_resumed_trial_has_room_to_load_its_state(monkeypatch, tmp_path):

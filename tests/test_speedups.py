@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runner.training import devices
 from runner.training.devices.cpu import Cpu
 from runner.training.setup import set_up
-from tests.support import planted, small, spec_of
+from tests.support import command, planted, small, spec_of, stored_results
 
 # Accumulation, a schedule, clipping, dropout, augmentation, and a last step of 32 + 9 samples.
 DEMANDING = (
@@ -162,6 +162,15 @@ def test_a_compiled_step_learns_the_same(train, device):
     assert eager.metrics.compile_seconds is None
     parts = metrics.compile_seconds + metrics.warmup_seconds + metrics.timed_seconds
     assert parts == pytest.approx(metrics.train_seconds)
+
+
+@pytest.mark.slow
+def test_a_sweeps_trials_share_the_compilers_cache(tmp_path):
+    empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    command(tmp_path, *small("model.hidden=[]", "compile=true", "steps=2", "seed=0,1"), env=empty)
+    results = stored_results(tmp_path)
+    assert [result["applied"]["compile_cache_hit"] for result in results] == [False, True]
+    assert any("includes the compiler's own" in warning for warning in results[0]["warnings"])
 
 
 def test_training_goes_on_when_the_compiler_fails(train, monkeypatch):

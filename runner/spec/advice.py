@@ -25,3 +25,10 @@ def wear(planned_bytes: float) -> str:
         f"This run writes about {format_bytes(planned_bytes)} of activations, which wears an SSD: a laptop's "
         "lasts for a few hundred TB. activations=recompute writes nothing, and activations=both little."
     )
+
+
+def no_room_to_set_up(spec: Spec) -> str:
+    return (
+        f"Out of memory: the trial passed memory_limit={spec.memory_limit} while it loaded the data and "
+        "built the model. Raise the limit, or use a smaller dataset or model."
+    )

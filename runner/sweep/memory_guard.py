@@ -10,7 +10,7 @@ import psutil
 from runner.outputs import TrialFolder, read_record
 from runner.result import Result
 from runner.spec import Spec
-from runner.spec.advice import less_memory
+from runner.spec.advice import less_memory, no_room_to_set_up
 from runner.text import format_bytes
 
 # The next look comes before a trial that fills memory this fast could use up its room.
@@ -73,7 +73,9 @@ class MemoryGuard:
         if self._rss_limit is None:
             return self._spec.memory_limit_bytes or 0 if self._awaits_limit else self._total
         room = self._rss_limit + self._allowance - rss
-        if room < 0:
+        if room < 0 and not self._folder.read_events()[0]:
+            self.breach = self.breach or no_room_to_set_up(self._spec)
+        elif room < 0:
             self._stop(f"Out of memory: the trial passed memory_limit={self._spec.memory_limit}.")
         return room
 

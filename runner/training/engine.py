@@ -100,6 +100,7 @@ class Engine:
         if step.compiled and self._is_proven:
             self._device.synchronize()
             self.compile_seconds = time.perf_counter() - started
+            self._device.after_compiling()
 
     def _give_up_the_cause(self, error: RuntimeError) -> bool:
         if self.switches["compile"] and isinstance(error, torch._dynamo.exc.TorchDynamoException):

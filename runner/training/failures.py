@@ -1,9 +1,9 @@
 """From an exception to a status and a sentence."""
 
-from runner.errors import DivergedError, RequestError, UnsupportedError
+from runner.errors import DivergedError, RequestError, SetUpMemoryError, UnsupportedError
 from runner.result import Status
 from runner.spec import Spec
-from runner.spec.advice import less_memory
+from runner.spec.advice import less_memory, no_room_to_set_up
 from runner.text import first_line
 from runner.training.devices import Device
 from runner.training.tracebacks import own_traceback
@@ -16,6 +16,8 @@ def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[St
         return "unsupported", str(error)
     if isinstance(error, RequestError):
         return "error", str(error)
+    if isinstance(error, SetUpMemoryError):
+        return "oom", no_room_to_set_up(spec)
     if isinstance(error, DivergedError):
         wider = ", or use precision=bf16" if spec.precision == "fp16" else ""
         return "diverged", f"{error} Lower lr, set clip=1{wider}."

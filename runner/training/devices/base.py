@@ -150,6 +150,9 @@ class Device(ABC):
         """Wraps the first run of each new shape."""
         yield
 
+    def after_compiling(self) -> None:  # noqa: B027
+        """Called once the compiler has run."""
+
     def memory_now(self) -> dict[str, float]:
         return {}
 

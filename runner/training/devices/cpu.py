@@ -5,6 +5,7 @@ import platform
 import psutil
 import torch
 
+from runner.errors import SetUpMemoryError, warn
 from runner.result import Status
 from runner.spec import Spec
 from runner.training import process
@@ -27,6 +28,8 @@ class Cpu(Device):
             # As on a GPU, the limit is for the data and the training, not for Python and torch themselves.
             process.release_free_memory()
             self.rss_limit = process.rss() + spec.memory_limit_bytes
+            process.reset_peak_rss()
+        self._peak_before_loading: int | None = process.recent_peak_rss()
 
     @classmethod
     def why_missing(cls, index: int) -> str | None:
@@ -72,6 +75,10 @@ class Cpu(Device):
         return True  # It is in memory already.
 
     def start_peak(self) -> None:
+        # Not the second time: a resumed trial may pass the limit while it loads its state.
+        before, self._peak_before_loading = self._peak_before_loading, None
+        loading = process.recent_peak_rss()
+        self._loading_peak = loading if before is not None and loading > before else 0
         process.release_free_memory()
         self._stale_peak = None if process.reset_peak_rss() else process.recent_peak_rss()
         self._baseline = self._sampled = process.rss()
@@ -82,8 +89,13 @@ class Cpu(Device):
 
     def check_limit(self) -> None:
         # The supervisor looks only so often, and can miss a brief peak.
+        if self.rss_limit and self._loading_peak > self.rss_limit:
+            raise SetUpMemoryError
         if self.rss_limit and self._baseline + self.peak().bytes > self.rss_limit:
             raise _OverLimitError
+
+    def after_compiling(self) -> None:
+        warn("The peak memory includes the compiler's own, which stays in the process.")
 
     def peak(self) -> Peak:
         peak = process.recent_peak_rss()
