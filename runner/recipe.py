@@ -29,6 +29,10 @@ class Reference(Settings):
     because: str
 
     @property
+    def has_tolerance(self) -> bool:
+        return self.tolerance is not None or self.tolerance_share is not None
+
+    @property
     def figures(self) -> dict[str | None, tuple[float, float]]:
         """The lowest and highest published value, by hardware."""
         if self.value is None:

@@ -1,36 +1,20 @@
 """Holding a sweep against the figures that its recipe's source published."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 from runner.analysis.comparison import Comparison, Row
+from runner.analysis.departures import Change, coverage, departure
 from runner.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
-from runner.result import Environment, spell
-from runner.spec import GROUPS
+from runner.result import Environment
 
-# Settings that leave a protocol whole, and those that change only how long it takes.
-_NEUTRAL = (
-    *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "threads", "repeats"),
-    *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify", "target_accuracy"),
-    *("objective", "launcher", "slurm", "keras.python"),
-)
-_SPEED_ONLY = (
-    *(
-        "engine",
-        "speedups",
-        "compile",
-        "workers",
-        "persistent_workers",
-        "untimed_steps",
-        "log_every",
-        "hooks",
-        "parallel",
-    ),
-)
-_DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes$|joules|ceiling")
-_VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple", "gpu", "cpu"}
+_DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes|joules|ceiling")
+_VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple"}
+# As sources write them, and as the table's own row does.
+_CPU_WORDS, _GPU_WORDS = {"cpu", "(cpu)"}, {"gpu", "(gpu)", "(mps)", "(cuda)"}
+_NOT_MEASURED = "it was not measured"
 _UNITS: dict[Unit | None, Callable[[float], float]] = {
     None: lambda value: value,
     "percent": lambda share: 100 * share,
@@ -43,21 +27,33 @@ _UNITS: dict[Unit | None, Callable[[float], float]] = {
 def reproduce(
     name: str, published: Published, protocol: Sequence[dict[str, Any]], comparison: Comparison
 ) -> Reproduction:
-    changes = {row: _changes(row.settings, protocol) for row in comparison.rows}
+    metrics = [reference.metric for reference in published.references]
+    departures = {row: departure(row, protocol, metrics) for row in comparison.rows}
     checks = [
-        _check(reference, row, changes[row], row.describe(comparison.keys))
+        _check(reference, row, departures[row].changes, row.describe(comparison.keys))
         for reference in published.references
         for row in comparison.rows
         if reference.where.items() <= row.settings.items()
     ]
-    every_change = list(dict.fromkeys(change for found in changes.values() for change in found))
-    verdict, why = _overall(checks, every_change, comparison)
-    described = published.model_dump(include={"source", "deviations", "show"})
-    return Reproduction(name=name, **described, changes=every_change, checks=checks, verdict=verdict, why=why)
+    changes = list(dict.fromkeys(change for found in departures.values() for change in found.changes))
+    verdict, why = _overall(checks, changes, comparison)
+    ran, asked = coverage([found for row, found in departures.items() if row.ok_trials], protocol)
+    if verdict != "not comparable" and ran < asked:
+        why += f" Only {ran} of the recipe's {asked} settings ran."
+    return Reproduction(
+        name=name,
+        **published.model_dump(include={"source", "deviations", "show"}),
+        changes=[change.override for change in changes],
+        checks=checks,
+        verdict=verdict,
+        why=why,
+    )
 
 
-def _overall(checks: Sequence[Check], changes: Sequence[str], comparison: Comparison) -> tuple[Verdict, str]:
-    if real := [change for change in changes if not _is_among(change, _SPEED_ONLY)]:
+def _overall(
+    checks: Sequence[Check], changes: Sequence[Change], comparison: Comparison
+) -> tuple[Verdict, str]:
+    if real := [change.override for change in changes if not change.is_speed_only]:
         return "not comparable", f"{' '.join(real)} changes the protocol."
     verdicts = [check.verdict for check in checks]
     judged = len(verdicts) - verdicts.count("not comparable")
@@ -67,30 +63,14 @@ def _overall(checks: Sequence[Check], changes: Sequence[str], comparison: Compar
     broke_off = any(trial.result.status not in ("ok", "unsupported") for trial in comparison.trials)
     if broke_off or comparison.sweeps[0].record.status != "finished":
         return "not comparable", "Not every trial finished."
+    if missing := dict.fromkeys(check.reference.metric for check in checks if check.why == _NOT_MEASURED):
+        return "not comparable", f"This run did not measure {' or '.join(missing)}."
     if judged:
         return "matches", f"{judged} of {judged} figures that could be judged."
     return "not comparable", "No published figure can be judged on this run."
 
 
-def _changes(settings: dict[str, Any], protocol: Sequence[dict[str, Any]]) -> list[str]:
-    """How these settings differ from the nearest of the recipe's own trials."""
-
-    def against(own: dict[str, Any]) -> Iterator[str]:
-        swapped = [group for group in GROUPS if settings[group] != own[group]]
-        for key in {**own, **settings}:
-            goes_without_saying = key not in swapped and _is_among(key, swapped)
-            if settings.get(key) != own.get(key) and not goes_without_saying and not _is_among(key, _NEUTRAL):
-                yield f"{key}={spell(settings.get(key))}"
-
-    candidates = [list(against(own)) for own in protocol]
-    return min(candidates, key=lambda found: (sum(not _is_among(c, _SPEED_ONLY) for c in found), len(found)))
-
-
-def _is_among(setting: str, keys: Sequence[str]) -> bool:
-    return f"{setting.partition('=')[0]}.".startswith(tuple(f"{key}." for key in keys))
-
-
-def _check(reference: Reference, row: Row, changes: Sequence[str], setting: str) -> Check:
+def _check(reference: Reference, row: Row, changes: Sequence[Change], setting: str) -> Check:
     ours, environment = _measured(reference, row), row.trials[0].result.environment
     verdict, why = _judge(reference, row, ours, changes)
     return Check(
@@ -119,23 +99,31 @@ def _measured(reference: Reference, row: Row) -> float | None:
     return fmean(losses) if losses and row.settings["log_every"] == 1 else None
 
 
-def _judge(reference: Reference, row: Row, ours: float | None, changes: Sequence[str]) -> tuple[Verdict, str]:
+def _judge(
+    reference: Reference, row: Row, ours: float | None, changes: Sequence[Change]
+) -> tuple[Verdict, str]:
     is_timing = bool(_DEPENDS_ON_HARDWARE.search(reference.metric))
-    unlearned = is_timing and any(trial.result.learned is False for trial in row.ok_trials)
-    if ours is None:
-        return (
-            "not comparable",
-            "it was not measured" if row.ok_trials else f"the trial ended as {row.status}",
-        )
-    if matter := [change for change in changes if is_timing or not _is_among(change, _SPEED_ONLY)]:
+    results = [trial.result for trial in row.ok_trials]
+    if not results:
+        return "not comparable", f"the trial ended as {row.status}"
+    # A target is missed on any hardware, and at any speed.
+    missed = "to_target" in reference.metric and any(r.metrics.steps_to_target is None for r in results)
+    speed_counts = is_timing and not missed
+    if matter := [change.override for change in changes if speed_counts or not change.is_speed_only]:
         return "not comparable", f"{' '.join(matter)} changes the protocol"
-    if reference.tolerance is None and reference.tolerance_share is None:
+    if not reference.has_tolerance:
         return "not comparable", reference.because.rstrip(".")
+    if missed:
+        return "differs", "the target was never reached"
 
-    environment, figures = row.ok_trials[0].result.environment, reference.figures
+    environment, figures = results[0].environment, reference.figures
+    unlearned = is_timing and any(result.learned is False for result in results)
     fitting = [ends for name, ends in figures.items() if name and is_same_hardware(name, environment)]
     if is_timing and not fitting:
-        return "not comparable", "other hardware" + ", and the model did not learn" * unlearned
+        why = _why_not_the_same(reference, environment)
+        return "not comparable", why + ", and the model did not learn" * unlearned
+    if ours is None:
+        return "not comparable", _NOT_MEASURED
     if unlearned:
         return "differs", "the model did not learn, so its time means nothing"
     # What does not depend on hardware may lie anywhere among the published runs.
@@ -151,19 +139,34 @@ def _judge(reference: Reference, row: Row, ours: float | None, changes: Sequence
     )
 
 
+def _why_not_the_same(reference: Reference, environment: Environment) -> str:
+    for name in reference.figures:
+        if name is None:
+            return "the source's hardware is not named"
+        if is_same_hardware(name.rpartition(" (")[0] or name, environment):
+            return f"{name} has a remark, and is only shown"
+    return "other hardware"
+
+
 def is_same_hardware(published: str, environment: Environment) -> bool:
-    """`M1 Pro GPU` is an Apple M1 Pro's MPS, and neither its CPU nor an M1 Max. Brackets are remarks."""
+    """`M1 Pro GPU` is an Apple M1 Pro's MPS, and neither its CPU nor an M1 Max.
+
+    A remark such as `(30 cores)` is part of the name, so it fits no machine: no result can confirm it.
+    """
 
     def words(name: str) -> list[str]:
-        return re.sub(r"\(.*?\)", "", name).lower().split()
+        return re.sub(r"\((r|tm)\)", " ", name.lower()).split()
 
     def model(name: str) -> list[str]:
         # "Tesla V100-SXM2-16GB" is a V100.
         return [
             word.partition("-sxm")[0].partition("-pcie")[0]
             for word in words(name)
-            if word not in _VENDOR_WORDS
+            if word not in _VENDOR_WORDS | _CPU_WORDS | _GPU_WORDS
         ]
 
-    same_kind = ("cpu" in words(published)) == (environment.device == "cpu")
-    return same_kind and model(published) == model(environment.chip or "")
+    chip, said = environment.chip or "", set(words(published))
+    # Only Apple's CPU and GPU share a name, which alone means the GPU.
+    is_gpu = said & _GPU_WORDS or ("apple" in words(chip) and not said & _CPU_WORDS)
+    other_kind = is_gpu if environment.device == "cpu" else said & _CPU_WORDS
+    return not other_kind and model(published) == model(chip)

@@ -43,7 +43,7 @@ def describe(check: Check) -> Block:
         [
             str(hardware),
             published(low, high),
-            f"{2 * check.ours / (low + high):.2f}x" if check.ours and high else "-",
+            f"{2 * check.ours / (low + high):.2f}x" if check.ours and low + high else "-",
         ]
         for hardware, (low, high) in figures.items()
     ]
