@@ -14,6 +14,7 @@ from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.config.protocol import read_protocol
 from runner.datasets.files import md5, missing_files
+from runner.errors import RequestError
 from runner.outputs import TrialFolder
 from runner.training.data.order import Order
 from runner.training.trial import Trial
@@ -35,9 +36,9 @@ def stand_ins(dataset, data_dir):
 
 
 def shortened(spec, data_dir, download):
-    """One step on two samples. All else is the recipe's own."""
-    dataset = {"limit": 2, "val_limit": 2, "download": download}
-    changes = {"steps": 1, "batch": 2, "accumulation": 1, "workers": 0, "compile": False, "device": "cpu"}
+    """One step, with two samples to a pass. All else is the recipe's own."""
+    dataset = {"limit": 2 * spec.accumulation, "val_limit": 2, "download": download}
+    changes = {"steps": 1, "batch": 2, "workers": 0, "compile": False, "device": "cpu"}
     if spec.dataset.name == "synthetic":
         dataset["size"] = 32  # fp16 convolutions take minutes on most CPUs
     return spec.model_copy(
@@ -59,11 +60,12 @@ def test_every_recipe_trains(tmp_path, name):
         folder.path.mkdir()
         result = Trial(spec, folder).run()
         assert (result.status, result.metrics.steps) == ("ok", 1), result.reason
+        assert result.metrics.samples_seen == 2 * spec.accumulation
         folder.checkpoint_file.unlink()
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_starts_on_a_cpu_alone(name):
+def test_every_recipe_has_a_setting_that_asks_for_no_gpu(name):
     assert {"auto", "cpu"} & {spec.device for spec in Plan(Composer([f"recipe={name}"])).specs}
 
 
@@ -108,8 +110,21 @@ def test_raschkas_lenet_gives_his_accuracy_and_losses(tmp_path):
     sweep = json.loads((sweep_folder(tmp_path) / "sweep.json").read_text())
     accuracy, *losses, _ = (check["ours"] for check in sweep["recipe"]["checks"])
     assert sweep["verdict"] == "matches"
-    assert accuracy == pytest.approx(97.40, abs=0.03)
+    assert abs(round(100 * accuracy) - 9740) <= 3  # of 10,000 images
     assert losses == pytest.approx([2.3098, 0.2646, 0.1438, 0.1010, 0.0733], abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "old", "new", "message"),
+    [
+        ("nanogpt_cpu", "metric: val_loss", "metric: test_loss", "without a test set. Use val_loss"),
+        ("raschka_lenet", "epochs: 1", "steps: 400", "without a step 401"),
+    ],
+)
+def test_a_figure_that_cannot_be_measured_is_refused(tmp_path, recipe, old, new, message):
+    (tmp_path / "mine.yaml").write_text((ROOT / f"recipes/{recipe}.yaml").read_text().replace(old, new))
+    with pytest.raises(RequestError, match=message):
+        read_protocol(Composer(["recipe=mine"], config_dir=str(tmp_path)))
 
 
 def guide_example(folder):
@@ -150,6 +165,14 @@ def test_a_recipe_that_differs_exits_with_1(tmp_path):
         ("tolerance:", "tolerence:", "published.references.0.tolerence"),
         ("      value: 96.4\n", "", "either value or by_hardware"),
         ("unit: percent", "unit: percent\n      where: {batch: 7}", "no trial of the recipe"),
+        ("unit: percent", "where: {framework: [torch]}", "one value for each key"),
+        ("unit: percent", "where: {framework: {name: torch}}", "one value for each key"),
+        ("unit: percent", "where: {framework: 'torch,keras'}", "no trial of the recipe"),
+        ("unit: percent", "where: {batch: [32, 64]}", "one value for each key"),
+        ("metric: val_accuracy", "metric: test_accuracy", "dataset.holdout"),
+        ("metric: val_accuracy", "metric: steps_to_target", "target_accuracy"),
+        ("metric: val_accuracy", "metric: val_perplexity", "without text"),
+        ("val_accuracy\n      unit: percent", "train_loss\n      step: 9", "log_every: 1"),
     ],
 )
 def test_a_mistake_in_a_recipe_is_named_before_anything_runs(

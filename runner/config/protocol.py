@@ -1,13 +1,16 @@
 """What a recipe prescribes, apart from the overrides that it is run with."""
 
+from typing import Any, get_args
+
 from omegaconf import OmegaConf
 from pydantic import BaseModel
 
 from runner.config.composer import Composer, explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
-from runner.recipe import Protocol, Published
+from runner.recipe import Protocol, Published, Reference
 from runner.result import Metrics, flatten
+from runner.spec import Spec
 from runner.text import did_you_mean
 
 
@@ -29,8 +32,9 @@ def read_protocol(composer: Composer) -> Protocol | None:
         block = OmegaConf.to_container(OmegaConf.masked_copy(composer.master, "published"))
         published = _Recipe.model_validate(block).published
     # A recipe with figures for a framework is a protocol in that one too.
-    frameworks = {each.where["framework"] for each in published.references if "framework" in each.where}
-    variants = [[], *([f"framework={framework}"] for framework in sorted(frameworks))]
+    named = [reference.where.get("framework") for reference in published.references]
+    frameworks = [each for each in get_args(Spec.model_fields["framework"].annotation) if each in named]
+    variants = [[], *([f"framework={framework}"] for framework in frameworks)]
     specs = [spec for variant in variants for spec in Plan(composer.as_published(*variant)).specs]
     trials = [flatten(spec.as_config()) for spec in specs]
     name = composer.name
@@ -40,8 +44,44 @@ def read_protocol(composer: Composer) -> Protocol | None:
                 f"{name}: there is no metric '{metric}'.{did_you_mean(metric, Metrics.model_fields)}"
             )
     for reference in published.references:
-        if not any(reference.where.items() <= trial.items() for trial in trials):
-            raise RequestError(f"{name}: no trial of the recipe has {reference.where}. Correct that `where`.")
-        if reference.step and any(trial["log_every"] != 1 for trial in trials):
-            raise RequestError(f"{name}: the loss of a single step needs `log_every: 1`. Add that.")
+        _check(name, reference, trials)
     return Protocol(name=name, published=published, trials=trials)
+
+
+def _check(name: str, reference: Reference, trials: list[dict[str, Any]]) -> None:
+    meant = [trial for trial in trials if reference.where.items() <= trial.items()]
+    if not meant:
+        is_nested = any(isinstance(value, list | dict) for value in reference.where.values())
+        fix = (
+            "Give `where` one value for each key, as in {dataset.size: 32}"
+            if is_nested
+            else "Correct that `where`"
+        )
+        raise RequestError(f"{name}: no trial of the recipe has {reference.where}. {fix}.")
+    if reference.step and any(trial["log_every"] != 1 for trial in trials):
+        raise RequestError(f"{name}: the loss of a single step needs `log_every: 1`. Add that.")
+    for trial in meant if reference.has_tolerance else []:
+        if lack := _lack(reference, trial):
+            raise RequestError(f"{name}: {reference.metric} cannot be measured without {lack}.")
+
+
+def _lack(reference: Reference, trial: dict[str, Any]) -> str | None:
+    """What the figure needs and the trial has not, as far as the settings tell."""
+    metric, is_text = reference.metric, trial["dataset.task"] == "text"
+    if "to_target" in metric and trial["target_accuracy"] is None:
+        return "a target. Add `target_accuracy`"
+    if metric in ("val_perplexity", "tokens_per_second") and not is_text:
+        return "text. Use another metric"
+    if reference.step and trial["steps"] and reference.step > trial["steps"]:
+        return f"a step {reference.step}. Lower `step`, or raise `steps`"
+    if metric.startswith("test_"):
+        instead = metric.replace("test_", "val_")
+        if is_text:
+            return f"a test set. Use {instead}"
+        # The user's own data may bring a test set.
+        if (
+            trial["dataset._target_"].startswith("runner.training.data.builtin.")
+            and not trial["dataset.holdout"]
+        ):
+            return f"a test set. Add `dataset.holdout`, or use {instead}"
+    return None
