@@ -30,13 +30,14 @@ published:
   references:
     - metric: mean_epoch_seconds_with_eval
       where: {dataset.size: 32}
-      by_hardware: {M1 Pro CPU: 34.1, M1 Pro GPU: 40.1}
+      by_hardware: {M1 Pro CPU: 34.1, M1 Pro GPU (14 or 16 cores): 40.1}
       tolerance_share: 0.3
       because: &one_run >-
-        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
-        versions of torch.
+        Each time is a single run with no spread, so 30% of the published figure is our choice, meant to
+        catch a gross error. Another version of torch alone can exceed it: Raschka's Mac GPUs took 34 to 42%
+        longer for VGG16 on a nightly that was four days older.
     - metric: mean_epoch_seconds_with_eval
       where: {dataset.size: 224}
-      by_hardware: {M1 Pro CPU: 995.4, M1 Pro GPU: 93.4}
+      by_hardware: {M1 Pro CPU: 995.4, M1 Pro GPU (14 or 16 cores): 93.4}
       tolerance_share: 0.3
       because: *one_run

@@ -25,4 +25,5 @@ published:
   deviations:
     - The source states no batch, input size or optimizer. Batch 32, each model's least size and Adam at 0.0001 are our choice.
     - The source times one epoch, which is first_epoch_seconds. A second is added, as epoch_seconds.
+    - The source ran a nightly build of torch from May 2022.
   show: [first_epoch_seconds, epoch_seconds, warmup_seconds]

@@ -44,8 +44,9 @@ published:
         V100 (Colab): 34.1
       tolerance_share: 0.3
       because: >-
-        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
-        versions of torch.
+        Each time is a single run with no spread, so 30% of the published figure is our choice, meant to
+        catch a gross error. Another version of torch alone can exceed it: Raschka's Mac GPUs took 34 to 42%
+        longer for VGG16 on a nightly that was four days older.
     - metric: mean_epoch_seconds
       where: {framework: keras}
       by_hardware:

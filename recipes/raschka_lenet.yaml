@@ -23,6 +23,7 @@ published:
   cost: 30 s on a CPU
   deviations:
     - The loader works on tensors and the source's on PIL images, at the same values but another cost.
+    - The source ran torch as of May 2022; the Macs' times are from its nightly builds.
   references:
     - metric: test_accuracy
       unit: percent
@@ -51,5 +52,6 @@ published:
         Intel CPU: 0.41
       tolerance_share: 0.3
       because: >-
-        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
-        versions of torch.
+        Each time is a single run with no spread, so 30% of the published figure is our choice, meant to
+        catch a gross error. Another version of torch alone can exceed it: Raschka's Mac GPUs took 34 to 42%
+        longer for VGG16 on a nightly that was four days older.

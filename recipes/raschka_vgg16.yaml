@@ -23,7 +23,7 @@ published:
   deviations:
     - The loader works on tensors and the source's on PIL images, at the same values but another cost.
     - TF32 is on where the GPU has it. It covers matrix products too, which the source may not have had.
-    - The Macs' times are those of the later of his two versions of torch.
+    - The source ran torch as of May 2022; the Macs' times are from the later of his two nightlies, of 22 May.
   references:
     - metric: first_epoch_seconds
       unit: minutes
@@ -32,8 +32,8 @@ published:
         Titan V: 5.03
         RTX 2080 Ti: 5.75
         GTX 1080 Ti: 7.65
-        M1 Ultra GPU: 13.41
-        M1 Max GPU: 31.54
+        M1 Ultra GPU (48 or 64 cores): 13.41
+        M1 Max GPU (24 or 32 cores): 31.54
         M1 Pro GPU (learned nothing): 42.12
         M1 GPU (learned nothing): 84.00
         M1 Ultra CPU: 109.27
@@ -41,8 +41,9 @@ published:
         Intel CPU: 150.83
       tolerance_share: 0.3
       because: >-
-        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
-        versions of torch.
+        Each time is a single run with no spread, so 30% of the published figure is our choice, meant to
+        catch a gross error. Another version of torch alone can exceed it: Raschka's Mac GPUs took 34 to 42%
+        longer for VGG16 on a nightly that was four days older.
     - metric: test_accuracy
       unit: percent
       value: [12.5, 39.2]

@@ -33,6 +33,7 @@ published:
     - The models are torchvision's; timm's are the same architectures, written apart.
     - Each step picks and normalises a batch on the device; the source reuses one.
     - fp16 has its loss scaler, which the source leaves out.
+    - The source ran torch 1.12 with CUDA 11.3.
   references:
     - &timm
       metric: samples_per_second
@@ -41,8 +42,8 @@ published:
       hardware: RTX 3090
       tolerance_share: 0.3
       because: >-
-        Each time is a single run, and the same Macs ran up to 30% apart in Raschka's logs between two
-        versions of torch.
+        Each speed is a single run with no spread, so 30% of the published figure is our choice, meant to
+        leave room for another host and a later torch and still catch a gross error.
     - {<<: *timm, where: {model: resnet18, speedups.channels_last: true}, value: 3481.78}
     - {<<: *timm, where: {model: resnet50, speedups.channels_last: false}, value: 826.06}
     - {<<: *timm, where: {model: resnet50, speedups.channels_last: true}, value: 1218.01}
