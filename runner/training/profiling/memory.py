@@ -35,7 +35,9 @@ def split_memory(step: Step, group: Group) -> dict[str, int]:
     with around_phases(step, counting), saved_tensors_hooks(save, lambda tensor: tensor):
         step(group)
     state = (value for values in step.optimizer.state.values() for value in values.values())
-    split["optimizer_state"] = sum(_storages(state).values())
+    # L-BFGS keeps its history in lists.
+    items = (item for value in state for item in (value if isinstance(value, list) else [value]))
+    split["optimizer_state"] = sum(_storages(items).values())
     return split
 
 

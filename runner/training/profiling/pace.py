@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from runner.training.closures import ClosureStep
 from runner.training.devices.base import Device, Group
 from runner.training.engine import Engine
 from runner.training.profiling.stepping import Clock
@@ -36,6 +37,7 @@ class Pace:
 
 def time_pace(engine: Engine, groups: Iterator[Group], steps: int, clock: Clock = time.perf_counter) -> Pace:
     device, feed = engine.step.device, engine.step.feed
+    train = _without_learning(engine)
     fetches: list[float] = []
 
     def fetch() -> Group:
@@ -48,9 +50,7 @@ def time_pace(engine: Engine, groups: Iterator[Group], steps: int, clock: Clock 
         device.synchronize()
         started = clock()
         for _ in range(count):
-            group = source()
-            # At a rate of 0 the work is the same, and the model cannot learn one batch by heart.
-            engine.train(tuple(len(batch[0]) for batch in group), group, lr=0.0)
+            train(source())
         device.synchronize()
         return 1000 * (clock() - started) / count
 
@@ -79,6 +79,23 @@ def time_pace(engine: Engine, groups: Iterator[Group], steps: int, clock: Clock 
     finally:
         feed.order.batch = batch
     return Pace(step_ms, fetch_ms, preloaded_ms, tiny_ms)
+
+
+def _without_learning(engine: Engine) -> Callable[[Group], None]:
+    """A step that does the usual work, yet cannot learn one batch by heart."""
+    optimizer = engine.step.optimizer
+    lr, saved = 0.0, []
+    if isinstance(engine.step, ClosureStep):
+        # Its work depends on its progress, so it moves and is put back. A line search also divides by lr.
+        lr = optimizer.defaults.get("lr", 1.0)
+        saved = [(p, p.detach().clone()) for group in optimizer.param_groups for p in group["params"]]
+
+    def train(group: Group) -> None:
+        engine.train(tuple(len(batch[0]) for batch in group), group, lr)
+        for parameter, before in saved:
+            parameter.detach().copy_(before)
+
+    return train
 
 
 def time_launch(device: Device, clock: Clock = time.perf_counter) -> float:
