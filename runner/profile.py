@@ -25,7 +25,7 @@ class Operator(Record):
 
 
 class Diagnosis(Record):
-    bound_by: Literal["data", "launch", "compute", "memory"]
+    bound_by: Literal["data", "launch", "compute", "memory", "hooks"]
     sentence: str
     # The overrides to try next.
     advice: list[str]
@@ -67,6 +67,15 @@ class Evidence(Record):
     cores: int
     # Speed-ups that are off and could be on.
     untried: list[str]
+
+    # Whether `budget_bytes` is memory_limit, and not the device's memory.
+    budget_is_limit: bool = False
+    # What became of activations that were not kept.
+    recomputes: bool = False
+    spills: bool = False
+    # The trial's own step, which includes these hooks. The profiler's steps do not.
+    trained_step_ms: float | None = None
+    step_hooks: list[str] = Field(default_factory=list)
 
 
 class Profile(Record):

@@ -261,6 +261,76 @@ def test_mps_tools_elsewhere_say_that_they_did_nothing(train):
     assert notes == ["profiler.signposts did nothing: it exists only on MPS."]
 
 
+@pytest.mark.parametrize("mode", ["recompute", "disk"])
+def test_what_activations_rule_out_is_not_advised(train, tmp_path, mode):
+    settings = (*faulty.model("stack"), "batch=8", "steps=1", f"offload.dir={tmp_path}")
+    trained = train(*settings, f"activations={mode}", *PROFILED)
+    seen = profile_of(trained).evidence
+    assert "compile" not in seen.untried
+    assert "compile" not in trained.result.applied.speedups_left_out
+    assert (seen.recomputes, seen.spills) == (mode == "recompute", mode == "disk")
+
+
+@pytest.mark.parametrize(
+    ("setting", "name", "expected"),
+    [
+        ("seed=0", "resident_data", True),
+        ("seed=0", "compile", True),
+        pytest.param("batch=500", "compile", False, marks=pytest.mark.filterwarnings("ignore:There are")),
+        ("optimizer=sgd", "cuda_graph", True),
+        ("optimizer=lbfgs", "cuda_graph", False),
+        ("optimizer=lbfgs", "fused_optimizer", False),
+        ("activations=recompute", "cuda_graph", False),
+    ],
+)
+def test_a_speed_up_that_only_lacks_another_can_still_be_advised(monkeypatch, setting, name, expected):
+    monkeypatch.setattr(devices.Cpu, "refused_speedups", lambda _: {})
+    switches = setup_of(*faulty.model("stack"), "engine=plain", setting).engine.switches
+    assert switches.could_apply(name) == expected
+    assert switches.left_out == {}
+
+
+class EachStep:
+    calls = 0
+
+    def step(self, trial):
+        EachStep.calls += 1
+
+
+class EachEpoch:
+    def epoch(self, trial):
+        pass
+
+
+def test_the_profiler_knows_of_step_hooks_and_does_not_call_them(train, monkeypatch):
+    monkeypatch.setattr(EachStep, "calls", 0)
+    hooks = (f"+hooks.often._target_={__name__}.EachStep", f"+hooks.seldom._target_={__name__}.EachEpoch")
+    trained = train(*TINY, *PROFILED, *hooks, "steps=20")
+    seen = profile_of(trained).evidence
+    assert (seen.step_hooks, seen.trained_step_ms) == (["often"], trained.metrics.step_ms)
+    assert EachStep.calls == 20
+
+
+@pytest.mark.mps
+def test_the_profiler_knows_that_the_budget_is_memory_limit(train):
+    assert profile_of(train(*TINY, *PROFILED, "device=mps", "memory_limit=1GB")).evidence.budget_is_limit
+
+
+def test_lbfgs_is_profiled(train):
+    settings = (*TINY, "optimizer=lbfgs", "optimizer.max_iter=4", "steps=2")
+    profile = profile_of(train(*settings, *PROFILED))
+    assert profile.memory_bytes["activations"] == 16 * (4 * 192 + 4 * 16 + 4 * 10 + 2 * 8) + 4
+    assert profile.memory_bytes["optimizer_state"] > 4 * profile.memory_bytes["weights"]  # its history
+    assert any("as many passes" in note for note in profile.notes)
+
+
+def test_lbfgs_is_timed_with_all_its_passes():
+    engine = setup_of(*TINY, "optimizer=lbfgs", "optimizer.max_iter=4").engine
+    clock = QueueClock(engine.step.device)
+    engine.step.model.register_forward_pre_hook(lambda *_: clock.queue(10))
+    assert pace.time_pace(engine, full_groups(engine.step.feed), 30, clock).preloaded_ms > 39
+
+
 def test_a_profiler_failure_is_a_warning(train, monkeypatch):
     monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *_: 1 / 0)
     result = train(*TINY, *PROFILED).result

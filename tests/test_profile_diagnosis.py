@@ -103,3 +103,37 @@ def test_advice_is_always_a_change_and_is_in_the_sentence(measured):
         assert key in seen.untried if value == "true" else value != str(getattr(seen, key))
     if "accumulation" in advised and seen.batch % 2 == 0:
         assert int(advised["batch"]) * int(advised["accumulation"]) == seen.batch * seen.accumulation
+
+
+def sentence_for(**planted):
+    return diagnose(Evidence(**BUSY | planted)).sentence
+
+
+def test_the_compiler_is_advised_with_its_cost():
+    assert sentence_for(untried=["compile"]).endswith("try compile=true, which first takes time to compile.")
+
+
+@pytest.mark.parametrize("planted", [{}, IDLE | {"train_samples": 64}], ids=["compute", "launch"])
+def test_activations_that_are_not_kept_are_named_as_a_cost(planted):
+    assert "recomputing activations" in sentence_for(**planted, recomputes=True)
+    assert "moving activations to disk and back" in sentence_for(**planted, spills=True)
+    assert "activations=keep if memory allows" in sentence_for(**planted, spills=True)
+
+
+@pytest.mark.parametrize("planted", [{"tiny_ms": 90}, IDLE], ids=["compute", "launch"])
+def test_it_says_when_only_memory_rules_out_a_larger_batch(planted):
+    tight = planted | {"budget_bytes": 3 * GB}
+    assert sentence_for(**tight, budget_is_limit=True).endswith(
+        "memory_limit leaves no room for a larger batch; what is left to try is a higher memory_limit."
+    )
+    assert "the device's memory leaves no room for a larger batch" in sentence_for(**tight)
+    assert "no room" not in sentence_for(**tight, budget_is_limit=True, train_samples=64)
+
+
+def test_step_hooks_are_named_only_where_the_trial_was_far_slower():
+    assert sentence_for(step_hooks=["ema", "log"], trained_step_ms=400) == (
+        "Bound by hooks: a step took 400 ms in training and 100 ms without the step hooks (ema, log); "
+        "what is left to try is doing their work less often, or in epoch."
+    )
+    assert "hooks" not in sentence_for(step_hooks=["ema"], trained_step_ms=120)
+    assert "hooks" not in sentence_for(trained_step_ms=400)

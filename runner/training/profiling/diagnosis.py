@@ -11,10 +11,12 @@ _DATA_SHARE, _FIXED_SHARE = 1 / 3, 1 / 2
 # With Python and autograd around it, an operator costs a few bare launches. Beyond this many, it computes.
 _LAUNCHES_PER_OPERATOR = 12
 _WORTH_A_PRECISION = 1.5
+# The two steps are timed at different moments, so less than this could be a slow spell.
+_SLOWER_WITH_HOOKS = 2
 
 
 def diagnose(seen: Evidence) -> Diagnosis:
-    return _memory(seen) or _data(seen) or _launch(seen) or _compute(seen)
+    return _memory(seen) or _hooks(seen) or _data(seen) or _launch(seen) or _compute(seen)
 
 
 def _memory(seen: Evidence) -> Diagnosis | None:
@@ -33,6 +35,18 @@ def _memory(seen: Evidence) -> Diagnosis | None:
     return Diagnosis(
         bound_by="memory", advice=advice, sentence=_sentence("memory", facts, advice, "a smaller model")
     )
+
+
+def _hooks(seen: Evidence) -> Diagnosis | None:
+    trained_ms = seen.trained_step_ms or 0
+    if not seen.step_hooks or trained_ms < _SLOWER_WITH_HOOKS * seen.step_ms:
+        return None
+    facts = (
+        f"a step took {_ms(trained_ms)} in training and {_ms(seen.step_ms)} "
+        f"without the step hooks ({', '.join(seen.step_hooks)})"
+    )
+    sentence = _sentence("hooks", facts, [], "doing their work less often, or in epoch")
+    return Diagnosis(bound_by="hooks", advice=[], sentence=sentence)
 
 
 def _data(seen: Evidence) -> Diagnosis | None:
@@ -61,20 +75,23 @@ def _launch(seen: Evidence) -> Diagnosis | None:
     if seen.replayed or not _mostly_fixed(seen) or seen.tiny_ms > overhead_ms:
         return None
     advice = _switch_on(seen, "cuda_graph", "fused_optimizer", "deferred_loss")
-    if "cuda_graph" not in seen.untried:
+    if wants_batch := "cuda_graph" not in seen.untried:
         advice += _larger_batch(seen)
     advice = advice or _compile(seen)
     facts = f"a step calls {seen.operator_calls:,.0f} operators and {_tiny_against_full(seen)}"
-    sentence = _sentence("launch overhead", facts, advice, "a model of fewer, larger layers")
+    costs, cure = _price_of_memory(seen, wants_batch)
+    sentence = _sentence("launch overhead", facts + costs, advice, cure or "a model of fewer, larger layers")
     return Diagnosis(bound_by="launch", advice=advice, sentence=sentence)
 
 
 def _compute(seen: Evidence) -> Diagnosis:
     step = "a step, replayed as one graph," if seen.replayed else "a step"
     cause, facts, advice = "compute", f"{step} {_tiny_against_full(seen)}", []
-    if _mostly_fixed(seen) and seen.batch >= 4 * seen.tiny_batch:
+    if wants_batch := _mostly_fixed(seen) and seen.batch >= 4 * seen.tiny_batch:
         cause = "compute that hardly grows with the batch"
         advice = _switch_on(seen, "fused_optimizer") + _larger_batch(seen)
+    costs, cure = _price_of_memory(seen, wants_batch)
+    facts += costs
     gains = seen.precision_gains
     precision = next((name for name in gains if gains[name] >= _WORTH_A_PRECISION), None)
     if precision and not advice:
@@ -83,8 +100,22 @@ def _compute(seen: Evidence) -> Diagnosis:
     advice = (
         advice or _switch_on(seen, "channels_last", "cudnn_benchmark", "fused_optimizer") or _compile(seen)
     )
-    sentence = _sentence(cause, facts, advice, "a smaller model or a faster device")
+    sentence = _sentence(cause, facts, advice, cure or "a smaller model or a faster device")
     return Diagnosis(bound_by="compute", advice=advice, sentence=sentence)
+
+
+def _price_of_memory(seen: Evidence, wants_batch: bool) -> tuple[str, str | None]:
+    """The speed that is given up to save memory: words to follow the facts, and what would win it back."""
+    facts, cure = "", None
+    ways = {"recomputing activations": seen.recomputes, "moving activations to disk and back": seen.spills}
+    if work := " and ".join(way for way, is_used in ways.items() if is_used):
+        # Not as advice: nothing measured says that they would fit.
+        facts, cure = f", including {work}", "activations=keep if memory allows"
+    if wants_batch and not _larger_batch(seen) and _larger_batch(seen, must_fit=False):
+        bound = "memory_limit" if seen.budget_is_limit else "the device's memory"
+        facts += f", and {bound} leaves no room for a larger batch"
+        cure = "a higher memory_limit" if seen.budget_is_limit else None
+    return facts, cure
 
 
 def _mostly_fixed(seen: Evidence) -> bool:
@@ -111,10 +142,10 @@ def _more_workers(workers: int, cores: int) -> list[str]:
     return [f"workers={more}"] if more > workers else []
 
 
-def _larger_batch(seen: Evidence) -> list[str]:
+def _larger_batch(seen: Evidence, must_fit: bool = True) -> list[str]:
     """Passes are merged first, which leaves the samples per step as they are."""
     for factor in (8, 4, 2):
-        if seen.peak_bytes + (factor - 1) * seen.activation_bytes > _ROOMY * seen.budget_bytes:
+        if must_fit and seen.peak_bytes + (factor - 1) * seen.activation_bytes > _ROOMY * seen.budget_bytes:
             continue
         batch = seen.batch * factor
         if seen.accumulation % factor == 0 and batch <= seen.train_samples:
@@ -126,6 +157,8 @@ def _larger_batch(seen: Evidence) -> list[str]:
 
 def _sentence(cause: str, facts: str, advice: list[str], otherwise: str) -> str:
     remedy = f"try {' '.join(advice)}" if advice else f"what is left to try is {otherwise}"
+    if "compile=true" in advice:
+        remedy += ", which first takes time to compile"
     return f"Bound by {cause}: {facts}; {remedy}."
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import psutil
 import torch
+from hydra.utils import get_object
 
 from runner.errors import UnsupportedError
 from runner.outputs import TrialFolder, write_record
@@ -11,6 +12,7 @@ from runner.profile import Evidence, Profile
 from runner.result import Metrics
 from runner.spec import Spec
 from runner.training import devices, flops
+from runner.training.closures import ClosureStep
 from runner.training.profiling.diagnosis import diagnose
 from runner.training.profiling.layers import time_layers
 from runner.training.profiling.memory import split_memory
@@ -60,6 +62,11 @@ def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolde
         workers=None if engine.switches["resident_data"] else setup.data.workers,
         cores=psutil.cpu_count() or 1,
         untried=_untried(setup),
+        budget_is_limit=device.memory_budget() == spec.memory_limit_bytes,
+        recomputes=setup.activations.recomputation is not None,
+        spills=setup.activations.spill is not None,
+        trained_step_ms=metrics.step_ms,
+        step_hooks=_step_hooks(spec),
     )
     profile = Profile(
         steps=steps,
@@ -87,12 +94,16 @@ def _activation_bytes(spec: Spec, memory: dict[str, int], metrics: Metrics) -> i
 def _untried(setup: Setup) -> list[str]:
     """The speed-ups that are off, and could be on."""
     switches = setup.engine.switches
-    names = setup.device.advisable_speedups() - switches.left_out.keys()
+    names = setup.device.advisable_speedups()
     if not any(parameter.ndim == 4 for parameter in setup.model.parameters()):
         names -= {"channels_last", "cudnn_benchmark"}
-    if "fused" not in setup.engine.step.optimizer.defaults:
-        names -= {"fused_optimizer", "cuda_graph"}
-    return sorted(name for name in names if not switches[name])
+    return sorted(name for name in names if not switches[name] and switches.could_apply(name))
+
+
+def _step_hooks(spec: Spec) -> list[str]:
+    """Those that may have a `step`. Building one again would run the user's code, so only classes tell."""
+    factories = {name: get_object(hook.target) for name, hook in spec.hooks.items()}
+    return [name for name, made in factories.items() if not isinstance(made, type) or hasattr(made, "step")]
 
 
 def _precision_gains(spec: Spec, metrics: Metrics) -> dict[str, float]:
@@ -127,4 +138,9 @@ def _notes(setup: Setup) -> list[str]:
         notes.append("Recomputing a block counts as backward time of the last layer in it that needs it.")
     if setup.activations.spill:
         notes.append("The memory split shows no activations, because they are on disk.")
+    if isinstance(setup.engine.step, ClosureStep):
+        notes.append(
+            "This optimizer takes as many passes as a step needs, so times vary from step to step. "
+            "Its own arithmetic between the passes is in no phase."
+        )
     return notes
