@@ -43,6 +43,9 @@ def trial(settings=None, speed=1000.0, *, status="ok", metrics=None, machine=Non
     """`rest` holds fields of the result, and the trial's `events`, `confusion` and `profile`."""
     files = {name: rest.pop(name, None) for name in ("events", "confusion", "profile")}
     config = config_of(settings or {})
+    files["config"] = copy.deepcopy(config)
+    if status != "unsupported":  # A trial that loads its data fills in the size.
+        config["dataset"]["size"] = config["dataset"]["size"] or 32
     device = config["device"].partition(":")[0]
     measured = {"samples_per_second": speed, "peak_memory_bytes": 50_000_000, "val_accuracy": 0.9}
     result = Result(
@@ -61,7 +64,7 @@ def store(path, trials, /, keys=(), **fields):
     folder.write(Sweep(name=path.name, keys=list(keys), experiment="runner", **record | fields))
     for number, (result, files) in enumerate(trials):
         stored = folder.trial(number)
-        stored.write_config(result.config)
+        stored.write_config(files["config"])
         write_record(stored.result_file, result)
         stored.metrics_file.write_text("".join(f"{e.model_dump_json()}\n" for e in files["events"] or []))
         if files["confusion"]:

@@ -241,6 +241,70 @@ def test_results_alone_are_enough(run, tmp_path):
     assert "Trials with a result: 2 of 5." in run.stderr
 
 
+def results_alone(folder):
+    unneeded = shutil.ignore_patterns("config.yaml", "metrics.jsonl")
+    return shutil.copytree(folder.path, folder.path.parent / "bare" / folder.path.name, ignore=unneeded)
+
+
+@pytest.mark.parametrize("size", [None, 32, 64])
+def test_a_copy_of_the_results_alone_compares_as_the_whole_folder_does(run, tmp_path, size):
+    cpu = store(tmp_path / "cpu", [trial({"batch": batch}, 100) for batch in (8, 16)], ["batch"])
+    asked = {"device": "mps", "dataset.size": size}
+    trials = [trial(asked | {"batch": batch}, 10 * batch) for batch in (8, 16)]
+    trials += [trial(asked | {"batch": batch}, status="unsupported") for batch in (16, 32)]
+    gpu = store(tmp_path / "gpu", trials, ["batch"])
+    bare_cpu, bare_gpu = results_alone(cpu), results_alone(gpu)
+    for form in ("table", "json"):
+        assert run(bare_gpu, "--format", form) == run(gpu, "--format", form)
+        whole = run(cpu, gpu, "--format", form)
+        assert run(cpu, bare_gpu, "--format", form) == run(bare_cpu, gpu, "--format", form) == whole
+    sizes = [row.get("dataset.size") for row in rows_of(run, cpu, bare_gpu)]
+    assert sizes == ([32, 32, 64, 64, 64] if size == 64 else [None] * 5)
+    assert ("beats the CPU (A) from batch 16" in run.stderr) == (size != 64)
+
+
+def test_threads_that_no_setting_explains_get_a_warning(run, tmp_path):
+    one, two = (store(tmp_path / f"s{n}", [trial(applied={"threads": n})]) for n in (1, 2))
+    assert "CPU threads differ, though no setting does: 1 (#A0) against 2 (#B0)." in flowed(run(one, two))
+    asked = store(tmp_path / "asked", [trial({"threads": 2}, applied={"threads": 2}), trial()])
+    assert "CPU threads" not in run(one, asked)
+
+
+def test_time_to_target_and_the_other_costs_are_in_every_format(run, tmp_path):
+    costs = {"compile_seconds": 12.5, "flops_per_second": 3e9, "ceiling_share": 0.25}
+    costs |= {"joules_per_sample": 0.002, "time_to_target_seconds": 14.0}
+    trials = [trial({"lr": 1, "target_accuracy": 0.9}, metrics=costs), trial({"target_accuracy": 0.9})]
+    folder = store(tmp_path / "s", trials, ["lr"], wall_seconds=61.5)
+    text = flowed(run(folder))
+    assert "accuracy to target compiling" in text
+    assert "90.0% 14.0 s 12.5 s" in text
+    assert "90.0% not reached -" in text
+    assert "14.0 s|12.5 s|3.00 G|25.0%|0.00200" in "|".join(markdown_texts(run(folder, "--format", "md")))
+    reached, missed = rows_of(run, folder)
+    assert reached.items() >= (costs | {"reached_target": True, "sweep_wall_seconds": 61.5}).items()
+    assert (missed["reached_target"], missed["time_to_target_seconds"]) == (False, None)
+    line, _ = csv.DictReader(io.StringIO(run(folder, "--format", "csv")))
+    assert {name: float(line[name]) for name in costs} == costs
+
+
+def test_the_widest_table_keeps_target_and_compile_time_whole(run, tmp_path):
+    trials = [
+        trial(
+            {"lr": lr, "compile": True, "target_accuracy": 0.9},
+            speed,
+            metrics={"compile_seconds": 101.0, "time_to_target_seconds": seconds},
+            memory_is_lower_bound=True,
+        )
+        for speed in (400_000, 420_000)
+        for lr, seconds in ((0.001, 1234.0), (0.003, None), (0.01, 1500.0 if speed == 400_000 else None))
+    ]
+    text = run(store(tmp_path / "s", trials, ["lr", "compile"]))
+    assert max(map(cell_len, text.splitlines())) <= 80
+    assert "…" not in text
+    assert "410,000 ±31% cannot tell >=50.0 MB not reached 101 s" in flowed(text)
+    assert "1,500 s (1/2) 101 s" in flowed(text)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

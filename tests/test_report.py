@@ -77,6 +77,17 @@ def test_a_report_has_every_part(tmp_path):
     assert all(link.startswith(("#", "data:")) for link in report.links)
 
 
+def test_a_report_gives_time_to_target_and_the_other_costs(tmp_path):
+    costs = {"time_to_target_seconds": 14.0, "compile_seconds": 12.5, "flops_per_second": 3e12}
+    costs |= {"ceiling_share": 0.25, "joules_per_sample": 0.002}
+    trials = [trial({"target_accuracy": 0.9}, metrics=costs)]
+    report = report_of(store(tmp_path / "s", trials, wall_seconds=61.5))
+    assert "mlp reached 90% accuracy in 14.0 s." in report["findings"]
+    assert "to target compiling 0 mlp 1,000 1.00x 50.0 MB 90.0% 14.0 s 12.5 s" in report["results"]
+    assert "FLOP/s of ceiling J/sample 0 mlp 3.00 T 25.0% 0.00200" in report["efficiency"]
+    assert "took 61.5 s in all" in report[""]
+
+
 @pytest.mark.parametrize("key", ["batch", "seed"], ids=["lines", "bars"])
 def test_charts_draw_the_means_and_intervals(tmp_path, drawn, key):
     speeds = {8: [90, 100, 110], 32: [295, 300, 305]}

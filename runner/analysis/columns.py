@@ -1,6 +1,6 @@
 """A comparison's figures as text, shared by the terminal, Markdown and the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runner.analysis.comparison import Comparison, Row
@@ -25,6 +25,17 @@ class Figure:
         return text
 
 
+def _seconds(value: float) -> str:
+    return f"{format_number(value)} s"
+
+
+def _with_prefix(value: float) -> str:
+    for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6)):
+        if value >= size * 0.9995:
+            return f"{format_number(value / size)} {prefix}"
+    return format_number(value)
+
+
 SPEED = Figure("samples/s", "samples_per_second", format_number, shows_margin=True)
 TOKENS = Figure("tokens/s", "tokens_per_second", format_number, shows_margin=True)
 STEP = Figure("ms/step", "step_ms", format_number)
@@ -32,6 +43,11 @@ MEMORY = Figure("memory", "peak_memory_bytes", format_bytes, shows_margin=True)
 ACCURACY = Figure("accuracy", "val_accuracy", "{:.1%}".format)
 PERPLEXITY = Figure("perplexity", "val_perplexity", format_number)
 LOSS = Figure("val loss", "val_loss", "{:#.3g}".format)
+TO_TARGET = Figure("to target", "time_to_target_seconds", _seconds, shows_margin=True)
+COMPILING = Figure("compiling", "compile_seconds", _seconds)
+FLOPS = Figure("FLOP/s", "flops_per_second", _with_prefix)
+CEILING = Figure("of ceiling", "ceiling_share", "{:.1%}".format)
+ENERGY = Figure("J/sample", "joules_per_sample", format_number)
 
 Columns = dict[str, list[str]]
 
@@ -46,8 +62,7 @@ def figure_columns(comparison: Comparison, brief: bool = False) -> Columns:
     rows, baseline = comparison.rows, comparison.baseline
 
     def measured(*figures: Figure) -> Columns:
-        found = {figure.heading: [figure.text(row, not brief) for row in rows] for figure in figures}
-        return {name: [text or "-" for text in texts] for name, texts in found.items() if any(texts)}
+        return _measured(rows, figures, not brief)
 
     columns = {SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows]}
     if tuning := comparison.tuning:  # A probe is too short for its accuracy to mean anything.
@@ -64,7 +79,28 @@ def figure_columns(comparison: Comparison, brief: bool = False) -> Columns:
         columns |= measured(TOKENS, STEP)
     columns[MEMORY.heading] = [MEMORY.text(row, not brief) or "-" for row in rows]
     columns |= measured(ACCURACY, PERPLEXITY) or {ACCURACY.heading: ["-"] * len(rows)}
-    return columns if brief else columns | measured(LOSS)
+    if not brief:
+        columns |= measured(LOSS)
+    if any(row.reached_target is not None for row in rows):
+        columns[TO_TARGET.heading] = [_time_to_target(row, not brief) for row in rows]
+    return columns | measured(COMPILING)
+
+
+def efficiency_columns(comparison: Comparison) -> Columns:
+    return {} if comparison.tuning else _measured(comparison.rows, (FLOPS, CEILING, ENERGY))
+
+
+def _measured(rows: Sequence[Row], figures: Sequence[Figure], margin: bool = True) -> Columns:
+    found = {figure.heading: [figure.text(row, margin) for row in rows] for figure in figures}
+    return {name: [text or "-" for text in texts] for name, texts in found.items() if any(texts)}
+
+
+def _time_to_target(row: Row, margin: bool) -> str:
+    if (found := row.metric(TO_TARGET.metric)) is None:
+        return "-" if row.reached_target is None else "not reached"
+    if row.reached_target:
+        return TO_TARGET.text(row, margin) or "-"
+    return f"{TO_TARGET.format(found.mean)} ({found.count}/{len(row.ok_trials)})"
 
 
 def row_labels(comparison: Comparison) -> list[str]:
@@ -80,6 +116,8 @@ def captions(comparison: Comparison) -> list[str]:
         found.append(f"Means of {count} processes; ± is the 95% interval.")
     if comparison.tuning and comparison.tuning.front:
         found.append("front: no other setting was both faster and smaller.")
+    if not comparison.tuning and any(row.metric(TO_TARGET.metric) for row in comparison.rows):
+        found.append("Time to target includes warm-up and compiling, but not evaluation.")
     if any(row.failed_check for row in comparison.rows):
         found.append("! marks a row that failed the check against the CPU.")
     return found

@@ -9,7 +9,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from runner.analysis.statistics import Estimate, Verdict, estimate, verdict
-from runner.analysis.stored import StoredSweep, Trial
+from runner.analysis.stored import SIZE, StoredSweep, Trial
 from runner.result import Status, spell
 from runner.spec import GROUPS
 from runner.tuning import Tuning
@@ -52,6 +52,26 @@ class Row:
     @property
     def failed_check(self) -> bool:
         return any(trial.result.verified is False for trial in self.trials)
+
+    @property
+    def learned(self) -> bool | None:
+        known = [trial.result.learned for trial in self.ok_trials if trial.result.learned is not None]
+        return any(known) if known else None
+
+    @property
+    def target(self) -> float | None:
+        return self.settings.get("target_accuracy")
+
+    @property
+    def reached_target(self) -> bool | None:
+        """In every trial that ended `ok`. None without a target, or without such a trial."""
+        if self.target is None or not self.ok_trials:
+            return None
+        return all(trial.result.metrics.time_to_target_seconds is not None for trial in self.ok_trials)
+
+    @property
+    def image_size(self) -> int | None:
+        return next(filter(None, (trial.image_size for trial in self.trials)), None)
 
     @property
     def memory_is_lower_bound(self) -> bool:
@@ -105,6 +125,13 @@ class Comparison:
     def is_repeated(self) -> bool:
         return any(row.speed and row.speed.count > 1 for row in self.rows)
 
+    @cached_property
+    def contenders(self) -> list[Row]:
+        """A row that computes the wrong thing wins nothing, nor one at chance beside one that learned."""
+        sound = [row for row in self.rows if row.status == "ok" and not row.failed_check]
+        any_learned = any(row.learned for row in sound)
+        return [row for row in sound if not (any_learned and row.learned is False)]
+
     @property
     def trials(self) -> list[Trial]:
         return [trial for sweep in self.sweeps for trial in sweep.trials]
@@ -133,6 +160,9 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
     swept = [key for sweep in sweeps for key in sweep.record.keys]
     # The trials of a search also differ in how long they were given.
     differing = [] if not several and sweeps[0].tuning else _differing(rows)
+    if SIZE in differing and (several or SIZE not in swept):
+        for row in rows:
+            row.settings[SIZE] = row.image_size
     if several:
         swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
     swept = [key for key in swept if any(key in row.settings for row in rows)]
@@ -146,10 +176,7 @@ def letter(index: int) -> str:
 
 
 def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
-    alike: dict[str, list[Trial]] = defaultdict(list)
-    for trial in sweep.trials:
-        alike[repr(trial.number if sweep.tuning else trial.settings)].append(trial)
-    rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in alike.values()]
+    rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in _repeats(sweep)]
     # `auto` is another device on another machine. Where it is swept, it must stay apart from its twin.
     used = next(filter(None, (trial.result.environment.device for trial in sweep.trials)), None)
     for row in rows:
@@ -158,12 +185,27 @@ def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
     return rows
 
 
+def _repeats(sweep: StoredSweep) -> list[list[Trial]]:
+    def asked(trial: Trial) -> str:
+        return repr(trial.settings if SIZE in sweep.record.keys else trial.settings | {SIZE: None})
+
+    # A trial that failed before it knew its size belongs with those that went on.
+    sizes = {asked(trial): trial.image_size for trial in sweep.trials if trial.image_size}
+    alike: dict[object, list[Trial]] = defaultdict(list)
+    for trial in sweep.trials:
+        setting = asked(trial), trial.image_size or sizes.get(asked(trial))
+        alike[trial.number if sweep.tuning else setting].append(trial)
+    return list(alike.values())
+
+
 def _differing(rows: Sequence[Row]) -> list[str]:
     every_key = dict.fromkeys(key for row in rows for key in row.settings)
     return [key for key in every_key if not key.startswith(_INCIDENTAL) and _differs(key, rows)]
 
 
 def _differs(key: str, rows: Sequence[Row]) -> bool:
+    if key == SIZE:
+        return _sizes_differ(rows)
     group, dot, _ = key.partition(".")
     if not (dot and group in GROUPS):
         # A key that one version of runner lacks is no difference.
@@ -171,3 +213,12 @@ def _differs(key: str, rows: Sequence[Row]) -> bool:
     # That two models take different arguments goes without saying.
     choices = {row.value(group) for row in rows}
     return len({(row.value(group), spell(row.settings.get(key))) for row in rows}) > len(choices)
+
+
+def _sizes_differ(rows: Sequence[Row]) -> bool:
+    """As used, which every copy of a sweep knows. In one sweep, models may well take different sizes."""
+    sizes: dict[object, set[int]] = defaultdict(set)
+    for row in rows:
+        if size := row.image_size:
+            sizes[row.value("dataset"), None if row.letter else row.value("model")].add(size)
+    return any(len(found) > 1 for found in sizes.values())

@@ -33,7 +33,8 @@ def crossovers(comparison: Comparison) -> list[str]:
 
 
 def _conclusion(gpu: ByBatch, cpu: ByBatch, gpu_name: str, cpu_name: str) -> str | None:
-    batches = sorted(gpu.keys() & cpu.keys())
+    # Where only one of the two learned, they did not do the same work.
+    batches = sorted(n for n in gpu.keys() & cpu.keys() if {gpu[n].learned, cpu[n].learned} != {True, False})
     if len(batches) < 2:
         return None
     ahead = [batch for batch in batches if (gpu[batch].ratio_to(cpu[batch]) or 0) > 1]

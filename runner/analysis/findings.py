@@ -1,12 +1,14 @@
 """What a comparison comes to, in plain sentences."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
-from runner.analysis.columns import ACCURACY, MEMORY, PERPLEXITY, SPEED, Figure
+from runner.analysis.columns import ACCURACY, MEMORY, PERPLEXITY, SPEED, TO_TARGET, Figure
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
+from runner.analysis.notes import first_of
 from runner.analysis.searched import best_found
+from runner.analysis.statistics import verdict
 from runner.analysis.tuned import conclusions
 from runner.text import format_number
 
@@ -31,31 +33,65 @@ def decisions(comparison: Comparison) -> list[str]:
     """What a table alone does not say."""
     if comparison.tuning:
         return conclusions(comparison, comparison.tuning)
-    return [*best_found(comparison), *_fastest(comparison), *crossovers(comparison)]
+    rows = comparison.contenders
+    # Whoever sets a target asks which gets there first, not which takes the most samples a second.
+    is_race = len({row.target for row in rows}) == 1 and any(row.reached_target for row in rows)
+    return [
+        *best_found(comparison),
+        *(_at_chance(comparison) if _any_learned(comparison) else []),
+        *_targets(comparison),
+        *([] if is_race else _fastest(comparison)),
+        *crossovers(comparison),
+    ]
 
 
 def findings(comparison: Comparison) -> list[str]:
     """The decisions, and the rest of the table in a few words."""
     if comparison.tuning:
         return decisions(comparison)
+    rows = comparison.contenders
     return [
         *_only_row(comparison),
         *decisions(comparison),
-        *_extreme(comparison, MEMORY, min, "needs the least memory"),
-        *_extreme(comparison, ACCURACY, max, "is the most accurate"),
-        *_extreme(comparison, PERPLEXITY, min, "has the lowest perplexity"),
+        *([] if _any_learned(comparison) else _at_chance(comparison)),
+        *_extreme(comparison, rows, MEMORY, "the least memory", "needs the least memory"),
+        *_extreme(comparison, rows, ACCURACY, "the highest accuracy"),
+        *_extreme(comparison, rows, PERPLEXITY, "the lowest perplexity"),
         *_bounds(comparison),
         *_trouble(comparison),
     ]
 
 
-def _sound_rows(comparison: Comparison) -> list[Row]:
-    """A row that computes the wrong thing wins nothing."""
-    return [row for row in comparison.rows if row.status == "ok" and not row.failed_check]
+def _names(comparison: Comparison, rows: Sequence[Row]) -> str:
+    return first_of([comparison.name(row) for row in rows])
+
+
+def _any_learned(comparison: Comparison) -> bool:
+    return any(row.learned for row in comparison.contenders)
+
+
+def _at_chance(comparison: Comparison) -> Iterator[str]:
+    if rows := [row for row in comparison.rows if row.learned is False]:
+        so = ", so only the rest are ranked" * _any_learned(comparison)
+        yield f"{_names(comparison, rows)} ended at chance accuracy{so}."
+
+
+def _targets(comparison: Comparison) -> Iterator[str]:
+    for target in dict.fromkeys(row.target for row in comparison.rows if row.target is not None):
+        goal = f"{100 * target:g}% accuracy"
+        reached = [row for row in comparison.contenders if row.target == target and row.reached_target]
+        noun, claim = f"the shortest time to {goal}", f"reaches {goal} soonest"
+        if ranked := list(_extreme(comparison, reached, TO_TARGET, noun, claim)):
+            yield from ranked
+        elif reached:
+            yield f"{_names(comparison, reached)} reached {goal} in {TO_TARGET.text(reached[0])}."
+        if missed := [row for row in comparison.rows if row.target == target and row.reached_target is False]:
+            always = " in every run" * any(row.metric(TO_TARGET.metric) for row in missed)
+            yield f"{_names(comparison, missed)} did not reach {goal}{always}."
 
 
 def _only_row(comparison: Comparison) -> Iterator[str]:
-    if len(rows := _sound_rows(comparison)) == 1:
+    if len(rows := comparison.contenders) == 1:
         phrases = {
             SPEED: " at {} samples/s",
             MEMORY: " in {} of memory",
@@ -67,7 +103,7 @@ def _only_row(comparison: Comparison) -> Iterator[str]:
 
 
 def _fastest(comparison: Comparison) -> Iterator[str]:
-    speeds = {row: row.speed.mean for row in _sound_rows(comparison) if row.speed and row.speed.mean > 0}
+    speeds = {row: row.speed.mean for row in comparison.contenders if row.speed and row.speed.mean > 0}
     if len(speeds) < 2:
         return
     best, second, *_ = ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
@@ -80,11 +116,15 @@ def _fastest(comparison: Comparison) -> Iterator[str]:
     verdicts = {row: best.verdict_against(row) for row in ranked[1:]}
     if None in verdicts.values():
         yield f"{name(best)} measured fastest: {figures}. {_why_no_verdict(comparison)}"
-    elif ties := [row for row, verdict in verdicts.items() if verdict == "cannot tell"]:
-        more = f" or {len(ties) - 1} more" if len(ties) > 1 else ""
-        yield f"{name(best)} measured fastest ({figures}), but cannot be told from {name(ties[0])}{more}."
+    elif ties := [row for row, said in verdicts.items() if said == "cannot tell"]:
+        yield f"{name(best)} measured fastest ({figures}), {_not_told_from(comparison, ties)}."
     else:
         yield f"{name(best)} is the fastest: {figures}."
+
+
+def _not_told_from(comparison: Comparison, ties: Sequence[Row]) -> str:
+    more = f" or {len(ties) - 1} more" if len(ties) > 1 else ""
+    return f"but cannot be told from {comparison.name(ties[0])}{more}"
 
 
 def _why_no_verdict(comparison: Comparison) -> str:
@@ -97,17 +137,28 @@ def _why_no_verdict(comparison: Comparison) -> str:
     return "Add repeats=3 for a verdict."
 
 
-def _extreme(comparison: Comparison, figure: Figure, pick: Callable[..., Row], claim: str) -> Iterator[str]:
-    means = {row: found.mean for row in _sound_rows(comparison) if (found := row.metric(figure.metric))}
-    texts = {row: figure.text(row, margin=False) for row in means}
-    if len(set(texts.values())) > 1:
-        best, worst = pick(means, key=means.get), pick(means, key=lambda row: -means[row])
-        ties = sum(text == texts[best] for text in texts.values()) - 1
-        tied = f", level with {ties} more" if ties else ""
-        yield (
-            f"{comparison.name(best)} {claim}{tied}: {texts[best]}, "
-            f"against {texts[worst]} for {comparison.name(worst)}."
-        )
+def _extreme(
+    comparison: Comparison, rows: Sequence[Row], figure: Figure, noun: str, claim: str | None = None
+) -> Iterator[str]:
+    """`claim` is for a row that beats all others. Learning has none, since repeats share their seed."""
+    found = {row: estimate for row in rows if (estimate := row.metric(figure.metric))}
+    texts = {row: figure.text(row, margin=False) for row in found}
+    if len(set(texts.values())) < 2:
+        return
+    best, *others = sorted(found, key=lambda row: found[row].mean, reverse=figure is ACCURACY)
+    name = comparison.name(best)
+    figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
+    verdicts = {row: verdict(found[best], found[row]) for row in others}
+    if ties := [row for row in others if verdicts[row] == "cannot tell" or texts[row] == texts[best]]:
+        yield f"{name} measured {noun} ({figures}), {_not_told_from(comparison, ties)}."
+    elif claim is None:
+        yield f"{name} measured {noun}: {figures} (from one seed each)."
+    elif None in verdicts.values():
+        yield f"{name} measured {noun}: {figures} (from single runs)."
+    elif figure is MEMORY and best.memory_is_lower_bound:
+        yield f"{name} measured {noun}: {figures}."
+    else:
+        yield f"{name} {claim}: {figures}."
 
 
 def _bounds(comparison: Comparison) -> Iterator[str]:

@@ -13,7 +13,10 @@ from runner.analysis.findings import decisions, what_ran
 from runner.result import spell
 
 _ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
-_IF_MEASURED = ("tokens_per_second", "val_perplexity")
+_IF_MEASURED = (
+    *("tokens_per_second", "val_perplexity", "time_to_target_seconds", "compile_seconds"),
+    *("flops_per_second", "ceiling_share", "joules_per_sample"),
+)
 # An underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|^#(?=#* )|(?<![^\W_])_|_(?![^\W_])")
 
@@ -22,6 +25,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
     """A flat record per row, all with the same fields, at full precision."""
     rows, baseline, tuning = comparison.rows, comparison.baseline, comparison.tuning
     metrics = [*_ALWAYS, *(name for name in _IF_MEASURED if any(row.metric(name) for row in rows))]
+    has_target = any(row.target is not None for row in rows)
     facts = [_facts(row) for row in rows]
     names = dict.fromkeys(name for found in facts for name in found)
     unlike = [name for name in names if len({found[name] for found in facts if name in found}) > 1]
@@ -38,6 +42,9 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "ratio": row.ratio_to(baseline),
             "verdict": row.verdict_against(baseline),
             **{field: value for name in metrics for field, value in _with_interval(row, name).items()},
+            **({"reached_target": row.reached_target} if has_target else {}),
+            "sweep_wall_seconds": row.sweep.record.wall_seconds,
+            "learned": row.learned,
             "memory_is_lower_bound": row.memory_is_lower_bound,
             "failed_check": row.failed_check,
             "slowdown": max((trial.slowdown for trial in row.trials if trial.slowdown), default=None),
@@ -64,7 +71,7 @@ def as_csv(comparison: Comparison) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     names = {"#": columns.row_labels(comparison), **columns.setting_columns(comparison)}
-    figures = columns.figure_columns(comparison)
+    figures = columns.figure_columns(comparison) | columns.efficiency_columns(comparison)
     table = [
         _markdown_row([*names, *figures]),
         "|" + " --- |" * len(names) + " ---: |" * len(figures),

@@ -1,16 +1,19 @@
 """What to be wary of in a comparison, and what its profiles advise."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from runner.analysis.comparison import Comparison
 from runner.analysis.machines import differences
 from runner.analysis.stored import Trial
 
+# The settings that bear on the number of threads, with their defaults.
+_THREAD_SETTINGS = {"threads": None, "parallel": 1, "processes": 1}
+
 
 def cautions(comparison: Comparison) -> list[str]:
     """About the comparison as a whole."""
-    found = [*_unfinished(comparison), *differences(comparison)]
+    found = [*_unfinished(comparison), *differences(comparison), *_unlike_threads(comparison)]
     baseline = comparison.baseline
     if baseline and any(
         r.sweep is not baseline.sweep and r.verdict_against(baseline) for r in comparison.rows
@@ -91,3 +94,22 @@ def _unfinished(comparison: Comparison) -> Iterator[str]:
             state = "was interrupted" if record.status == "interrupted" else "is not complete"
             count = f"{done} of {record.trials}" if record.trials else done
             yield f"{name} {state}. Trials with a result: {count}."
+
+
+def _unlike_threads(comparison: Comparison) -> Iterator[str]:
+    labels: dict[object, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in comparison.rows:
+        asked = tuple(row.settings.get(key) or usual for key, usual in _THREAD_SETTINGS.items())
+        for threads in dict.fromkeys(filter(None, (t.result.applied.threads for t in row.ok_trials))):
+            labels[asked][threads].append(f"#{row.label}")
+    for counts in labels.values():
+        if len(counts) > 1:
+            found = " against ".join(f"{threads} ({first_of(rows)})" for threads, rows in counts.items())
+            yield (
+                f"CPU threads differ, though no setting does: {found}. "
+                "OMP_NUM_THREADS or the machine chose them; threads=N makes them equal."
+            )
+
+
+def first_of(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)

@@ -38,4 +38,6 @@ def best_found(comparison: Comparison) -> Iterator[str]:
         return
     row = next(row for row in comparison.rows if best in row.trials)
     figure = _PHRASES[name](getattr(best.result.metrics, OBJECTIVES[name].metric))
+    # The pick stays the sweeper's own, which optimization_results.yaml holds too.
+    figure += ", but it learned nothing" * (best.result.learned is False)
     yield f"Best of {len(trials)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."

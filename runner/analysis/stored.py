@@ -17,6 +17,8 @@ from runner.text import format_command
 from runner.tuning import Tuning
 
 _MOST_POINTS = 200
+# The one setting that a trial fills in, so that config.yaml and result.json can disagree on it.
+SIZE = "dataset.size"
 
 Curve = list[tuple[float, float]]
 
@@ -37,6 +39,11 @@ class Trial:
     @property
     def number(self) -> int:
         return self.folder.number
+
+    @property
+    def image_size(self) -> int | None:
+        """As it was used, if the trial got as far as its data."""
+        return flatten(self.result.config).get(SIZE)
 
     def read_confusion(self) -> Confusion | None:
         """On demand: with many classes it is large, and few are shown."""

@@ -14,6 +14,8 @@ from runner.analysis.findings import decisions, what_ran
 WIDTH = 80
 _GAP = 2
 _LEAST_ROOM_FOR_KEYS = 12
+# In this order, where time to target or compile time would not fit otherwise.
+_GIVE_WAY = ("ratio", columns.ACCURACY.heading)
 
 
 def print_comparison(console: Console, comparison: Comparison, recommend: bool = True) -> None:
@@ -46,7 +48,12 @@ def _print_table(console: Console, comparison: Comparison) -> None:
     settings, figures = columns.setting_columns(comparison), columns.figure_columns(comparison, brief=True)
     figures = {name: [_printable(console, cell) for cell in cells] for name, cells in figures.items()}
     # Figures are never cut. The settings get what is left, and fold if they must.
-    room = max(_LEAST_ROOM_FOR_KEYS, min(WIDTH, console.width) + _GAP - _width(labels) - _width(figures))
+    space = min(WIDTH, console.width) + _GAP - _width(labels)
+    if figures.keys() & {columns.TO_TARGET.heading, columns.COMPILING.heading}:
+        for name in _GIVE_WAY:
+            if space - _width(figures) < min(_LEAST_ROOM_FOR_KEYS, _width(settings)):
+                figures.pop(name, None)
+    room = max(_LEAST_ROOM_FOR_KEYS, space - _width(figures))
     if _width(settings) > room and len(settings) > 1:
         settings = {
             ", ".join(settings): [", ".join(values) for values in zip(*settings.values(), strict=True)]

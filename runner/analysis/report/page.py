@@ -62,6 +62,7 @@ def render(comparison: Comparison) -> str:
         labels=columns.row_labels(comparison),
         settings=columns.setting_columns(comparison),
         figures=columns.figure_columns(comparison),
+        efficiency=columns.efficiency_columns(comparison),
         captions=columns.captions(comparison),
         failures=notes.by_sentence(comparison, lambda trial: filter(None, [trial.result.reason])),
         profiles=list(_profiles(comparison)),

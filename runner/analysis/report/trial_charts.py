@@ -58,7 +58,8 @@ def _notable(comparison: Comparison) -> dict[Row, str]:
         ("most accurate", "val_accuracy", 1),
         ("lowest loss", "val_loss", -1),
     ):
-        if scores := {row: sign * found.mean for row in comparison.rows if (found := row.metric(metric))}:
+        scores = {row: sign * found.mean for row in comparison.contenders if (found := row.metric(metric))}
+        if scores:
             titles.setdefault(max(scores, key=scores.__getitem__), []).append(title)
     return {row: f"{comparison.name(row)} ({', '.join(found)})" for row, found in titles.items()}
 
