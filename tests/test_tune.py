@@ -11,6 +11,7 @@ from rich.console import Console
 
 from runner.analysis import formats
 from runner.analysis.report.page import render
+from runner.analysis.tuned import conclusions
 from runner.cli.table import print_comparison
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
@@ -40,6 +41,24 @@ def test_what_a_file_sets_stays_fixed(tmp_path):
     asked = request("+mine=half", config_dir=str(tmp_path))
     assert asked.space.precisions == ["bf16"]
     assert f"--config-dir {tmp_path} " in asked.command(Setting(8, 1, "bf16", "keep"))
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "overrides"),
+    [
+        ("conf/config.yaml", "batch: 64", []),
+        ("conf/mine/usual.yaml", "# @package _global_\nbatch: 64", ["+mine=usual"]),
+        ("recipes/mine.yaml", "batch: 64", ["recipe=mine"]),
+        ("recipes/mine.yaml", "hydra: {sweeper: {params: {batch: 64}}}", ["recipe=mine"]),
+        ("conf/config.yaml", "vars: {precision: fp32}", ["recipe=pytorch_mnist"]),
+    ],
+)
+def test_what_a_file_sets_stays_fixed_even_at_its_default(tmp_path, monkeypatch, file, text, overrides):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(text)
+    space = TuneRequest(overrides, None, None).space
+    assert (space.batches, space.free_keys) == ([64], ["accumulation", "precision", "activations"])
 
 
 @pytest.mark.parametrize(
@@ -98,6 +117,41 @@ def test_stop_after_ends_by_the_clock_with_a_score(train):
     assert metrics.steps < 1_000_000
     assert metrics.val_loss is not None
     assert train("steps=6", "stop_after=1000").metrics.steps == 6
+
+
+@pytest.mark.parametrize(
+    ("length", "advice"),
+    [
+        ("steps=1000000 stop_after=0.000001", "Raise stop_after or, for tune, time_budget."),
+        ("steps=5 stop_after=1000", "Raise epochs or steps."),
+    ],
+)
+def test_a_run_too_short_to_time_names_what_ended_it(train, length, advice):
+    warnings = train("eval_every=1", *length.split()).result.warnings
+    assert any(warning.startswith("Too short") and warning.endswith(advice) for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("longer", "ratio", "why"),
+    [
+        (
+            {"speed": 235},
+            "That is 1.20x the speed of the first that fitted (#2).",
+            "(#2) counts in its place",
+        ),
+        ({"speed": None, "status": "oom"}, None, "its longer run (#2) ended as oom"),
+        (None, None, "#0 measured faster, but had no longer run"),
+    ],
+)
+def test_a_probe_that_was_faster_than_the_winner_is_explained(tmp_path, longer, ratio, why):
+    again = trial({"batch": 64}, **longer) if longer else trial({"batch": 8}, 10)
+    trials = [trial({"batch": 64}, 300), trial({"batch": 32}, 280), again, trial({"batch": 32}, 282)]
+    tuning = Tuning(time_budget=60, memory_bytes=10**8, confirmations=[2, 3] if longer else [3], winner=3)
+    folder = store(tmp_path / "sweep", trials, ["batch"])
+    write_record(folder.tuning_file, tuning)
+    said = conclusions(compared(folder), tuning)
+    assert next((sentence for sentence in said if sentence.startswith("That is")), None) == ratio
+    assert any(sentence.startswith("#0 measured faster") and why in sentence for sentence in said)
 
 
 @pytest.fixture

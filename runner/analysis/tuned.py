@@ -25,18 +25,38 @@ def _winner(comparison: Comparison, tuning: Tuning, rows: dict[int, Row]) -> Ite
     if tuning.winner not in rows:
         yield f"There is nothing to recommend: {_why_no_winner(comparison, tuning)}"
         return
-    best, first = rows[tuning.winner], comparison.baseline
+    best = rows[tuning.winner]
+    # A confirmation takes the place of its probe.
+    longer = {_name(rows[number]): rows[number] for number in tuning.confirmations if number in rows}
+    standing = (longer.get(_name(row), row) for row in comparison.rows if row.speed)
+    first = next((row for row in standing if row.speed), best)
     yield (
         f"Fastest that fits: {_name(best)}, at {SPEED.text(best)} samples/s in {MEMORY.text(best)}, "
         f"confirmed by a longer run (#{best.label})."
     )
-    if first and _name(first) != _name(best):
-        yield f"That is {best.ratio_to(first):.2f}x the speed of the first that fitted (#{first.label})."
+    if (ratio := best.ratio_to(first) or 0) > 1:
+        yield f"That is {ratio:.2f}x the speed of the first that fitted (#{first.label})."
+    yield from _faster_probes(comparison, best, longer)
     samples = best.ok_trials[0].result.metrics.train_samples
     if samples and (tuning.effective_batch or 0) > samples:
         yield f"The training set has only {samples:,} samples, so no step reaches effective_batch."
     if tuning.effective_batch is None and {"batch", "accumulation"} & set(comparison.keys):
         yield "The samples in a step change what the model learns. effective_batch=N holds them fixed."
+
+
+def _faster_probes(comparison: Comparison, best: Row, longer: dict[str, Row]) -> Iterator[str]:
+    """Why the table's fastest rows did not win."""
+    unconfirmed = []
+    for row in comparison.rows:
+        if (row.ratio_to(best) or 0) <= 1:
+            continue
+        if again := longer.get(_name(row)):
+            outcome = "counts in its place" if again.status == "ok" else f"ended as {again.status}"
+            yield f"#{row.label} measured faster, but its longer run (#{again.label}) {outcome}."
+        else:
+            unconfirmed.append(f"#{row.label}")
+    if unconfirmed:
+        yield f"{', '.join(unconfirmed)} measured faster, but had no longer run."
 
 
 def _why_no_winner(comparison: Comparison, tuning: Tuning) -> str:

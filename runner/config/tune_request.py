@@ -1,14 +1,18 @@
 """What `tune` was asked for: the settings that it may choose from, and those that stay as they are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from hydra.types import RunMode
 
 from runner.config.composer import Composer, explaining
 from runner.config.locations import BUILT_IN
 from runner.config.overrides import tidy
 from runner.config.plan import Plan
+from runner.config.source import FolderSource, find_file
 from runner.config.yaml_file import read_yaml
 from runner.errors import RequestError
 from runner.redaction import hide_secrets
@@ -40,6 +44,7 @@ class TuneRequest:
         self.plan = _plan(_without(overrides, *Goal.model_fields), config_name, config_dir)
         # All but the tuned keys are as in this one.
         self.spec = self.plan.specs[0]
+        self._set_keys = {*map(_key, self.plan.jobs[0]), *_keys_in_files(self.plan)}
         self.space = self._space()
         flags = {"--config-name": config_name, "--config-dir": config_dir}
         self._lasting = [
@@ -77,10 +82,9 @@ class TuneRequest:
 
     def _given(self, key: str) -> list[Any]:
         """What the user set, on the command line or in a file; nothing if the key is free."""
-        values = {getattr(spec, key) for spec in self.plan.specs}
-        is_typed = any(_key(override) == key for override in self.plan.composer.overrides)
-        if not is_typed and values == {read_yaml(BUILT_IN / "conf" / "config.yaml").content[key]}:
+        if key not in self._set_keys:
             return []
+        values = {getattr(spec, key) for spec in self.plan.specs}
         return sorted(values, key=_CHOICES[key].index if key in ("precision", "activations") else None)
 
 
@@ -114,6 +118,17 @@ def _plan(overrides: Sequence[str], config_name: str | None, config_dir: str | N
             f"Give one value for {' and '.join(others)}."
         )
     return plan
+
+
+def _keys_in_files(plan: Plan) -> Iterator[str]:
+    """The top-level keys of every file that went into the config, except the built-in defaults."""
+    loader = plan.composer.hydra.config_loader
+    folders = [Path(source.path) for source in loader.get_sources() if isinstance(source, FolderSource)]
+    used = loader.compute_defaults_list(plan.composer.config_name, plan.trial_overrides()[0], RunMode.RUN)
+    for entry in used.defaults:
+        file = next(filter(None, (find_file(folder, str(entry.config_path)) for folder in folders)), None)
+        if file and not entry.package and file != BUILT_IN / "conf" / "config.yaml":
+            yield from read_yaml(file).content
 
 
 def _key(override: str) -> str:

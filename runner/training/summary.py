@@ -108,12 +108,13 @@ def learned(loop: Loop) -> bool | None:
 def doubts(loop: Loop) -> list[str]:
     """Reasons not to take a finished trial's figures at face value."""
     steady, data, found = loop.stopwatch.steady, loop.setup.data, []
+    was_stopped = steady.seconds >= (loop.spec.stop_after or math.inf)
+    longer = "Raise stop_after or, for tune, time_budget." if was_stopped else "Raise epochs or steps."
     if steady.steps == 0:
-        found.append("Too short to time: every step was warm-up. Raise epochs or steps.")
+        found.append(f"Too short to time: every step was warm-up. {longer}")
     elif steady.steps < _FEWEST_TIMED_STEPS or steady.seconds < _FEWEST_TIMED_SECONDS:
         found.append(
-            f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. "
-            "Raise epochs or steps."
+            f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. {longer}"
         )
     if loop.score and learned(loop) is False and not loop.spec.stop_after:
         twin = "" if loop.setup.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
