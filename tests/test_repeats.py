@@ -90,6 +90,7 @@ def test_a_real_sweep_logs_its_report_and_counts_its_time(swept):
     report = sweep_folder(folder) / "report.html"
     sweep = json.loads(report.with_name("sweep.json").read_text())
     assert report.stat().st_mtime < sweep["started"] + sweep["wall_seconds"]
+    assert " s in all" in report.read_text()
 
     client = MlflowClient(sqlite_uri(folder / "outputs" / "mlflow.db"))
     first, *others = sorted(client.search_runs([sweep["experiment_id"]]), key=lambda r: r.data.tags["trial"])

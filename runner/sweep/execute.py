@@ -185,6 +185,8 @@ def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float)
     except DamagedError as error:
         notes.append(f"There is no verdict: {error}")
     mirror.log_tuning()
+    # So far, for the report, which cannot count its own writing.
+    comparison.sweeps[0].record.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     try:
         from runner.analysis.report.page import write_report
 

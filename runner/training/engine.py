@@ -25,7 +25,7 @@ class Engine:
         # Batches that workers prepared during warm-up would look free.
         self._untimed_steps = untimed_steps + step.feed.prefetched // step.feed.order.accumulation
         if not switches["deferred_loss"]:
-            switches.leave_out("cuda_graph", "it needs deferred_loss")
+            switches.leave_out("cuda_graph", "it needs deferred_loss", cure="deferred_loss")
         self._replayer = self._device.replayer(self._give_up_graphs) if switches["cuda_graph"] else None
         if step.feed.order.sizes(0)[0] < step.feed.order.batch:
             switches.leave_out("compile", "the data does not fill one batch")

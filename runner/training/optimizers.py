@@ -35,7 +35,9 @@ def build_optimizer(
     if switches["fused_optimizer"]:
         options["fused"] = True
     elif not factories.takes(factory, "capturable") or spec.precision == "fp16":
-        switches.leave_out("cuda_graph", "the unfused optimizer reads values back from the GPU")
+        switches.leave_out(
+            "cuda_graph", "the unfused optimizer reads values back from the GPU", cure="fused_optimizer"
+        )
     if switches["cuda_graph"]:
         # A graph would freeze a plain number.
         options["lr"] = torch.tensor(spec.lr, device=device.torch)

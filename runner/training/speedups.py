@@ -4,13 +4,6 @@ from runner.errors import warn
 from runner.spec import Spec
 from runner.training.devices import Device
 
-# Reasons that hold only while another speed-up is off.
-_CURED_BY = {
-    "it needs batched_transforms": "batched_transforms",
-    "it needs deferred_loss": "deferred_loss",
-    "the unfused optimizer reads values back from the GPU": "fused_optimizer",
-}
-
 
 class Switches:
     def __init__(self, spec: Spec, device: Device) -> None:
@@ -22,8 +15,8 @@ class Switches:
         self.asked = asked
         self.on = {name: name in defaults if wish is None else wish for name, wish in asked.items()}
         self.left_out: dict[str, str] = {}
-        # Every reason against a speed-up, whether or not it was wanted.
-        self._obstacles: dict[str, list[str]] = {name: [] for name in asked}
+        # For each reason against a speed-up, wanted or not: the speed-up that would lift it, if any.
+        self._cures: dict[str, list[str | None]] = {name: [] for name in asked}
         for name, reason in device.refused_speedups().items():
             self.leave_out(name, reason)
 
@@ -32,11 +25,10 @@ class Switches:
 
     def could_apply(self, name: str) -> bool:
         """Whether asking for it, and for the speed-ups that it needs, would turn it on."""
-        cures = map(_CURED_BY.get, self._obstacles[name])
-        return all(cure and self.could_apply(cure) for cure in cures)
+        return all(cure and self.could_apply(cure) for cure in self._cures[name])
 
-    def leave_out(self, name: str, reason: str) -> None:
-        self._obstacles[name].append(reason)
+    def leave_out(self, name: str, reason: str, cure: str | None = None) -> None:
+        self._cures[name].append(cure)
         if not self.on[name]:
             return
         self.on[name] = False

@@ -22,8 +22,8 @@ _USUAL = {"mean": ((0.485, 0.456, 0.406), (0.449,)), "std": ((0.229, 0.224, 0.22
 
 def choose_loading(spec: Spec, device: Device, switches: Switches, data_bytes: int) -> Loading:
     if not switches["batched_transforms"]:
-        switches.leave_out("resident_data", "it needs batched_transforms")
-    elif switches["resident_data"] and not device.has_room_for(data_bytes):
+        switches.leave_out("resident_data", "it needs batched_transforms", cure="batched_transforms")
+    if not device.has_room_for(data_bytes):
         switches.leave_out(
             "resident_data", f"{format_bytes(data_bytes)} would crowd the device, so it streams"
         )
