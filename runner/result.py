@@ -28,6 +28,8 @@ class Environment(Record):
     device: str | None = None
     chip: str | None = None
     device_memory_bytes: int | None = None
+    # Apple sells one chip with several.
+    gpu_cores: int | None = None
     cpu: str | None = None
     cpu_count: int | None = None
     memory_bytes: int | None = None

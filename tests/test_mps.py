@@ -142,3 +142,10 @@ def test_without_mps_the_first_command_stops_and_offers_another(tmp_path):
     assert "device=mps is not available" in done.stderr
     assert "  python -m runner model=resnet18 device=auto -m batch=32,64,128\n" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.mps
+@pytest.mark.parametrize(("told", "recorded"), [(30, 30), (0, None)])
+def test_the_gpus_cores_are_recorded(train, monkeypatch, told, recorded):
+    monkeypatch.setattr(torch.backends.mps, "get_core_count", lambda: told)
+    assert train("device=mps", "steps=1").result.environment.gpu_cores == recorded

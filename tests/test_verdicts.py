@@ -197,3 +197,9 @@ def test_a_range_around_zero_has_no_ratio(judge):
 )
 def test_which_hardware_counts_as_the_same(published, device, chip, same):
     assert is_same_hardware(published, Environment(device=device, chip=chip)) == same
+
+
+@pytest.mark.parametrize("cores", [30, 40, None])
+def test_a_macs_gpu_is_the_same_only_with_the_same_cores(cores):
+    mac = Environment(device="mps", chip="Apple M3 Max", gpu_cores=cores)
+    assert is_same_hardware("M3 Max GPU (30 cores)", mac) == (cores == 30)

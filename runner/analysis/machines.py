@@ -20,6 +20,7 @@ def hardware(environment: Environment) -> Facts:
         # By type, so that a sweep over one machine's CPU and GPU is no difference.
         memory = environment.device_memory_bytes
         facts[f"{environment.device} chip"] = environment.chip
+        facts[f"{environment.device} cores"] = environment.gpu_cores
         facts[f"{environment.device} memory"] = memory and format_bytes(memory)
     return {name: str(value) for name, value in facts.items() if value}
 

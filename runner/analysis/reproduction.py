@@ -151,8 +151,9 @@ def _why_not_the_same(reference: Reference, environment: Environment) -> str:
 def is_same_hardware(published: str, environment: Environment) -> bool:
     """`M1 Pro GPU` is an Apple M1 Pro's MPS, and neither its CPU nor an M1 Max.
 
-    A remark such as `(30 cores)` is part of the name, so it fits no machine: no result can confirm it.
+    A remark in brackets is part of the name, and so fits no machine, unless it gives this GPU's cores.
     """
+    published = published.replace(f"({environment.gpu_cores} cores)", "")
 
     def words(name: str) -> list[str]:
         return re.sub(r"\((r|tm)\)", " ", name.lower()).split()

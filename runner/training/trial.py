@@ -63,9 +63,7 @@ class Trial:
         spec, result = self.spec, self.result
         device = self.device = devices.select(self.team.place(spec))
         environment = result.environment
-        environment.device, environment.chip = device.kind, device.chip()
-        environment.device_memory_bytes = device.total_memory()
-        environment.versions |= device.versions()
+        device.describe(environment)
         result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
 

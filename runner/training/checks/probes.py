@@ -6,7 +6,6 @@ import torch
 
 from runner.checkup import StepCheck, Survey
 from runner.errors import UnsupportedError
-from runner.result import Environment
 from runner.spec import Spec
 from runner.text import first_line
 from runner.training import devices, failures
@@ -21,7 +20,7 @@ def survey_device(spec: Spec, timed: bool) -> Survey:
     survey, device = Survey(environment=describe_host()), None
     try:
         device = devices.select(spec.model_copy(update={"precision": "fp32"}))
-        _describe(survey.environment, device)
+        device.describe(survey.environment)
         for precision in DTYPES:
             try:
                 _try_precision(devices.select(spec.model_copy(update={"precision": precision})))
@@ -41,7 +40,7 @@ def check_step(spec: Spec, list_operators: bool = False) -> StepCheck:
         if list_operators:  # First: on MPS, such an operator ends the comparison.
             check.missing_on_mps = missing_on_mps(spec)
         device = devices.select(spec)
-        _describe(check.environment, device)
+        device.describe(check.environment)
         compare_step(spec, device, check)
     except Exception as error:
         check.problem = _explain(error, spec, device)
@@ -56,12 +55,6 @@ def _try_precision(device: Device) -> None:
         raise UnsupportedError("Autocast does not use it here.")
     device.scaler().scale(product.float().mean()).backward()
     device.synchronize()
-
-
-def _describe(environment: Environment, device: Device) -> None:
-    environment.device, environment.chip = device.kind, device.chip()
-    environment.device_memory_bytes = device.total_memory()
-    environment.versions |= device.versions()
 
 
 def _explain(error: Exception, spec: Spec, device: Device | None) -> str:

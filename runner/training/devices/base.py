@@ -11,7 +11,7 @@ import torch as pytorch
 from torch import Tensor, nn
 
 from runner.errors import UnsupportedError
-from runner.result import Status
+from runner.result import Environment, Status
 from runner.spec import Spec
 
 DTYPES = {"fp32": pytorch.float32, "bf16": pytorch.bfloat16, "fp16": pytorch.float16}
@@ -68,8 +68,16 @@ class Device(ABC):
     @abstractmethod
     def total_memory(self) -> int: ...
 
+    def gpu_cores(self) -> int | None:
+        return None
+
     def versions(self) -> dict[str, str]:
         return {}
+
+    def describe(self, environment: Environment) -> None:
+        environment.device, environment.chip = self.kind, self.chip()
+        environment.device_memory_bytes, environment.gpu_cores = self.total_memory(), self.gpu_cores()
+        environment.versions |= self.versions()
 
     def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
         """The status and advice for a failure that is the device's own."""

@@ -65,6 +65,12 @@ class Mps(Device):
     def chip(self) -> str:
         return str(torch.backends.mps.get_name())
 
+    def gpu_cores(self) -> int | None:
+        try:
+            return max(0, int(torch.backends.mps.get_core_count())) or None
+        except RuntimeError:  # It is only a label, which must not cost a trial.
+            return None
+
     def total_memory(self) -> int:
         return torch.mps.recommended_max_memory()
 

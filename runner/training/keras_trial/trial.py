@@ -100,8 +100,7 @@ class KerasTrial(Trial):
         options = {"compile": spec.compile, "threads": chosen_threads(spec), "tf32": device.tf32}
         link.ask("start", device=device.kind, index=index, policy=_POLICIES[spec.precision], **options)
 
-        environment.device, environment.chip = device.kind, device.chip()
-        environment.device_memory_bytes = device.total_memory()
+        device.describe(environment)
         environment.versions = {"runner": environment.versions["runner"], **found["versions"]}
         versions = environment.versions
         self._applied = {"framework": f"Keras {versions['keras']} on {backend} {versions[backend]}"}
