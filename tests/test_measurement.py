@@ -168,6 +168,15 @@ def test_a_depthwise_convolution_is_not_counted_as_a_dense_one():
     assert flops.flops_per_sample(step) == 2 * (2 * 3 * 12 * 32 * 32 + 3 * 12 * 32 * 32)
 
 
+def test_counting_flops_starts_no_search_for_kernels(monkeypatch):
+    spec, searching = spec_of(*small()), []
+    step = set_up(spec, devices.select(spec)).engine.step
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    step.model.register_forward_hook(lambda *_: searching.append(torch.backends.cudnn.benchmark))
+    flops.flops_per_sample(step)
+    assert (searching, torch.backends.cudnn.benchmark) == ([False], True)
+
+
 class Rows(nn.Module):
     """Reads an image as 32 tokens of 96 values."""
 

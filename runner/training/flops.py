@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def flops_per_sample(step: Step) -> float:
     batch = tuple(step.device.receive(tensor[:_COUNTED_SAMPLES]) for tensor in next(step.feed.batches(0)))
     inputs, targets = step.feed.prepare(batch, step.layout)
     with (
-        _unfused_recurrence(step.model),
+        _countable_kernels(step.model),
         FlopCounterMode(display=False, custom_mapping=_formulas()) as counter,
     ):
         step.forward(inputs, targets).backward()
@@ -45,18 +45,20 @@ def _formulas() -> dict[Any, Any]:
 
 
 @contextmanager
-def _unfused_recurrence(model: torch.nn.Module) -> Iterator[None]:
-    """The counter does not know oneDNN's and cuDNN's recurrent kernels."""
-    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
-    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] * is_recurrent
-    enabled = [library for library in libraries if library.enabled]
-    try:
-        for library in enabled:
-            library.enabled = False
+def _countable_kernels(model: torch.nn.Module) -> Iterator[None]:
+    backends = torch.backends
+    # cuDNN's search for the fastest kernels takes seconds, and this shape never comes again.
+    flags: list[tuple[Any, str]] = [(backends.cudnn, "benchmark")]
+    if any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):
+        flags += [
+            (backends.mkldnn, "enabled"),
+            (backends.cudnn, "enabled"),
+        ]  # The counter does not know theirs.
+    with ExitStack() as restore:
+        for library, flag in flags:
+            restore.callback(setattr, library, flag, getattr(library, flag))
+            setattr(library, flag, False)
         yield
-    finally:
-        for library in enabled:
-            library.enabled = True
 
 
 def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
