@@ -22,6 +22,7 @@ published:
   deviations:
     - TF32 is on where the GPU has it; the source predates it.
     - The source does not say which of its 100 evaluations it reports. This takes the last.
+    - Expect about 90.4%. The published figure seems to be of a longer run; docs/recipes.md has the evidence.
   references:
     - metric: val_accuracy
       unit: percent

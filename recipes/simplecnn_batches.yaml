@@ -19,7 +19,7 @@ hydra:
 
 published:
   source: '"Memory Optimization & Benchmarking", module 5 of PyTorch on Apple Silicon'
-  cost: 3 min on a CPU
+  cost: 5 min on a CPU
   deviations:
     - A whole epoch is timed, with warm-up apart; the source times one step, and runs out of memory at 512.
   references:

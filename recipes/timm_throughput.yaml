@@ -28,7 +28,7 @@ hydra:
 
 published:
   source: Ross Wightman, github.com/huggingface/pytorch-image-models, results/benchmark-train-amp-*-rtx3090.csv
-  cost: 3 min on a GPU with 24 GB; with less memory, lower batch
+  cost: 8 min on a GPU with 24 GB; with less memory, lower batch
   deviations:
     - The models are torchvision's; timm's are the same architectures, written apart.
     - Each step picks and normalises a batch on the device; the source reuses one.
