@@ -18,12 +18,25 @@ def per_trial(device: str) -> None:
     one, twelve = (
         product.run("model=mlp", f"device={device}", "steps=2", f"seed=range({count})") for count in (1, 12)
     )
+    further = (twelve.wall_seconds - one.wall_seconds) / 11
     row = {
         "1 trial, s": f"{one.wall_seconds:.1f}",
         "12 trials, s": f"{twelve.wall_seconds:.1f}",
-        "each further trial, s": f"{(twelve.wall_seconds - one.wall_seconds) / 11:.2f}",
+        "each further trial, s": f"{further:.2f}",
     }
     print_table("A sweep of two-step trials, their training included", [row])
+
+    training, evaluation, trial = (
+        statistics.fmean(result["metrics"][f"{name}_seconds"] for result in twelve.results[1:])
+        for name in ("train", "eval", "total")
+    )
+    parts = {
+        "its two steps": training,
+        "evaluation": evaluation,
+        "starting the device, data, model, saving": trial - training - evaluation,
+        "its process, MLflow, the report": further - trial,
+    }
+    print_table("Where a further trial's time goes", [{"part": k, "s": f"{s:.2f}"} for k, s in parts.items()])
 
 
 def scaling(device: str) -> None:
