@@ -50,10 +50,8 @@ def _countable_kernels(model: torch.nn.Module) -> Iterator[None]:
     # cuDNN's search for the fastest kernels takes seconds, and this shape never comes again.
     flags: list[tuple[Any, str]] = [(backends.cudnn, "benchmark")]
     if any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):
-        flags += [
-            (backends.mkldnn, "enabled"),
-            (backends.cudnn, "enabled"),
-        ]  # The counter does not know theirs.
+        # The counter does not know these libraries' recurrent kernels.
+        flags += [(backends.mkldnn, "enabled"), (backends.cudnn, "enabled")]
     with ExitStack() as restore:
         for library, flag in flags:
             restore.callback(setattr, library, flag, getattr(library, flag))
