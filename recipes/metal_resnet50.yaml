@@ -25,7 +25,7 @@ persistent_workers: false
 
 published:
   source: Daniel Bourke, December 2023, github.com/mrdbourke/mac-ml-speed-test
-  cost: 10 min on a Mac's GPU, 2 h on a CPU
+  cost: 10 min on a Mac's GPU, 1 h on a CPU
   deviations:
     - In PyTorch, the loader works on tensors and the source's on PIL images, at the same values but another cost.
     - His PyTorch script for CIFAR-100 loads CIFAR-10, which is the same size.
