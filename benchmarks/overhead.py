@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks import product
+from benchmarks import bare_trial, product
 from benchmarks.tables import print_table
 
 
@@ -36,7 +36,17 @@ def per_trial(device: str) -> None:
         "starting the device, data, model, saving": trial - training - evaluation,
         "its process, MLflow, the report": further - trial,
     }
-    print_table("Where a further trial's time goes", [{"part": k, "s": f"{s:.2f}"} for k, s in parts.items()])
+    _print_parts("Where a further trial's time goes", parts)
+
+    # The first waits for torch to be imported.
+    bare = [bare_trial.seconds_by_phase(device) for _ in range(12)][1:]
+    parts = {phase: statistics.fmean(each[phase] for each in bare) for phase in bare_trial.PHASES}
+    _print_parts("The same in plain PyTorch, with nothing measured, evaluated or saved", parts)
+
+
+def _print_parts(title: str, parts: dict[str, float]) -> None:
+    parts = parts | {"in all": sum(parts.values())}
+    print_table(title, [{"part": part, "s": f"{seconds:.2f}"} for part, seconds in parts.items()])
 
 
 def scaling(device: str) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing.context import ForkServerContext, SpawnContext
 from typing import Any
 
 from benchmarks import product
@@ -13,10 +14,16 @@ from benchmarks.tables import print_table
 from benchmarks.workloads import Workload
 
 
-def in_fresh_process(function: str, *arguments: Any) -> Any:
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+def fresh_processes() -> ForkServerContext | SpawnContext:
+    """Started as the product starts its trials: on Linux, with torch already imported."""
     multiprocessing.set_forkserver_preload(["benchmarks.rivals"])
-    with ProcessPoolExecutor(1, context) as pool:
+    if sys.platform == "linux":
+        return multiprocessing.get_context("forkserver")
+    return multiprocessing.get_context("spawn")
+
+
+def in_fresh_process(function: str, *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, fresh_processes()) as pool:
         return pool.submit(_call, function, *arguments).result()
 
 

@@ -1,10 +1,11 @@
 """The benchmarks run, and their rivals train what the product trains. No speed is asserted."""
 
+import time
 from dataclasses import replace
 
 import pytest
 
-from benchmarks import throughput
+from benchmarks import bare_trial, throughput
 from benchmarks.workloads import workloads
 from tests.support import spec_of
 
@@ -38,3 +39,13 @@ def test_the_table_has_every_contender(capsys):
     throughput.report([replace(WORK["mlp"], steps=30, samples=1280, rivals=every)], rounds=1)
     row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("| mlp"))
     assert row.count("x)") == len(every)
+
+
+@pytest.mark.usefixtures("rivals")
+def test_the_phases_of_a_bare_trial_follow_each_other():
+    started = time.perf_counter()
+    seconds = bare_trial.seconds_by_phase("cpu")
+    whole = time.perf_counter() - started
+    assert list(seconds) == list(bare_trial.PHASES)
+    assert min(seconds.values()) > 0
+    assert sum(seconds.values()) <= whole

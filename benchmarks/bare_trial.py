@@ -1,0 +1,43 @@
+"""The least that a trial in a process of its own can cost: two steps of plain PyTorch, and nothing else."""
+
+import time
+from itertools import pairwise
+from multiprocessing.connection import Connection
+
+from benchmarks.throughput import fresh_processes
+
+PHASES = ("starting its process", "starting the device", "its two steps", "ending its process")
+
+
+def seconds_by_phase(device: str) -> dict[str, float]:
+    context = fresh_processes()
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_train, args=(device, sender))
+    started = time.perf_counter()
+    process.start()
+    sender.close()  # Or a crash of the child would leave recv waiting.
+    marks = receiver.recv()
+    process.join()
+    spans = pairwise([started, *marks, time.perf_counter()])
+    return {phase: end - start for phase, (start, end) in zip(PHASES, spans, strict=True)}
+
+
+def _train(device: str, answer: Connection) -> None:
+    import torch
+
+    from runner.training.models import small
+
+    marks = [time.perf_counter()]
+    inputs = torch.randn(32, 3, 32, 32).to(device)
+    getattr(torch, device).synchronize()
+    marks.append(time.perf_counter())
+
+    model = small.mlp(inputs[0].numel(), 10).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    targets = torch.randint(10, (len(inputs),)).to(device)
+    for _ in range(2):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+    getattr(torch, device).synchronize()
+    answer.send([*marks, time.perf_counter()])
