@@ -24,7 +24,7 @@ hydra:
 
 published:
   source: Daniel Bourke, May 2022, github.com/mrdbourke/pytorch-apple-silicon
-  cost: 1 to 2 h, nearly all of it the CPU at 224 pixels
+  cost: 1 to 3 h, nearly all of it the CPU at 224 pixels
   deviations:
     - The loader works on tensors and the source's on PIL images, at the same values but another cost.
   references:

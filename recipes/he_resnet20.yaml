@@ -18,7 +18,7 @@ drop_last: true
 
 published:
   source: He, Zhang, Ren and Sun, "Deep Residual Learning for Image Recognition", 2015, section 4.2, table 6
-  cost: 5 min on a large GPU, half a day on a CPU
+  cost: 6 min on a large GPU, half a day on a CPU
   deviations:
     - Images are normalised by channel; the paper subtracts the mean of each pixel.
     - The border that crops reach into is black.

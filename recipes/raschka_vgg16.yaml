@@ -19,7 +19,7 @@ workers: 2
 
 published:
   source: Sebastian Raschka, May 2022, github.com/rasbt/machine-learning-notes, benchmark/pytorch-m1-gpu
-  cost: 5 to 85 min on a GPU, hours on a CPU
+  cost: 2 to 85 min on a GPU, hours on a CPU
   deviations:
     - The loader works on tensors and the source's on PIL images, at the same values but another cost.
     - TF32 is on where the GPU has it. It covers matrix products too, which the source may not have had.
