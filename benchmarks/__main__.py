@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import activations, overhead, product, throughput, tune
+from benchmarks import activations, kernels, overhead, product, throughput, tune
 from benchmarks.workloads import workloads
 
 PARTS = ("throughput", "startup", "per_trial", "scaling", "activations", "tune")
@@ -10,8 +10,8 @@ PARTS = ("throughput", "startup", "per_trial", "scaling", "activations", "tune")
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time runner beside its rivals.")
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--work", nargs="+", help="only these rows of the throughput or activations table")
+    parser.add_argument("--parts", nargs="+", choices=(*PARTS, "kernels"), default=PARTS)
+    parser.add_argument("--work", nargs="+", help="only these rows, for throughput, kernels or activations")
     parser.add_argument("--rounds", type=int, help="default: 1 on CUDA, else 3")
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
@@ -22,9 +22,16 @@ def main() -> None:
         parser.error(f"no work named {', '.join(unknown)}; choose from {', '.join(names)}")
     wanted = flags.work or names
     rounds = flags.rounds or (1 if device == "cuda" else 3)
+    chosen = [known[name] for name in wanted if name in known]
+    if "kernels" in flags.parts and device == "mps":
+        parser.error("torch's profiler sees no kernels on MPS; leave that part out, or use --device cpu")
 
-    if "throughput" in flags.parts and (chosen := [known[name] for name in wanted if name in known]):
+    if "throughput" in flags.parts and chosen:
         throughput.report(chosen, rounds)
+    if "kernels" in flags.parts:
+        for work in chosen:
+            if "limit" in work.rivals:
+                kernels.report(work)
     if "startup" in flags.parts:
         overhead.startup()
     if "per_trial" in flags.parts:

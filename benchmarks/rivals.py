@@ -21,6 +21,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from benchmarks.recorder import Recorder
 from benchmarks.workloads import Workload
 from runner.training.models import small
 from runner.training.process import keep_freed_memory
@@ -170,7 +171,7 @@ def repeat(work: Workload, step: Callable[[], None]) -> float:
             return timer.speed
 
 
-def limit(work: Workload) -> float:
+def limit_step(work: Workload) -> Callable[[], None]:
     """In the layout that is fastest for these models; on CUDA, replayed as one graph."""
     if work.device == "cpu":  # what the product does there, or it would pass its limit
         torch.set_flush_denormal(True)
@@ -179,7 +180,7 @@ def limit(work: Workload) -> float:
     layout = torch.contiguous_format if work.model == "mlp" or work.device == "mps" else torch.channels_last
     step = bare_step(work, layout, work.compile)
     if work.device != "cuda":
-        return repeat(work, step)
+        return step
     torch.cuda.synchronize()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(stream):
@@ -187,7 +188,22 @@ def limit(work: Workload) -> float:
             step()
     with torch.cuda.graph(graph, stream=stream):
         step()
-    return repeat(work, graph.replay)
+
+    def replay(_step: object = step) -> None:  # Held, since the graph works in the memory of its tensors.
+        graph.replay()
+
+    return replay
+
+
+def limit(work: Workload) -> float:
+    return repeat(work, limit_step(work))
+
+
+def record_limit(work: Workload, file: str, skip: int, steps: int) -> None:
+    step, recorder = limit_step(work), Recorder(work.device, file, skip, steps)
+    for _ in range(skip + steps):
+        step()
+        recorder.step()
 
 
 def eager(work: Workload) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import bare_trial, throughput
+from benchmarks import bare_trial, kernels, throughput
 from benchmarks.workloads import workloads
 from tests.support import spec_of
 
@@ -49,3 +49,18 @@ def test_the_phases_of_a_bare_trial_follow_each_other():
     assert list(seconds) == list(bare_trial.PHASES)
     assert min(seconds.values()) > 0
     assert sum(seconds.values()) <= whole
+
+
+@pytest.mark.usefixtures("rivals")
+def test_the_kernel_table_shows_what_only_the_product_does_and_adds_up(capsys, monkeypatch):
+    monkeypatch.setattr(kernels, "_LISTED", 1000)
+    kernels.report(replace(WORK["mlp"], steps=10, samples=5120))
+    lines = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    rows = {name.strip(): [float(cell.replace(",", "")) for cell in cells] for name, *cells in lines[2:]}
+    assert min(rows["aten::addmm"][:2]) > 0
+    ours, limit, _ = rows["aten::index_select"]  # picking the batch
+    assert ours > 0 == limit
+    whole = rows.pop(kernels.WHOLE_STEP)
+    assert [sum(column) for column in zip(*rows.values(), strict=True)] == pytest.approx(
+        whole, abs=len(rows) / 20
+    )

@@ -1,0 +1,42 @@
+"""Profiles a stretch of steps: as a hook in the product's trial, and in the limit's loop."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+from torch._C._autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.kernels import WHOLE_STEP
+
+
+class Recorder:
+    """Writes microseconds per step to `file`: for each kernel, or on the CPU each operator, and in all."""
+
+    def __init__(self, device: str, file: str, skip: int, steps: int) -> None:
+        self._device, self._file, self._steps, self._done = device, Path(file), steps, -skip
+        activity = ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU
+        self._profiler = profile(activities=[activity], acc_events=True)
+
+    def step(self, _trial: object = None) -> None:
+        self._done += 1
+        if self._done == 0:
+            self._now()  # Or kernels of the skipped steps would be counted.
+            self._profiler.start()
+            self._started = self._now()
+        elif self._done == self._steps:
+            whole = 1e6 * (self._now() - self._started)
+            self._profiler.stop()
+            totals = self._totals() | {WHOLE_STEP: whole}
+            self._file.write_text(json.dumps({name: total / self._steps for name, total in totals.items()}))
+
+    def _totals(self) -> dict[str, float]:
+        rows = self._profiler.key_averages()
+        if self._device == "cuda":
+            return {row.key: row.self_device_time_total for row in rows if row.device_type == DeviceType.CUDA}
+        return {row.key: row.self_cpu_time_total for row in rows}
+
+    def _now(self) -> float:
+        getattr(torch, self._device).synchronize()
+        return time.perf_counter()
