@@ -12,6 +12,7 @@ dataset: {mean: [0.0], std: [1.0]}
 batch: 32
 lr: 0.001
 epochs: 3
+seed: 42
 engine: plain
 workers: 2
 persistent_workers: false
@@ -27,6 +28,8 @@ published:
   cost: 1 to 3 h, nearly all of it the CPU at 224 pixels
   deviations:
     - The loader works on tensors and the source's on PIL images, at the same values but another cost.
+    - The batches come in another order, and the source's GPU run starts from other weights than its CPU run.
+    - The source makes its test pass before each epoch and this recipe after it, so its accuracy is an epoch behind.
   references:
     - metric: mean_epoch_seconds_with_eval
       where: {dataset.size: 32}
