@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import activations, kernels, overhead, product, throughput, tune
-from benchmarks.workloads import workloads
+from benchmarks.workloads import RIVALS, workloads
 
 PARTS = ("throughput", "startup", "per_trial", "scaling", "activations", "tune")
 
@@ -12,7 +12,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
     parser.add_argument("--parts", nargs="+", choices=(*PARTS, "kernels"), default=PARTS)
     parser.add_argument("--work", nargs="+", help="only these rows, for throughput, kernels or activations")
-    parser.add_argument("--rounds", type=int, help="default: 1 on CUDA, else 3")
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="for throughput")
+    parser.add_argument("--rounds", type=int, help="default: 3, but 1 for activations and tune on CUDA")
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
     device = flags.device or throughput.in_fresh_process("best_device")
@@ -27,7 +28,7 @@ def main() -> None:
         parser.error("torch's profiler sees no kernels on MPS; leave that part out, or use --device cpu")
 
     if "throughput" in flags.parts and chosen:
-        throughput.report(chosen, rounds)
+        throughput.report([work.against(flags.rivals) for work in chosen], flags.rounds or 3)
     if "kernels" in flags.parts:
         for work in chosen:
             if "limit" in work.rivals:

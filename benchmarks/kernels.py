@@ -44,7 +44,8 @@ def profiles(work: Workload) -> tuple[dict[str, float], dict[str, float]]:
         ours, limit = Path(folder, "runner.json"), Path(folder, "limit.json")
         hook = {"device": work.device, "file": f"'{ours}'", "skip": _SKIPPED_STEPS, "steps": steps}
         product.run(
-            *replace(work, steps=_SKIPPED_STEPS + steps).overrides(),
+            # No shorter than the timed run: a short one notes its loss more often.
+            *replace(work, steps=max(work.steps, _SKIPPED_STEPS + steps)).overrides(),
             "+hooks.kernels._target_=benchmarks.recorder.Recorder",
             *(f"+hooks.kernels.{key}={value}" for key, value in hook.items()),
         )

@@ -15,19 +15,23 @@ class Recorder:
     """Writes microseconds per step to `file`: for each kernel, or on the CPU each operator, and in all."""
 
     def __init__(self, device: str, file: str, skip: int, steps: int) -> None:
-        self._device, self._file, self._steps, self._done = device, Path(file), steps, -skip
+        self._device, self._file, self._skip, self._steps = device, Path(file), skip, steps
+        self._done = 0
         activity = ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU
         self._profiler = profile(activities=[activity], acc_events=True)
 
     def step(self, _trial: object = None) -> None:
         self._done += 1
-        if self._done == 0:
+        if self._done == 1:
+            # Slow: after warm-up, the product would take it for slow steps and synchronise more often.
+            self._profiler.prepare_trace()
+        if self._done == self._skip:
             self._now()  # Or kernels of the skipped steps would be counted.
-            self._profiler.start()
+            self._profiler.start_trace()
             self._started = self._now()
-        elif self._done == self._steps:
+        elif self._done == self._skip + self._steps:
             whole = 1e6 * (self._now() - self._started)
-            self._profiler.stop()
+            self._profiler.stop_trace()
             totals = self._totals() | {WHOLE_STEP: whole}
             self._file.write_text(json.dumps({name: total / self._steps for name, total in totals.items()}))
 

@@ -58,10 +58,17 @@ def report(chosen: list[Workload], rounds: int) -> None:
             cells[rival] = f"{theirs:,.0f} ({ours / theirs:.2f}x)"
         return cells
 
+    def extremes(work: Workload) -> dict[str, str]:
+        found = {name: speeds[_contest(name, work)] for name in ("runner", *work.rivals)}
+        cells = {name: f"{min(each):,.0f} to {max(each):,.0f}" for name, each in found.items()}
+        return {"work": work.name} | cells
+
     machine = runs[chosen[0]][0].results[0]["environment"]
     print(f"{machine['chip']}; {machine['cpu_count']} cores of {machine['cpu']}; {machine['versions']}\n")
     title = f"Samples per second in {chosen[0].precision}, median of {rounds}; in brackets, runner over that"
     print_table(title, [row(work) for work in chosen])
+    if rounds > 1:
+        print_table("The slowest and the fastest round", [extremes(work) for work in chosen])
     print_table("The whole command, first round", [_costs(work, runs[work][0]) for work in chosen])
 
 

@@ -1,6 +1,9 @@
 """What is trained. Every contender gets the same model, data shape, optimizer, batch and precision."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+RIVALS = ("textbook", "lightning", "limit", "eager")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Workload:
             [f"{self.size}px"] * (self.size != 32) + ["augment"] * self.augment + ["compile"] * self.compile
         )
         return "+".join([self.model, *extras])
+
+    def against(self, wanted: Collection[str]) -> "Workload":
+        return replace(self, rivals=tuple(rival for rival in self.rivals if rival in wanted))
 
     def overrides(self) -> list[str]:
         keys = ("model", "device", "precision", "steps", "batch", "compile", "augment")

@@ -42,6 +42,17 @@ def test_the_table_has_every_contender(capsys):
 
 
 @pytest.mark.usefixtures("rivals")
+def test_rounds_against_one_rival_give_its_median_and_extremes(capsys, monkeypatch):
+    speeds = iter([3000, 1000])
+    monkeypatch.setattr(throughput, "in_fresh_process", lambda *_: next(speeds))
+    throughput.report([replace(WORK["mlp"], steps=30, samples=1280).against(["limit", "eager"])], rounds=2)
+    medians, extremes, _ = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| mlp"))
+    assert medians.count("x)") == 1
+    assert "| 2,000 (" in medians
+    assert "| 1,000 to 3,000 " in extremes
+
+
+@pytest.mark.usefixtures("rivals")
 def test_the_phases_of_a_bare_trial_follow_each_other():
     started = time.perf_counter()
     seconds = bare_trial.seconds_by_phase("cpu")
