@@ -25,10 +25,10 @@ hydra:
 
 published:
   source: Daniel Bourke, May 2022, github.com/mrdbourke/pytorch-apple-silicon
-  cost: 1 to 3 h, nearly all of it the CPU at 224 pixels
+  cost: 30 min to 3 h, nearly all of it the CPU at 224 pixels
   deviations:
     - The loader works on tensors and the source's on PIL images, at the same values but another cost.
-    - The batches come in another order. At 224 pixels some orders leave the model at chance; the source's did not.
+    - The batches come in another order. At 224 pixels some orders leave the model at chance, though not this seed's.
     - Both devices start from the weights of the source's CPU run. Its GPU run drew new ones.
     - The source makes its test pass before each epoch and this recipe after it, so its accuracy is an epoch behind.
   references:
