@@ -6,7 +6,7 @@ SUPPORTED := import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2]
 CANDIDATES := $(if $(PYTHON),$(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 \
 	/opt/homebrew/bin/python3 /usr/local/bin/python3)
 
-.PHONY: run install tensorflow test test-slow lint format bench
+.PHONY: run install tensorflow test test-slow test-long lint format bench
 
 # The first sweep, on the best device here.
 run: .venv/with-core
@@ -19,11 +19,16 @@ tensorflow: $(TENSORFLOW)/ready
 
 test: .venv/with-test
 	$(BIN)/python $(PYTEST)
-	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and not slow"
+	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and not slow and not long"
 
 test-slow: .venv/with-dev $(TENSORFLOW)/ready
-	$(BIN)/python $(PYTEST) -m slow
-	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and slow"
+	$(BIN)/python $(PYTEST) -m "slow and not long"
+	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and slow and not long"
+
+# Full recipes and long kill runs, which CI leaves out.
+test-long: .venv/with-dev $(TENSORFLOW)/ready
+	$(BIN)/python $(PYTEST) -m long --timeout 0
+	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and long" --timeout 0
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -15,8 +15,8 @@ from omegaconf import OmegaConf
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from runner.outputs import SweepFolder, TrialFolder, read_record  # noqa: E402
-from runner.profile import Profile  # noqa: E402
+from runner.records.outputs import SweepFolder, TrialFolder, read_record  # noqa: E402
+from runner.records.profile import Profile  # noqa: E402
 
 
 def planted_cases(device: str) -> dict[str, list[str]]:

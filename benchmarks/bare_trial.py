@@ -25,7 +25,7 @@ def seconds_by_phase(device: str) -> dict[str, float]:
 def _train(device: str, answer: Connection) -> None:
     import torch
 
-    from runner.training.models import small
+    from runner.models import small
 
     marks = [time.perf_counter()]
     inputs = torch.randn(32, 3, 32, 32).to(device)

@@ -12,7 +12,7 @@ from benchmarks.workloads import Workload
 
 WHOLE_STEP = "the whole step"
 _SKIPPED_STEPS = 20
-_MOST_STEPS = 200
+_MAX_STEPS = 200
 _LISTED = 12
 _NAME_WIDTH = 90
 
@@ -39,7 +39,7 @@ def report(work: Workload) -> None:
 
 def profiles(work: Workload) -> tuple[dict[str, float], dict[str, float]]:
     """The product's and the limit's."""
-    steps = min(work.steps, _MOST_STEPS)
+    steps = min(work.steps, _MAX_STEPS)
     with tempfile.TemporaryDirectory() as folder:
         ours, limit = Path(folder, "runner.json"), Path(folder, "limit.json")
         hook = {"device": work.device, "file": f"'{ours}'", "skip": _SKIPPED_STEPS, "steps": steps}

@@ -23,8 +23,8 @@ from torchvision import transforms
 
 from benchmarks.recorder import Recorder
 from benchmarks.workloads import Workload
-from runner.training.models import small
-from runner.training.process import keep_freed_memory
+from runner.devices.process_memory import keep_freed_memory
+from runner.models import small
 
 SECONDS = 3.0
 CLASSES = 10

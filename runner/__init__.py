@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from runner.errors import RequestError
+from runner.old_paths import MOVED, OldPathImporter
 from runner.version import __version__
 
 if TYPE_CHECKING:
-    from runner.result import Result
+    from runner.records.result import Result
 
 __all__ = ["RequestError", "__version__", "run"]
+
+# First in line, or a stale __pycache__ folder at an old path would be imported as an empty package.
+sys.meta_path.insert(0, OldPathImporter())
+
+
+def __getattr__(name: str) -> object:
+    """Lets `runner.result.Result` work after a plain `import runner`."""
+    if f"runner.{name}" in MOVED:
+        return importlib.import_module(f"runner.{name}")
+    raise AttributeError(f"module 'runner' has no attribute '{name}'")
 
 
 def run(*arguments: str, quiet: bool = False) -> list[Result]:
@@ -20,7 +33,7 @@ def run(*arguments: str, quiet: bool = False) -> list[Result]:
     A trial that fails is a result with its status and reason. A wrong request raises `RequestError`.
     """
     # Late: every child process imports this package.
-    from runner.targets import IN_TRIAL
+    from runner.common.targets import IN_TRIAL
 
     if IN_TRIAL in os.environ:
         raise RequestError(

@@ -1,5 +1,5 @@
 # CIFAR-10 (Krizhevsky): 50,000 + 10,000 photos in 10 classes, 3x32x32.
-_target_: runner.training.data.builtin.cifar10
+_target_: runner.data.builtin.cifar10
 size: null       # pixels; null keeps the stored size, or the least that the model takes
 resize: null     # enlarge to this first, then crop to `size`
 holdout: null    # share of the training set to validate on; the test set is then scored at the end

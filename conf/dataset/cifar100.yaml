@@ -1,5 +1,5 @@
 # CIFAR-100 (Krizhevsky): 50,000 + 10,000 photos in 100 classes, 3x32x32.
-_target_: runner.training.data.builtin.cifar100
+_target_: runner.data.builtin.cifar100
 size: null       # pixels; null keeps the stored size, or the least that the model takes
 resize: null     # enlarge to this first, then crop to `size`
 holdout: null    # share of the training set to validate on; the test set is then scored at the end

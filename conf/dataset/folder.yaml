@@ -1,5 +1,5 @@
 # Your own images, in a folder per class: dataset=folder dataset.path=FOLDER.
-_target_: runner.datasets.folder.read_folder
+_target_: runner.data.sources.folder.read_folder
 path: ???
 size: null       # pixels; null: the images' own, up to 224
 resize: null     # decode to this, then crop to `size`

@@ -1,5 +1,5 @@
 # MNIST (LeCun, Cortes and Burges): 60,000 + 10,000 digits, 1x28x28.
-_target_: runner.training.data.builtin.idx
+_target_: runner.data.builtin.idx
 size: null       # pixels; null keeps the stored size, or the least that the model takes
 resize: null     # enlarge to this first, then crop to `size`
 holdout: null    # share of the training set to validate on; the test set is then scored at the end

@@ -1,5 +1,5 @@
 # Your own NumPy arrays of images or features: dataset=npz dataset.path=FILE.
-_target_: runner.datasets.arrays.read_npz
+_target_: runner.data.sources.arrays.read_npz
 path: ???
 inputs_key: null  # null: found by its name
 labels_key: null

@@ -1,5 +1,5 @@
 # Tiny Shakespeare (collected by Karpathy): 1.1 million characters of 65 kinds.
-_target_: runner.training.data.text.downloaded
+_target_: runner.data.text.downloaded
 task: text
 context: 64      # characters per sample
 val_share: 0.1   # the end of the text

@@ -1,5 +1,5 @@
 # Your own text file, by character: dataset=text dataset.path=FILE.
-_target_: runner.training.data.text.from_file
+_target_: runner.data.text.from_file
 path: ???
 task: text
 context: 64      # characters per sample

@@ -1,5 +1,5 @@
 # Convolutions with ReLU and pooling, then linear layers, in the sizes you give.
-_target_: runner.training.models.small.convnet
+_target_: runner.models.small.convnet
 filters: [32, 64]
 kernel: 3
 padding: 0

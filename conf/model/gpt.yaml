@@ -1,5 +1,5 @@
 # A small GPT for text: use it with dataset=shakespeare or dataset=text.
-_target_: runner.training.models.gpt.GPT
+_target_: runner.models.gpt.GPT
 task: text
 layers: 4
 heads: 4

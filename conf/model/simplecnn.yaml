@@ -1,4 +1,4 @@
 # Two 3x3 convolutions with pooling, then two linear layers.
-_target_: runner.training.models.small.simplecnn
+_target_: runner.models.small.simplecnn
 min_size: 4
 dropout: 0.0

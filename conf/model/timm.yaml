@@ -1,3 +1,3 @@
 # Any of timm's classifiers: model=timm model.architecture=NAME. Needs the extra `timm`.
-_target_: runner.training.models.published.timm_classifier
+_target_: runner.models.published.timm_classifier
 architecture: ???

@@ -1,3 +1,3 @@
 # The same rate throughout.
-_target_: runner.training.schedules.constant
+_target_: runner.optim.schedules.constant
 warmup_steps: 0

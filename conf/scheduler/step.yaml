@@ -1,5 +1,5 @@
 # Multiplies the rate by gamma at intervals or at milestones.
-_target_: runner.training.schedules.step
+_target_: runner.optim.schedules.step
 warmup_steps: 0
 gamma: 0.1
 every: null       # null: at half and three quarters of the run

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from runner.result import Confusion
+from runner.records.result import Confusion
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runner.analysis.comparison import Comparison, Row
-from runner.text import format_bytes, format_number
+from runner.common.text import format_bytes, format_number
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 from runner.analysis.statistics import Estimate, Verdict, estimate, verdict
 from runner.analysis.stored import SIZE, StoredSweep, Trial
-from runner.result import Status, spell
+from runner.records.result import Status, spell
+from runner.records.tuning import Tuning
 from runner.spec import GROUPS
-from runner.tuning import Tuning
 
 # These say where things are kept and how long to wait, not what is measured.
 _INCIDENTAL = (

@@ -10,7 +10,7 @@ from runner.analysis.notes import first_of
 from runner.analysis.searched import best_found
 from runner.analysis.statistics import verdict
 from runner.analysis.tuned import conclusions
-from runner.text import format_number
+from runner.common.text import format_number
 
 
 def what_ran(comparison: Comparison) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from runner.analysis import columns, machines, notes
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.findings import decisions, what_ran
-from runner.result import spell
+from runner.records.result import spell
 
 _ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
 _IF_MEASURED = (

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from runner.analysis.comparison import Comparison
-from runner.result import Environment
-from runner.text import format_bytes
+from runner.common.text import format_bytes
+from runner.records.result import Environment
 
 Facts = dict[str, str]
 

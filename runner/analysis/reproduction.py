@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.departures import Change, coverage, departure
-from runner.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
-from runner.result import Environment
+from runner.analysis.protocol_changes import Change, coverage, departure
+from runner.records.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
+from runner.records.result import Environment
 
 _DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes|joules|ceiling")
 _VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple"}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from runner.analysis.comparison import Comparison
-from runner.recipe import Check, Reproduction
-from runner.text import format_bytes, format_number
+from runner.common.text import format_bytes, format_number
+from runner.records.recipe import Check, Reproduction
 
 _SUFFIXES = {None: "", "percent": "%", "error_percent": "% error", "minutes": " min", "GB": " GB"}
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 
 from runner.analysis.comparison import Comparison
-from runner.result import Result
+from runner.common.text import format_bytes, format_number
+from runner.records.result import Result
 from runner.spec.objective import OBJECTIVES, ObjectiveName
-from runner.text import format_bytes, format_number
 
 _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
     "loss": "a validation loss of {:#.3g}".format,

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from runner.result import Event
+from runner.records.result import Event
 
 # Below these, one busy moment of the machine looks like a trend.
-_FEWEST_SECONDS = 5.0
-_FEWEST_WINDOWS_PER_THIRD = 4
+_MIN_SECONDS = 5.0
+_MIN_WINDOWS_PER_THIRD = 4
 _NOTABLE_DROP = 0.1
 
 
@@ -24,10 +24,10 @@ def timed_windows(events: Iterable[Event]) -> list[Window]:
 
 def slowdown(windows: Sequence[Window]) -> float | None:
     """The share of its speed that a trial lost from its first third to its last, if that is clear."""
-    if sum(window.seconds for window in windows) < _FEWEST_SECONDS:
+    if sum(window.seconds for window in windows) < _MIN_SECONDS:
         return None
     first, last = _leading_third(windows), _leading_third(windows[::-1])
-    if min(len(first), len(last)) < _FEWEST_WINDOWS_PER_THIRD:
+    if min(len(first), len(last)) < _MIN_WINDOWS_PER_THIRD:
         return None
     # A short last batch lowers samples/s and raises steps/s. Only a slower machine lowers both.
     drop = min(

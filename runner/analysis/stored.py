@@ -9,14 +9,14 @@ from statistics import fmean
 from typing import Any
 
 from runner.analysis.slowdown import slowdown, timed_windows
+from runner.common.text import format_command
 from runner.errors import RequestError
-from runner.outputs import DamagedError, SweepFolder, TrialFolder, read_record
-from runner.profile import Profile
-from runner.result import Confusion, Event, Result, Sweep, flatten
-from runner.text import format_command
-from runner.tuning import Tuning
+from runner.records.outputs import DamagedError, SweepFolder, TrialFolder, read_record
+from runner.records.profile import Profile
+from runner.records.result import Confusion, Event, Result, Sweep, flatten
+from runner.records.tuning import Tuning
 
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 # The one setting that a trial fills in, so that config.yaml and result.json can disagree on it.
 SIZE = "dataset.size"
 
@@ -117,7 +117,7 @@ def curves(events: Sequence[Event]) -> dict[str, Curve]:
             found["memory"].append((seconds, held))
         for window in timed_windows([event]):
             found["speed"].append((seconds, window.samples / window.seconds))
-    return {name: thinned(curve, _MOST_POINTS) for name, curve in found.items()}
+    return {name: thinned(curve, _MAX_POINTS) for name, curve in found.items()}
 
 
 def thinned(curve: Curve, most: int) -> Curve:

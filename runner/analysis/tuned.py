@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from runner.analysis.columns import MEMORY, SPEED
 from runner.analysis.comparison import Comparison, Row
-from runner.text import format_bytes
-from runner.tuning import HEADROOM, Setting, Tuning
+from runner.common.text import format_bytes
+from runner.records.tuning import HEADROOM, Setting, Tuning
 
 
 def conclusions(comparison: Comparison, tuning: Tuning) -> list[str]:

@@ -12,7 +12,7 @@ from runner.cli.flags import Parser
 from runner.cli.table import print_comparison
 from runner.cli.verdict import print_verdict
 from runner.errors import RequestError
-from runner.outputs import SweepFolder
+from runner.records.outputs import SweepFolder
 
 _FORMATS = {"csv": formats.as_csv, "json": formats.as_json, "md": formats.as_markdown}
 

@@ -3,17 +3,25 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from runner.checkup import ADDITION_SIDE, ADDITIONS, PRODUCT_SIDE, Speed, StepCheck, Survey, TensorFlowSurvey
 from runner.cli.flags import Parser
 from runner.cli.rows import print_download, print_row
+from runner.common.text import format_bytes, format_number
 from runner.config.composer import Composer
 from runner.config.plan import Plan
-from runner.outputs import trial_name
-from runner.result import Environment
+from runner.records.checkup import (
+    ADDITION_SIDE,
+    ADDITIONS,
+    PRODUCT_SIDE,
+    Speed,
+    StepCheck,
+    Survey,
+    TensorFlowSurvey,
+)
+from runner.records.outputs import trial_name
+from runner.records.result import Environment
 from runner.spec import Spec
 from runner.sweep import preflight
 from runner.sweep.children import Children, NoAnswerError, environment_for
-from runner.text import format_bytes, format_number
 
 _FURTHER_GPUS = [f"cuda:{index}" for index in range(1, 16)]
 _STAGES = {

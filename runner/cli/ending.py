@@ -6,8 +6,8 @@ from rich.console import Console
 
 from runner.cli.table import print_comparison, print_recommendation, print_sentences
 from runner.cli.verdict import print_verdict
+from runner.common.text import format_command
 from runner.sweep.execute import Outcome
-from runner.text import format_command
 from runner.tracking import server
 from runner.tracking.locations import is_server, sweep_link
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from runner.cli.flags import Parser, split_settings
 from runner.cli.rows import print_download, print_row
+from runner.common.text import format_bytes, some_of
 from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.config.stored import read_changes, stored_spec
 from runner.errors import RequestError
-from runner.exported import Export
-from runner.naming import some_of
-from runner.outputs import (
+from runner.records.export import Export
+from runner.records.outputs import (
     OUTPUTS,
     SweepFolder,
     TrialFolder,
@@ -31,7 +31,6 @@ from runner.spec import Spec
 from runner.spec.values import absolute
 from runner.sweep import preflight
 from runner.sweep.children import Children, NoAnswerError
-from runner.text import format_bytes
 
 # What may differ from the trial: nothing that changes the meaning of its weights.
 _CHANGEABLE = (

@@ -8,10 +8,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.common.locks import is_held
+from runner.common.redaction import hide_secrets
+from runner.common.text import did_you_mean
 from runner.errors import RequestError, StorageError
-from runner.locks import is_held
-from runner.redaction import hide_secrets
-from runner.text import did_you_mean
 
 # Each is a module here with a `main(arguments)`, imported only when it is asked for.
 COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "tune", "ui")}

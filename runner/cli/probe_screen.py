@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 
 from runner.cli.progress import Screen
-from runner.outputs import TrialFolder
-from runner.result import Event, Result
-from runner.text import format_bytes, format_number
+from runner.common.text import format_bytes, format_number
+from runner.records.outputs import TrialFolder
+from runner.records.result import Event, Result
 
 _EXPECTED = {"oom": "does not fit", "timeout": "too slow, stopped"}
 

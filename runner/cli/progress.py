@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
-from runner.outputs import TrialFolder, trial_name
-from runner.result import Event, Result, Sweep
+from runner.common.text import format_bytes, format_number
+from runner.records.outputs import TrialFolder, trial_name
+from runner.records.result import Event, Result, Sweep
 from runner.spec.advice import wear
-from runner.text import format_bytes, format_number
 
 _LINE_EVERY_SECONDS = 10
 _REDRAW_SECONDS = 0.1

@@ -9,10 +9,10 @@ from runner.cli.train import exit_status_of, on_screen
 from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.config.stored import read_changes
-from runner.outputs import SweepFolder, enter_project
+from runner.records.outputs import SweepFolder, enter_project
 from runner.spec.trial import CHANGEABLE
+from runner.sweep.launchers.torchrun import follow_unless_first
 from runner.sweep.resume import MORE_TRIALS, resume
-from runner.sweep.torchrun import follow_unless_first
 
 _CHANGEABLE = (*CHANGEABLE, MORE_TRIALS)
 

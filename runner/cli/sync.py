@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from runner.cli.flags import Parser, split_settings
+from runner.common.redaction import hide_secrets
 from runner.config.stored import read_changes
 from runner.errors import RequestError, StorageError
-from runner.outputs import SweepFolder
-from runner.redaction import hide_secrets
+from runner.records.outputs import SweepFolder
 from runner.sweep import recovery
 from runner.tracking.locations import DATABASE, stored_uri
 

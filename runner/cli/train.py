@@ -10,7 +10,7 @@ from runner.cli.flags import hydra_parser, parse_hydra_flags
 from runner.config.composer import Composer, explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
-from runner.result import Result
+from runner.records.result import Result
 
 if TYPE_CHECKING:
     from runner.sweep.execute import Display, Outcome

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from runner.cli import main as entry
 from runner.cli.flags import Parser
+from runner.common.redaction import with_secrets
 from runner.config.tune_request import Goal, TuneRequest
-from runner.outputs import SweepFolder
-from runner.redaction import with_secrets
+from runner.records.outputs import SweepFolder
 
 if TYPE_CHECKING:
     from runner.sweep.execute import Display, Outcome
@@ -27,7 +27,7 @@ Example: python -m runner tune model=resnet18 memory_limit=2GB"""
 
 def main(arguments: Sequence[str]) -> int:
     request = _request(arguments)
-    from runner.sweep.tuning.execute import tune  # Late: help and a mistyped key need none of this.
+    from runner.tune.execute import tune  # Late: help and a mistyped key need none of this.
 
     return _on_screen(lambda screen: tune(request, ["tune", *arguments], screen, entry.STARTED))
 
@@ -38,7 +38,7 @@ def resume(folder: SweepFolder, changes: Sequence[str]) -> int:
         word for word in with_secrets(folder.read().arguments[1:]) if word.partition("=")[0] not in changed
     ]
     request = _request([*stored, *changes])
-    from runner.sweep.tuning import execute
+    from runner.tune import execute
 
     return _on_screen(lambda screen: execute.resume(request, folder, screen, entry.STARTED))
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from runner.cli.flags import Parser
+from runner.common.locks import is_held
 from runner.errors import RequestError
-from runner.locks import is_held
-from runner.outputs import SweepFolder, enter_project
+from runner.records.outputs import SweepFolder, enter_project
 from runner.sweep import recovery
 from runner.tracking import server
 from runner.tracking.locations import is_server, stored_uri, sweep_link

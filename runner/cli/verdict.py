@@ -8,7 +8,7 @@ from rich.table import Table
 from runner.analysis.comparison import Comparison
 from runner.analysis.reproduction_tables import blocks, headline
 from runner.cli.table import WIDTH, print_sentences
-from runner.recipe import Reproduction
+from runner.records.recipe import Reproduction
 
 _STYLES = {"matches": "bold green", "differs": "bold red", "not comparable": "bold yellow"}
 

@@ -22,6 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from runner.common.text import did_you_mean
 from runner.config import messages
 from runner.config.locations import BUILT_IN, recipe_files, search_folders, yaml_files
 from runner.config.messages import SettingError
@@ -30,9 +31,8 @@ from runner.config.source import PRIMARY, FolderSource, find_file
 from runner.config.yaml_file import Keys, read_yaml
 from runner.config.zoo import CLASSIFIERS, TorchvisionSource
 from runner.errors import RequestError
-from runner.result import flatten
+from runner.records.result import flatten
 from runner.spec import GROUPS, Spec
-from runner.text import did_you_mean
 
 # A recipe's figures, and values that are only there to be interpolated.
 _NOT_SETTINGS = ("published", "vars")

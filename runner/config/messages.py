@@ -7,13 +7,13 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
+from runner.common.redaction import hide_secrets
+from runner.common.text import did_you_mean, first_line
 from runner.config.locations import BUILT_IN, yaml_files
 from runner.config.yaml_file import read_yaml
 from runner.errors import RequestError
-from runner.redaction import hide_secrets
-from runner.result import spell
+from runner.records.result import spell
 from runner.spec import GROUPS
-from runner.text import did_you_mean, first_line
 
 Keys = Callable[[], Iterable[str]]
 

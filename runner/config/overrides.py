@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from runner.common.redaction import hide_secrets
 from runner.errors import RequestError
-from runner.redaction import hide_secrets
 from runner.spec import GROUPS
 
 # Their values are free text: a comma is no sweep, and `1.10` is no number.

@@ -23,7 +23,7 @@ from runner.config.overrides import quote
 from runner.errors import RequestError
 from runner.spec import GROUPS, Spec
 
-MOST_TRIALS = 10_000
+MAX_TRIALS = 10_000
 
 # They hold for a sweep as a whole.
 _ONE_VALUE = ("objective", "parallel", "launcher", "slurm")
@@ -80,9 +80,9 @@ class Plan:
                 "repeats does not work with a searching sweeper, which picks each trial itself. "
                 "Search without it, then repeat the best values: lr=a,b repeats=3."
             )
-        if repeats * len(settings) > MOST_TRIALS:
+        if repeats * len(settings) > MAX_TRIALS:
             raise RequestError(
-                f"With repeats={repeats} the sweep has more than {MOST_TRIALS:,} trials. "
+                f"With repeats={repeats} the sweep has more than {MAX_TRIALS:,} trials. "
                 "Lower it, or sweep fewer values."
             )
         return repeats
@@ -176,11 +176,11 @@ def interleave(settings: int, repeats: int) -> list[int]:
 
 def _grid(axes: list[Override]) -> list[list[str]]:
     swept = [axis for axis in axes if axis.is_discrete_sweep()]
-    counts = [sum(1 for _ in islice(axis.sweep_string_iterator(), MOST_TRIALS + 1)) for axis in swept]
+    counts = [sum(1 for _ in islice(axis.sweep_string_iterator(), MAX_TRIALS + 1)) for axis in swept]
     if 0 in counts:
         raise RequestError(f"'{swept[counts.index(0)].input_line}' has no values. Widen it.")
-    if math.prod(counts) > MOST_TRIALS:
-        raise RequestError(f"The sweep has more than {MOST_TRIALS:,} trials. Sweep fewer values.")
+    if math.prod(counts) > MAX_TRIALS:
+        raise RequestError(f"The sweep has more than {MAX_TRIALS:,} trials. Sweep fewer values.")
     if continuous := [axis for axis in axes if axis.is_interval_sweep()]:
         raise RequestError(
             f"'{continuous[0].input_line}' needs a searching sweeper, such as hydra/sweeper=optuna. "
@@ -213,7 +213,7 @@ def _telling_values(axis: Override) -> list[str]:
         if isinstance(sweep.start, float):  # It gives fractions, which not every setting takes.
             values.append(round(sweep.start + (sweep.end - sweep.start) / math.pi, 9))
     else:
-        values = list(islice(axis.sweep_string_iterator(), MOST_TRIALS))
+        values = list(islice(axis.sweep_string_iterator(), MAX_TRIALS))
         if not values:
             raise RequestError(f"'{axis.input_line}' has no values. Widen it.")
         if axis.is_range_sweep():

@@ -5,13 +5,13 @@ from typing import Any, get_args
 from omegaconf import OmegaConf
 from pydantic import BaseModel
 
+from runner.common.text import did_you_mean
 from runner.config.composer import Composer, explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
-from runner.recipe import Protocol, Published, Reference
-from runner.result import Metrics, flatten
+from runner.records.recipe import Protocol, Published, Reference
+from runner.records.result import Metrics, flatten
 from runner.spec import Spec
-from runner.text import did_you_mean
 
 
 class _Recipe(BaseModel):
@@ -79,9 +79,6 @@ def _lack(reference: Reference, trial: dict[str, Any]) -> str | None:
         if is_text:
             return f"a test set. Use {instead}"
         # The user's own data may bring a test set.
-        if (
-            trial["dataset._target_"].startswith("runner.training.data.builtin.")
-            and not trial["dataset.holdout"]
-        ):
+        if trial["dataset._target_"].startswith("runner.data.builtin.") and not trial["dataset.holdout"]:
             return f"a test set. Add `dataset.holdout`, or use {instead}"
     return None

@@ -10,12 +10,12 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSou
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.common.text import first_line
 from runner.config.locations import BUILT_IN, ENDINGS, yaml_files
 from runner.config.yaml_file import read_yaml
 from runner.errors import RequestError
-from runner.result import spell
+from runner.records.result import spell
 from runner.spec import GROUPS
-from runner.text import first_line
 
 # Before a name, this marks the config that a request starts from, such as a recipe.
 PRIMARY = "primary+"

@@ -6,12 +6,12 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from runner.common.redaction import with_secrets
 from runner.config.composer import Composer, explaining
 from runner.config.locations import BUILT_IN
 from runner.config.overrides import tidy
 from runner.errors import RequestError
-from runner.outputs import TrialFolder
-from runner.redaction import with_secrets
+from runner.records.outputs import TrialFolder
 from runner.spec import GROUPS, Spec
 
 

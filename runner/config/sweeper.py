@@ -14,11 +14,11 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from runner.common.text import first_line
 from runner.config.composer import explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
 from runner.spec.objective import OBJECTIVES
-from runner.text import first_line
 
 # The overrides of the trials that the sweeper wants next, by trial number.
 Picks = Mapping[int, Sequence[str]]

@@ -8,6 +8,8 @@ from typing import Any
 
 from hydra.types import RunMode
 
+from runner.common.redaction import hide_secrets
+from runner.common.text import format_command
 from runner.config.composer import Composer, explaining
 from runner.config.locations import BUILT_IN
 from runner.config.overrides import tidy
@@ -15,11 +17,9 @@ from runner.config.plan import Plan
 from runner.config.source import FolderSource, find_file
 from runner.config.yaml_file import read_yaml
 from runner.errors import RequestError
-from runner.redaction import hide_secrets
+from runner.records.tuning import Setting, Space
 from runner.spec import Count, Settings, Spec
 from runner.spec.values import Positive
-from runner.text import format_command
-from runner.tuning import Setting, Space
 
 # In the order in which they are tried.
 _CHOICES: dict[str, list[Any]] = {

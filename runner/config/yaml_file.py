@@ -11,9 +11,9 @@ import yaml
 
 from runner.errors import RequestError
 
-MOST_BYTES = 1_000_000
-MOST_LEVELS = 32
-MOST_VALUES = 50_000  # with every alias written out
+MAX_BYTES = 1_000_000
+MAX_LEVELS = 32
+MAX_VALUES = 50_000  # with every alias written out
 
 # The values of these keys are text, whatever they look like: `no` is a name, and `1.10` a folder.
 _TEXT_KEYS = {"data_dir", "experiment", "names", "path", "uri"}
@@ -33,11 +33,11 @@ class YamlFile:
 def read_yaml(path: Path) -> YamlFile:
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}. Make it readable.") from None
-    if len(content) > MOST_BYTES:
-        raise RequestError(f"{path} is larger than {MOST_BYTES:,} bytes. Keep data out of the settings.")
+    if len(content) > MAX_BYTES:
+        raise RequestError(f"{path} is larger than {MAX_BYTES:,} bytes. Keep data out of the settings.")
     try:
         return _parse(content)
     except _LineError as error:
@@ -127,8 +127,8 @@ class _Loader(yaml.SafeLoader):
     def tidy(self, node: yaml.Node, keys: Keys, level: int) -> None:
         """Visits a node once for each alias of it, so the count is that of the finished settings."""
         self._values += 1
-        if self._values > MOST_VALUES:
-            raise _at(node, f"the file holds more than {MOST_VALUES:,} values, aliases included. Shorten it.")
+        if self._values > MAX_VALUES:
+            raise _at(node, f"the file holds more than {MAX_VALUES:,} values, aliases included. Shorten it.")
         _check_level(node, level)
         if isinstance(node, yaml.MappingNode):
             self._tidy_mapping(node, keys, level)
@@ -157,9 +157,9 @@ class _Loader(yaml.SafeLoader):
 
 
 def _check_level(place: yaml.Node | yaml.Event, level: int) -> None:
-    if level > MOST_LEVELS:
+    if level > MAX_LEVELS:
         raise _at(
-            place, f"the settings nest more than {MOST_LEVELS} deep, or contain themselves. Flatten them."
+            place, f"the settings nest more than {MAX_LEVELS} deep, or contain themselves. Flatten them."
         )
 
 

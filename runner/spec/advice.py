@@ -1,7 +1,7 @@
 """Advice on memory, which both a trial and its supervisor give."""
 
+from runner.common.text import format_bytes
 from runner.spec.trial import Spec
-from runner.text import format_bytes
 
 FASTEST_DISK_BYTES_PER_SECOND = 7e9
 

@@ -4,22 +4,23 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from runner.old_paths import current_target
 from runner.spec.values import BelowOne, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 Task = Literal["images", "text"]
 
 GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss")
 
-TORCHVISION = "runner.training.models.zoo.torchvision_classifier"
-TIMM = "runner.training.models.published.timm_classifier"
+TORCHVISION = "runner.models.zoo.torchvision_classifier"
+TIMM = "runner.models.published.timm_classifier"
 # The targets whose arguments are known. Others may use the same names for other things.
 _BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
 
 # By how their targets begin, the built-in datasets and the keys that they have no use for.
 _UNUSED = {
-    "runner.training.data.builtin.": (
+    "runner.data.builtin.": (
         "path",
         "val_share",
         "split_seed",
@@ -27,11 +28,11 @@ _UNUSED = {
         "num_classes",
         "context",
     ),
-    "runner.training.data.text.downloaded": ("path",),
-    "runner.training.data.text.": (
+    "runner.data.text.downloaded": ("path",),
+    "runner.data.text.": (
         *("size", "resize", "holdout", "mean", "std", "split_seed", "val_split", "num_classes"),
     ),
-    "runner.datasets.": ("val_split", "num_classes", "context"),
+    "runner.data.sources.": ("val_split", "num_classes", "context"),
 }
 
 # `512` for `[512]`.
@@ -92,7 +93,7 @@ class Component(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    target: str = Field(alias="_target_")
+    target: Annotated[str, AfterValidator(current_target)] = Field(alias="_target_")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -176,7 +177,7 @@ class DatasetSpec(Component):
 
     @property
     def is_own_files(self) -> bool:
-        return self.target.startswith("runner.datasets.")
+        return self.target.startswith("runner.data.sources.")
 
     @property
     def published(self) -> Download | None:

@@ -1,4 +1,4 @@
-"""Starting child processes. runner/training/worker.py is the other end."""
+"""Starting child processes. runner/trial/worker.py is the other end."""
 
 import json
 import os
@@ -17,7 +17,7 @@ import psutil
 
 from runner.errors import STOP_SIGNAL, RequestError
 from runner.spec import Spec
-from runner.sweep.seat import Seat
+from runner.sweep.slot import Slot
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
 _AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
@@ -44,7 +44,7 @@ class _Worker:
         self.forking = forking
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "runner.training.worker", *["--fork"] * forking],
+            [sys.executable, "-P", "-u", "-m", "runner.trial.worker", *["--fork"] * forking],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.errors,
@@ -120,7 +120,7 @@ class Children:
         self._folder = Path.cwd()
         self._server: _Worker | None = None
         self._others: list[Children] = []
-        self.seat = Seat()
+        self.slot = Slot()
         # Stands in for Ctrl-C where a thread waits for the child.
         self.interrupted = threading.Event()
 
@@ -143,7 +143,7 @@ class Children:
     ) -> Iterator[Child]:
         """Call a function of the worker module in a child, which does not outlive the block."""
         with ExitStack() as cleanup:
-            environment = {**environment, **self.seat.environment}
+            environment = {**environment, **self.slot.environment}
             self.warm_up()
             worker = self._server
             if worker is None or any(

@@ -4,11 +4,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from runner.checkup import StepCheck
-from runner.outputs import DamagedError, TrialFolder, read_record, replacing, write_record
-from runner.profile import LOG_MARK
-from runner.redaction import hide_secrets, without_secrets
-from runner.result import RESUMABLE, Result, Status
+from runner.common.redaction import hide_secrets, without_secrets
+from runner.records.checkup import StepCheck
+from runner.records.outputs import DamagedError, TrialFolder, read_record, replacing, write_record
+from runner.records.profile import LOG_MARK
+from runner.records.result import RESUMABLE, Result, Status
 from runner.sweep.conditions import Conditions
 
 RESUMED_MARK = "--- resumed ---\n"
@@ -40,7 +40,7 @@ def conclude(
     if conditions:
         result.warnings += conditions.warnings()
         result.metrics.swap_growth_bytes = conditions.swap_growth
-        result.gpus, result.shared_device = conditions.seat.gpus, conditions.seat.is_shared
+        result.gpus, result.shared_device = conditions.slot.gpus, conditions.slot.is_shared
     write_record(folder.result_file, result)
     folder.draft_file.unlink(missing_ok=True)
     if result.status == "ok":

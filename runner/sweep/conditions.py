@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from runner.locks import HeldError, holding, is_held
-from runner.sweep.seat import Seat
-from runner.text import format_bytes
+from runner.common.locks import HeldError, holding, is_held
+from runner.common.text import format_bytes
+from runner.sweep.slot import Slot
 
 _PROBE_EVERY_SECONDS = 30
 _SLEEP_SECONDS = 5
@@ -48,8 +48,8 @@ _PROBES = (
 
 
 class Conditions:
-    def __init__(self, sweep: Path, seat: Seat | None = None) -> None:
-        self.seat = seat or Seat()
+    def __init__(self, sweep: Path, slot: Slot | None = None) -> None:
+        self.slot = slot or Slot()
         self.swap_growth = 0
         self._own = _notice(sweep)
         self._found: dict[str, None] = {}
@@ -69,7 +69,7 @@ class Conditions:
     def warnings(self) -> list[str]:
         self._probe()
         self.sample()
-        found = [*self._found, *[_SHARED_DEVICE] * self.seat.is_shared]
+        found = [*self._found, *[_SHARED_DEVICE] * self.slot.is_shared]
         if (slept := time.time() - time.monotonic() - self._clock_gap) > _SLEEP_SECONDS:
             found.append(f"The machine slept for {slept:,.0f} s, so timings may be off. Keep the lid open.")
         if self.swap_growth > _NOTABLE_SWAP_BYTES:

@@ -12,24 +12,32 @@ from typing import TYPE_CHECKING
 from runner.analysis.comparison import Comparison, compare
 from runner.analysis.reproduction import reproduce
 from runner.analysis.stored import read_sweep
+from runner.common.redaction import hide_secrets
+from runner.common.text import first_line, format_command
 from runner.config.plan import Plan
 from runner.config.protocol import read_protocol
 from runner.config.sweeper import Sweeper
 from runner.errors import RequestError, StorageError
-from runner.outputs import OUTPUTS, DamagedError, SweepFolder, new_sweep_name, read_record, write_record
-from runner.recipe import Protocol
-from runner.redaction import hide_secrets
-from runner.result import Result, SearchRecord, Sweep
+from runner.records.outputs import (
+    OUTPUTS,
+    DamagedError,
+    SweepFolder,
+    new_sweep_name,
+    read_record,
+    write_record,
+)
+from runner.records.recipe import Protocol
+from runner.records.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
-from runner.sweep import preflight, recovery, torchrun
+from runner.sweep import preflight, recovery
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
-from runner.sweep.dispatch import own_dispatch
+from runner.sweep.launchers import torchrun
+from runner.sweep.launchers.dispatch import own_dispatch
+from runner.sweep.launchers.slurm import queue, submission
 from runner.sweep.search import Search
-from runner.sweep.slurm import queue, submission
 from runner.sweep.task import TrialTask, in_turn
 from runner.sweep.watcher import Observer, Watcher
-from runner.text import first_line, format_command
 from runner.tracking.locations import chosen_uri
 
 if TYPE_CHECKING:
@@ -104,7 +112,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
             if protocol:
                 write_record(folder.protocol_file, protocol)
             work = Work(partial(_launch, plan, sweep), uri, None if plan.has_plugin_launcher else children)
-            return conduct(folder, sweep, work, display, started)
+            return run_sweep(folder, sweep, work, display, started)
 
 
 def _launch(plan: Plan, sweep: Sweep, task: TrialTask) -> None:
@@ -131,7 +139,7 @@ def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterat
         yield children
 
 
-def conduct(folder: SweepFolder, sweep: Sweep, work: Work, display: Display, started: float) -> Outcome:
+def run_sweep(folder: SweepFolder, sweep: Sweep, work: Work, display: Display, started: float) -> Outcome:
     """Run the work in a folder that this process has claimed, and sum up all that the folder then holds."""
     from runner.tracking.mirror import Mirror
 
@@ -162,7 +170,7 @@ def _run_trials(folder: SweepFolder, sweep: Sweep, work: Work, display: Display,
         sweep.status = "finished"
     except KeyboardInterrupt:
         sweep.status = "interrupted"
-        recovery.settle(folder, "The sweep was interrupted.")
+        recovery.finalize(folder, "The sweep was interrupted.")
         tracker.follow(*work.again)
         tracker.catch_up()
     except RequestError:

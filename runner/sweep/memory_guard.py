@@ -7,17 +7,17 @@ from pathlib import Path
 
 import psutil
 
-from runner.outputs import TrialFolder, read_record
-from runner.result import Result
+from runner.common.text import format_bytes
+from runner.records.outputs import TrialFolder, read_record
+from runner.records.result import Result
 from runner.spec import Spec
 from runner.spec.advice import less_memory, no_room_to_set_up
-from runner.text import format_bytes
 
 # The next look comes before a trial that fills memory this fast could use up its room.
 _FASTEST_BYTES_PER_SECOND = 10e9
 _SHORTEST_SECONDS = 0.025
 # What is kept free for the rest of the machine.
-_RESERVE_SHARE, _LEAST_RESERVE_BYTES, _MOST_RESERVE_BYTES = 0.05, 500e6, 4e9
+_RESERVE_SHARE, _LEAST_RESERVE_BYTES, _MAX_RESERVE_BYTES = 0.05, 500e6, 4e9
 # macOS swaps long before it reports little memory as available. This share of RAM counts as running low.
 _LOW_SHARE = 0.25
 _SWAPPED_BYTES = 1e9
@@ -39,7 +39,7 @@ class MemoryGuard:
         machine = psutil.virtual_memory()
         self._total = min(machine.total, self._quota or machine.total)
         self._free_at_start, self._swap_at_start = self._free(0), psutil.swap_memory().used
-        reserve = min(max(_RESERVE_SHARE * self._total, _LEAST_RESERVE_BYTES), _MOST_RESERVE_BYTES)
+        reserve = min(max(_RESERVE_SHARE * self._total, _LEAST_RESERVE_BYTES), _MAX_RESERVE_BYTES)
         self._reserve = min(reserve, self._free_at_start / 2)
         with suppress(OSError):  # Should Linux run out between two looks, it ends the trial and nothing else.
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")

@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runner import targets
-from runner.datasets.download import Progress, download_missing
-from runner.datasets.files import read_files
+from runner.common import targets
+from runner.common.redaction import hide_secrets
+from runner.common.text import did_you_mean, format_command
+from runner.data.sources.download import Progress, download_missing
+from runner.data.sources.files import read_files
 from runner.errors import RequestError, TrialWarning
-from runner.redaction import hide_secrets
 from runner.spec import GROUPS, Spec
 from runner.spec.components import TIMM
 from runner.sweep.children import Children, NoAnswerError
-from runner.text import did_you_mean, format_command
 
 PROBE_SECONDS = 120
-_TEXT_FILE = "runner.training.data.text.from_file"
+_TEXT_FILE = "runner.data.text.from_file"
 
 
 def missing_devices(names: Sequence[str], children: Children) -> dict[str, str]:
@@ -67,8 +67,8 @@ def fetch_data(
         for spec in {(repr(spec.dataset), spec.data_dir): spec for spec in specs}.values():
             if spec.dataset.is_own_files:
                 # Late: other datasets need neither NumPy nor Pillow here.
-                from runner.datasets.cache import Cache
-                from runner.datasets.own import read_own_files
+                from runner.data.sources.cache import Cache
+                from runner.data.sources.read import read_own_files
 
                 read_own_files(spec.dataset, Cache(spec.data_dir, decoding))
     return list(dict.fromkeys(str(each.message) for each in caught if each.category is TrialWarning))

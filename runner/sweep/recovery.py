@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from runner.common.locks import HeldError, holding, is_held
+from runner.common.text import format_command
 from runner.errors import RequestError
-from runner.locks import HeldError, holding, is_held
-from runner.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, writing
+from runner.records.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, writing
 from runner.spec.torchrun import is_follower
 from runner.sweep.conclusion import conclude
-from runner.sweep.slurm import queue
+from runner.sweep.launchers.slurm import queue
 from runner.sweep.watcher import Watcher
-from runner.text import format_command
 from runner.tracking.locations import is_remote, stored_uri
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def claiming(folder: SweepFolder) -> Iterator[None]:
         yield
 
 
-def settle(folder: SweepFolder, reason: str = _KILLED) -> None:
+def finalize(folder: SweepFolder, reason: str = _KILLED) -> None:
     """Give a result to every trial that began and has nobody left to end it."""
     try:
         on_slurm = queue.queued(folder)
@@ -60,7 +60,7 @@ def close_abandoned() -> Iterator[str]:
         # A sweep that is running, read-only or damaged is no reason to fail the command at hand.
         with suppress(HeldError, OSError, RequestError), holding(marker, wait_seconds=0):
             sweep = folder.read()
-            settle(folder)
+            finalize(folder)
             remove_scratch_files(folder.path)
             if sweep.status == "running":
                 sweep.status = "interrupted"

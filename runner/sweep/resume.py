@@ -3,20 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from runner.config.plan import MOST_TRIALS, Plan
+from runner.common.locks import is_held
+from runner.common.redaction import hide_secrets, with_secrets
+from runner.config.plan import MAX_TRIALS, Plan
 from runner.config.stored import stored_spec
 from runner.errors import RequestError
-from runner.locks import is_held
-from runner.outputs import SweepFolder
-from runner.redaction import hide_secrets, with_secrets
-from runner.result import Sweep
+from runner.records.outputs import SweepFolder
+from runner.records.result import Sweep
 from runner.spec import Spec
-from runner.sweep import recovery, torchrun
+from runner.sweep import recovery
 from runner.sweep.conclusion import is_unfinished
-from runner.sweep.dispatch import own_dispatch
-from runner.sweep.execute import Display, Outcome, Work, conduct, preparing
+from runner.sweep.execute import Display, Outcome, Work, preparing, run_sweep
+from runner.sweep.launchers import torchrun
+from runner.sweep.launchers.dispatch import own_dispatch
+from runner.sweep.launchers.slurm import queue
 from runner.sweep.search import Search, changed
-from runner.sweep.slurm import queue
 from runner.sweep.task import TrialTask, in_turn
 from runner.tracking.locations import stored_uri
 
@@ -42,7 +43,7 @@ def resume(
     sweep.tracking_uri = uri and hide_secrets(uri)
     with recovery.claiming(folder):
         on_slurm = queue.queued(folder).keys()
-        recovery.settle(folder)
+        recovery.finalize(folder)
         left = [trial for trial in folder.trials() if is_unfinished(trial)]
         earlier = with_secrets(sweep.changes)
         if "dataset.path" in changes:
@@ -68,7 +69,7 @@ def resume(
 
         with preparing(needed, display, is_local) as children:
             work = Work(launch, uri, children, again=specs.keys())
-            return conduct(folder, sweep, work, display, started)
+            return run_sweep(folder, sweep, work, display, started)
 
 
 def _keep_apart(specs: Sequence[Spec]) -> None:
@@ -83,8 +84,8 @@ def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
     if sweep.search is None:
         raise RequestError(f"{folder.argument} is not a search. Leave out {MORE_TRIALS}.")
     least = max(1, len(folder.numbers()))
-    if type(trials) is not int or not least <= trials <= MOST_TRIALS:
+    if type(trials) is not int or not least <= trials <= MAX_TRIALS:
         raise RequestError(
-            f"{MORE_TRIALS} counts the search's trials in all. Give a number from {least} to {MOST_TRIALS:,}."
+            f"{MORE_TRIALS} counts the search's trials in all. Give a number from {least} to {MAX_TRIALS:,}."
         )
     sweep.search.trials = trials

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.analysis.searched import cost
+from runner.common.redaction import without_secrets
 from runner.config.plan import Plan
 from runner.config.stored import changed_spec
 from runner.config.sweeper import Picks, Sweeper
 from runner.errors import RequestError
-from runner.outputs import SweepFolder, TrialFolder
-from runner.redaction import without_secrets
-from runner.result import RESUMABLE, Sweep, flatten, spell
+from runner.records.outputs import SweepFolder, TrialFolder
+from runner.records.result import RESUMABLE, Sweep, flatten, spell
 from runner.spec import Spec
 from runner.spec.trial import CHANGEABLE
 from runner.sweep.conclusion import conclude

@@ -5,11 +5,11 @@ import shutil
 import signal
 import time
 
-from runner.checkup import StepCheck
+from runner.common.locks import holding
 from runner.errors import RequestError
-from runner.locks import holding
-from runner.outputs import TrialFolder, read_record, writing
-from runner.result import Result
+from runner.records.checkup import StepCheck
+from runner.records.outputs import TrialFolder, read_record, writing
+from runner.records.result import Result
 from runner.spec import Spec
 from runner.sweep.children import Child, Children, NoAnswerError, environment_for
 from runner.sweep.conclusion import RESUMED_MARK, Ending, conclude, read_log
@@ -34,14 +34,14 @@ def run_trial(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 
 def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     config, check = spec.as_config(), None
-    conditions = Conditions(folder.path.parent, children.seat)
+    conditions = Conditions(folder.path.parent, children.slot)
     try:
         check = _verify(spec, folder, children) if spec.verify else None
         if check and check.disagreement:
             ending: Ending = ("error", f"{check.verdict} Try engine=plain, precision=fp32 or device=cpu.")
         else:
             # Afresh: the check's swapping is not the trial's.
-            conditions = Conditions(folder.path.parent, children.seat)
+            conditions = Conditions(folder.path.parent, children.slot)
             ending = _train(spec, folder, children, conditions)
     except RequestError as error:
         ending = ("error", str(error))

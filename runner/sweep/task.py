@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from runner.analysis.searched import cost
-from runner.outputs import DamagedError, SweepFolder
+from runner.records.outputs import DamagedError, SweepFolder
 from runner.spec import Spec
 from runner.sweep.children import Children
-from runner.sweep.seat import Seat
+from runner.sweep.slot import Slot
 from runner.sweep.supervisor import run_trial
 from runner.sweep.watcher import Watcher
 
@@ -27,11 +27,11 @@ class TrialTask:
         with suppress(DamagedError):
             # The timings of a trial that goes on include those of its earlier processes.
             if trial.resume_file.exists() and (earlier := trial.read_result()) and earlier.shared_device:
-                children.seat.is_shared = True
+                children.slot.is_shared = True
         trial.result_file.unlink(missing_ok=True)
         self.follow(number)
         result = run_trial(spec, trial, children)
-        children.seat = Seat()
+        children.slot = Slot()
         for watcher in self.watchers:
             watcher.wake()  # Now, while nothing is being timed.
         return cost(result, spec.objective)

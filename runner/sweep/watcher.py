@@ -10,8 +10,8 @@ from types import TracebackType
 from typing import Protocol, Self
 
 from runner.errors import RequestError
-from runner.outputs import SweepFolder, TrialFolder
-from runner.result import Event, Result
+from runner.records.outputs import SweepFolder, TrialFolder
+from runner.records.result import Event, Result
 
 
 class Observer(Protocol):

@@ -7,8 +7,8 @@ from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 
-from runner.recipe import Check
-from runner.result import RESUMABLE, Event, Result, Sweep, flatten, spell
+from runner.records.recipe import Check
+from runner.records.result import RESUMABLE, Event, Result, Sweep, flatten, spell
 from runner.tracking.locations import sweep_filter
 
 _HEADLINE = ("samples_per_second", "val_accuracy", "peak_memory_mb", "step_ms")

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
+from runner.common.redaction import HIDDEN, hide_secrets, with_secrets
 from runner.errors import RequestError
-from runner.outputs import OUTPUTS
-from runner.redaction import HIDDEN, hide_secrets, with_secrets
-from runner.result import Sweep
+from runner.records.outputs import OUTPUTS
+from runner.records.result import Sweep
 from runner.spec import TrackingSpec
 
 DATABASE = OUTPUTS / "mlflow.db"

@@ -12,17 +12,17 @@ from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 from requests import exceptions as http
 
+from runner.common.redaction import hide_secrets
+from runner.common.text import first_line, format_command
 from runner.errors import RequestError, StorageError
-from runner.outputs import SweepFolder, TrialFolder, read_record, trial_name
-from runner.recipe import Reproduction
-from runner.redaction import hide_secrets
-from runner.result import Event, Result, Sweep
-from runner.text import first_line, format_command
+from runner.records.outputs import SweepFolder, TrialFolder, read_record, trial_name
+from runner.records.recipe import Reproduction
+from runner.records.result import Event, Result, Sweep
+from runner.records.tuning import Tuning
 from runner.tracking import entries
 from runner.tracking.locations import is_remote, is_server, sweep_filter
 from runner.tracking.run import Run
 from runner.tracking.store import open_client, open_experiment
-from runner.tuning import Tuning
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000")

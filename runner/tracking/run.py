@@ -10,8 +10,8 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run as StoredRun
 
-from runner.outputs import TrialFolder
-from runner.result import RESUMABLE, Event, Result
+from runner.records.outputs import TrialFolder
+from runner.records.result import RESUMABLE, Event, Result
 from runner.tracking import entries
 
 _STATUSES = {"ok": "FINISHED", **dict.fromkeys(RESUMABLE, "KILLED")}

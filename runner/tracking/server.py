@@ -16,7 +16,7 @@ from itertools import chain
 import psutil
 
 from runner.errors import RequestError
-from runner.outputs import OUTPUTS
+from runner.records.outputs import OUTPUTS
 from runner.tracking.locations import ARTIFACTS, DATABASE, sqlite_uri
 
 _HOST = "127.0.0.1"

@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 from runner.errors import RequestError
-from runner.outputs import OUTPUTS, remove_scratch_files, replacing, writing
+from runner.records.outputs import OUTPUTS, remove_scratch_files, replacing, writing
 from runner.tracking.locations import ARTIFACTS, DATABASE, is_server, sqlite_uri
 
 # Called with a sentence about something that had to be put right.

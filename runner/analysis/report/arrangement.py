@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from runner.analysis.comparison import Comparison, Row
 
-MOST_COLOURS = 12
-_MOST_CHARTS = 12
+MAX_COLOURS = 12
+_MAX_CHARTS = 12
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ def as_grid(keys: Sequence[str], rows: Sequence[Row]) -> Grid | None:
     numeric = [key for key in keys if is_numeric(key, rows) and key != "seed"]
     if not numeric:
         return None
-    along = max(numeric, key=lambda key: (counts[key] > MOST_COLOURS, key == "batch", counts[key]))
+    along = max(numeric, key=lambda key: (counts[key] > MAX_COLOURS, key == "batch", counts[key]))
     others = [key for key in keys if key != along]
-    few = [key for key in others if counts[key] <= MOST_COLOURS]
+    few = [key for key in others if counts[key] <= MAX_COLOURS]
     colour = max(few, key=counts.__getitem__, default=None)
     apart = [key for key in others if key != colour]
     charts, lines = ({row.describe(some) for row in rows} for some in (apart, others))
-    return Grid(along, colour, apart) if len(charts) <= _MOST_CHARTS and len(lines) < len(rows) else None
+    return Grid(along, colour, apart) if len(charts) <= _MAX_CHARTS and len(lines) < len(rows) else None

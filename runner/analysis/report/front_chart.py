@@ -3,7 +3,7 @@
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.report import drawing
 from runner.analysis.report.drawing import Panel
-from runner.tuning import Tuning
+from runner.records.tuning import Tuning
 
 _COLOURS = {"best": drawing.PALETTE[5], "front": drawing.PALETTE[0], None: drawing.GREY}
 _LEGEND = {"best": "recommended", "front": "on the front", None: "beaten, or run again"}

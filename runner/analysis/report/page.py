@@ -16,12 +16,12 @@ from runner.analysis.report import drawing
 from runner.analysis.report.front_chart import front_chart
 from runner.analysis.report.setting_charts import setting_charts
 from runner.analysis.report.trial_charts import confusion_image, curve_charts
-from runner.outputs import replacing
-from runner.profile import Layer, Profile
-from runner.text import format_bytes, format_command, format_number
+from runner.common.text import format_bytes, format_command, format_number
+from runner.records.outputs import replacing
+from runner.records.profile import Layer, Profile
 
-_MOST_CLASSES_IN_FULL = 20
-_MOST_ROWS_WITH_CLASSES = 6
+_MAX_CLASSES_IN_FULL = 20
+_MAX_ROWS_WITH_CLASSES = 6
 _SETTINGS = re.compile(r"((?:[\w.]+=\S*[^\s.,:;)] )*[\w.]+=\S*[^\s.,:;)])")
 
 
@@ -108,11 +108,11 @@ def _template() -> jinja2.Template:
 def _classes(comparison: Comparison) -> Iterator[_Classes]:
     """Of the most accurate rows; of the best alone where the classes are many."""
     accuracies = {row: found.mean for row in comparison.rows if (found := row.metric("val_accuracy"))}
-    for row in sorted(accuracies, key=accuracies.__getitem__, reverse=True)[:_MOST_ROWS_WITH_CLASSES]:
+    for row in sorted(accuracies, key=accuracies.__getitem__, reverse=True)[:_MAX_ROWS_WITH_CLASSES]:
         if (confusion := row.ok_trials[0].read_confusion()) is None:
             continue
         scores = class_scores(confusion)
-        if len(scores) > _MOST_CLASSES_IN_FULL:
+        if len(scores) > _MAX_CLASSES_IN_FULL:
             scores.sort(key=lambda score: (score.f1 is None, score.f1))
             yield _Classes(row, scores, None, confusion_image(confusion))
             return

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.report import drawing
 from runner.analysis.report.arrangement import (
-    MOST_COLOURS,
+    MAX_COLOURS,
     Grid,
     as_grid,
     is_numeric,
@@ -18,8 +18,8 @@ from runner.analysis.report.arrangement import (
 )
 from runner.analysis.report.drawing import Chart, Panel
 
-_MOST_BARS = 30
-_MOST_TICKS = 10
+_MAX_BARS = 30
+_MAX_TICKS = 10
 _LONGEST_LABEL = 36
 
 
@@ -56,8 +56,8 @@ def setting_charts(comparison: Comparison) -> Panel:
         return Panel()
     if grid := as_grid(keys, rows):
         return _lines(grid, rows, measures)
-    many_words = any(not is_numeric(key, rows) and len(values_of(key, rows)) > _MOST_TICKS for key in keys)
-    if len(rows) <= _MOST_BARS or many_words:  # Only down the side is there room for many words.
+    many_words = any(not is_numeric(key, rows) and len(values_of(key, rows)) > _MAX_TICKS for key in keys)
+    if len(rows) <= _MAX_BARS or many_words:  # Only down the side is there room for many words.
         return _bars(keys, rows, measures)
     return Panel([_scatter(key, rows, measure) for key in keys for measure in measures])
 
@@ -69,7 +69,7 @@ def _measure(title: str, metric: str, spell: Callable[[float], str], rows: list[
 
 
 def _colouring(key: str | None, rows: list[Row]) -> tuple[dict[Row, str], drawing.Legend]:
-    if key is None or len(values := values_of(key, rows)) > MOST_COLOURS:
+    if key is None or len(values := values_of(key, rows)) > MAX_COLOURS:
         return dict.fromkeys(rows, drawing.PALETTE[0]), []
     colours = dict(zip(values, drawing.colours(len(values)), strict=True))
     legend = [(f"{key}={value}", colour) for value, colour in colours.items()]
@@ -148,7 +148,7 @@ def _key_axis(axes: Axes, key: str, rows: list[Row]) -> dict[Row, float]:
     axes.update_datalim([(min(ticks), 1), (max(ticks), 1)], updatey=False)
     axes.autoscale_view()
     drawing.set_ticks(axes.xaxis, drawing.short_number, whole=all(type(place) is int for place in ticks))
-    if not is_numeric(key, rows) or (len(ticks) <= _MOST_TICKS and max(map(len, values)) <= 7):
+    if not is_numeric(key, rows) or (len(ticks) <= _MAX_TICKS and max(map(len, values)) <= 7):
         room = max(3, 60 // len(ticks))
         axes.set_xticks(list(ticks), [drawing.shortened(text, room) for text in ticks.values()])
     axes.set_xlabel(key)

@@ -9,11 +9,11 @@ from runner.analysis.comparison import Comparison, Row
 from runner.analysis.report import drawing
 from runner.analysis.report.drawing import Chart, Panel
 from runner.analysis.stored import Curve, thinned
-from runner.result import Confusion
+from runner.records.result import Confusion
 
 _SHARED_POINTS = 40  # Several jagged lines hide one another.
-_MOST_MARKERS = 25
-_MOST_PIXELS = 500
+_MAX_MARKERS = 25
+_MAX_PIXELS = 500
 _STEPS = "optimizer steps"
 
 # The name of a trial's curve, its title, what it runs along, and how its values are spelled.
@@ -91,7 +91,7 @@ def _curve_chart(
         axes.plot(*zip(*lone_points, strict=True), ".", color=drawing.GREY)
     for row, colour in colours.items():
         if curve := curves.get(row):
-            marker = "o" if len(curve) <= _MOST_MARKERS else ""
+            marker = "o" if len(curve) <= _MAX_MARKERS else ""
             axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.4, marker=marker, markersize=3)
     axes.grid(axis="y")
     axes.set_xlabel(along)
@@ -103,7 +103,7 @@ def _curve_chart(
 def confusion_image(confusion: Confusion) -> Chart:
     """For more classes than a table of counts can hold. Past a few hundred, neighbours share a pixel."""
     classes = len(confusion.classes)
-    side = min(classes, _MOST_PIXELS)
+    side = min(classes, _MAX_PIXELS)
     counts = np.zeros((side, side))
     for truth, guess, count in confusion.counts:
         counts[truth * side // classes, guess * side // classes] += count

@@ -1,0 +1,1 @@
+"""Small helpers that both the parent and a trial's process use."""

@@ -1,0 +1,1 @@
+"""Datasets: `sources` reads files without torch, and `loaders` turns samples into batches."""

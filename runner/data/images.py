@@ -1,0 +1,79 @@
+"""A labelled image dataset, held as bytes: in memory, or on disk if it is too large."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.data.sources.cache import Samples
+
+
+@dataclass(frozen=True)
+class Split:
+    pixels: Tensor  # uint8: samples, channels, height, width
+    labels: Tensor  # int64
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.pixels.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.pixels.nbytes + self.labels.nbytes
+
+    def take(self, index: Tensor) -> Tensor:
+        return self.pixels.index_select(0, index)
+
+    def sample(self, index: int) -> Tensor:
+        return self.pixels[index]
+
+    def part(self, start: int, stop: int | None = None) -> "Split":
+        if start == 0 and (stop is None or stop >= len(self)):
+            return self
+        # Copies, so that the rest can be freed.
+        return Split(self.pixels[start:stop].clone(), self.labels[start:stop].clone())
+
+
+@dataclass(frozen=True)
+class DiskSplit:
+    """Some rows of the decoded cache, read when they are asked for."""
+
+    samples: Samples
+    rows: np.ndarray
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.sample(index), self.labels[index]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.samples.shape
+
+    @property
+    def nbytes(self) -> int:
+        return int(len(self) * self.samples.row_bytes + self.labels.nbytes)
+
+    def take(self, index: Tensor) -> Tensor:
+        return torch.from_numpy(self.samples.read(self.rows[index.numpy()]))
+
+    def sample(self, index: int) -> Tensor:
+        return torch.from_numpy(self.samples.read([self.rows[index]])[0])
+
+    def in_memory(self) -> Split:
+        return Split(torch.from_numpy(self.samples.read(self.rows)), self.labels)
+
+
+@dataclass(frozen=True)
+class ImageData:
+    train: Split
+    val: Split
+    classes: list[str]
+    # False where accuracy says nothing about real data.
+    real: bool = True

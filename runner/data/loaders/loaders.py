@@ -1,0 +1,159 @@
+"""Three ways to get batches to the model: from the device, streamed as bytes, or sample by sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from runner.data.images import DiskSplit, Split
+from runner.data.loaders.sampler import INDEX, Sampler
+from runner.data.loaders.transforms import BatchTransform, SampleTransform
+from runner.devices import Device
+
+# Tensors whose first dimension is the samples. Only the feed that made a batch knows what they hold.
+Batch = tuple[Tensor, ...]
+
+_PREFETCH_PER_WORKER = 2
+
+
+class Loader(ABC):
+    sampler: Sampler
+    resident_bytes = 0
+    # How many batches a loader may have ready before they are asked for.
+    prefetched = 0
+
+    @abstractmethod
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        """The host's part of the work."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        """The device's part: from a batch on the device to inputs and targets. A CUDA graph can hold it."""
+
+
+class ResidentLoader(Loader):
+    """The data lies on the device as bytes, and a batch is only the rows that pick from it."""
+
+    def __init__(self, split: Split, sampler: Sampler, transform: SampleTransform, device: Device) -> None:
+        self.sampler = sampler
+        self.resident_bytes = split.nbytes
+        self._device = device
+        self._pixels, self._labels = split.pixels.to(device.torch), split.labels.to(device.torch)
+        self._transform = BatchTransform(transform, device)
+        self._rows = lru_cache(maxsize=1)(sampler.rows)
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        columns = self._rows(epoch).to(self._device.torch).T
+        # Labels ride along as a last column, each column in one piece: a kernel fewer in every step.
+        rows = torch.cat([columns, self._labels.index_select(0, columns[INDEX])[None]]).T
+        for start in range(0, len(rows), self.sampler.batch):
+            if self.sampler.shuffle is True and start + self.sampler.batch >= len(rows):
+                self._rows(epoch + 1)  # now, while the device has work queued
+            yield (rows[start : start + self.sampler.batch],)
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        (rows,) = batch
+        return self._transform(self._pixels.index_select(0, rows[:, INDEX]), rows[:, :-1], layout), rows[
+            :, -1
+        ]
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    workers: int
+    persistent: bool
+    pinned: bool
+
+
+class _Rows(torch.utils.data.Sampler[Any]):
+    """Hands a loader the rows of the current epoch: one at a time, or a batch of them."""
+
+    def __init__(self, sampler: Sampler, batched: bool) -> None:
+        self.epoch = 0
+        self._sampler, self._batched = sampler, batched
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that nothing is drawn until it is read: a loader with workers makes two.
+        rows, batch = self._sampler.rows(self.epoch).numpy(), self._sampler.batch
+        if self._batched:
+            yield from (rows[start : start + batch] for start in range(0, len(rows), batch))
+        else:
+            yield from (row.tolist() for row in rows)
+
+
+class HostLoader(Loader):
+    def __init__(self, data: Dataset[Any], sampler: Sampler, batched: bool, loading: LoaderOptions) -> None:
+        self.sampler = sampler
+        self.prefetched = loading.workers * _PREFETCH_PER_WORKER
+        self._rows = _Rows(sampler, batched)
+        self._loader = DataLoader(
+            data,
+            batch_size=None if batched else sampler.batch,
+            sampler=self._rows,
+            num_workers=loading.workers,
+            prefetch_factor=_PREFETCH_PER_WORKER if loading.workers else None,
+            persistent_workers=loading.persistent,
+            pin_memory=loading.pinned,
+            # Its own generator: a draw from the global one would change dropout on the CPU.
+            generator=torch.Generator(),
+        )
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        self._rows.epoch = epoch
+        for batch in self._loader:
+            yield tuple(batch)
+
+
+class _RawBatches(Dataset[Batch]):
+    def __init__(self, split: Split | DiskSplit) -> None:
+        self._split = split
+
+    def __getitem__(self, rows: Any) -> Batch:
+        rows = torch.from_numpy(rows)
+        index = rows[:, INDEX]
+        return self._split.take(index), self._split.labels[index], rows
+
+
+class StreamingLoader(HostLoader):
+    """Workers gather batches as bytes, a quarter the size of floats; the device does the rest."""
+
+    def __init__(
+        self,
+        split: Split | DiskSplit,
+        sampler: Sampler,
+        transform: SampleTransform,
+        device: Device,
+        loading: LoaderOptions,
+    ) -> None:
+        super().__init__(_RawBatches(split), sampler, True, loading)
+        self._transform = BatchTransform(transform, device)
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        pixels, labels, rows = batch
+        return self._transform(pixels, rows, layout), labels
+
+
+class _Samples(Dataset[Batch]):
+    def __init__(self, split: Split | DiskSplit, transform: SampleTransform) -> None:
+        self._split, self._transform = split, transform
+
+    def __getitem__(self, row: Any) -> Batch:
+        return self._transform(self._split.sample(row[INDEX]), row), self._split.labels[row[INDEX]]
+
+
+class PlainLoader(HostLoader):
+    """The textbook DataLoader: each sample is transformed on the CPU, then they are stacked."""
+
+    def __init__(
+        self, split: Split | DiskSplit, sampler: Sampler, transform: SampleTransform, loading: LoaderOptions
+    ) -> None:
+        super().__init__(_Samples(split, transform), sampler, False, loading)
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        inputs, labels = batch
+        return inputs.contiguous(memory_format=layout), labels

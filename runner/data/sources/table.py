@@ -1,0 +1,202 @@
+"""dataset=csv: a table of image paths and their labels. Every cell is text, so `NA` and `007` stay."""
+
+import codecs
+import csv
+import io
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from runner.common.text import format_bytes, some_of
+from runner.data.sources.cache import Cache
+from runner.data.sources.labelled import PARTS, Labelled
+from runner.data.sources.listed import Decoding, Entry, decode_listed
+from runner.data.sources.pictures import ENDINGS
+from runner.errors import RequestError, warn
+
+MAX_BYTES = 10**9
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_ROWS = 50
+# Headings, without case, spaces or punctuation.
+_HEADINGS = {
+    "image": r"(image|img|photo|picture|file|imagefile)s?(path|name|id)?s?|paths?",
+    "label": r"(label|class|category|target)(e?s|name|id)?|y",
+    "split": r"split|set|subset|partition",
+}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+# A line's number, and its cells.
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class _Table:
+    headings: list[str]
+    columns: dict[str, int]
+    rows: Iterator[Row]
+
+
+def read_csv(
+    path: Path,
+    cache: Cache,
+    size: int | None,
+    image_dir: str | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    channels: int = 3,
+    fit: str = "crop",
+    skip_unreadable: bool = False,
+) -> Labelled:
+    chosen = {"image": image_column, "label": label_column, "split": split_column}
+    entries = list_rows(path, Path(image_dir or path.parent), chosen)
+    return decode_listed(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=True)
+
+
+def list_rows(path: Path, image_dir: Path, chosen: Mapping[str, str | None]) -> list[Entry]:
+    table = _find_table(path, _read_text(path), chosen)
+    entries: dict[Path, Entry] = {}
+    repeats = []
+    for line, cells in table.rows:
+        if list(map(_plain, cells)) == list(map(_plain, table.headings)):
+            continue  # as where two files were joined
+        entry = _entry(f"{path}, line {line}", table, cells, image_dir)
+        entry = entry._replace(shown=f"{entry.shown} (line {line})")
+        if (first := entries.setdefault(entry.file, entry)) is not entry:
+            if (first.label, first.part) != (entry.label, entry.part):
+                raise RequestError(
+                    f"{path} lists {first.shown} again in line {line}, with another label or split. Keep one."
+                )
+            repeats.append(entry.shown)
+    if not entries:
+        raise RequestError(f"{path} has headings but no rows. Add a row for each image.")
+    if repeats:
+        warn(f"Listed more than once, and used once: {some_of(repeats)}.")
+    return list(entries.values())
+
+
+def _entry(place: str, table: _Table, cells: list[str], image_dir: Path) -> Entry:
+    if len(cells) > len(table.headings):
+        raise RequestError(
+            f"{place} has {len(cells)} cells for {len(table.headings)} headings. "
+            "Put quotes around a cell that holds the separator."
+        )
+    values = {role: cells[column] if column < len(cells) else "" for role, column in table.columns.items()}
+    for role, value in values.items():
+        if not value:
+            raise RequestError(f"{place} ('{cells[0][:60]}') has no {role}. Fill it in, or remove the row.")
+        if "\n" in value or "\r" in value:
+            raise RequestError(f"{place}: the {role} runs over several lines. Close its quotes.")
+    part = PARTS.get(values.get("split", "train").lower())
+    if part is None:
+        raise RequestError(f"{place}: the split is '{values['split']}'. Write train, val or test.")
+    return Entry(_locate(image_dir, values["image"]), values["label"], part, values["image"])
+
+
+def _locate(image_dir: Path, written: str) -> Path:
+    """As written if that exists. Else as Windows or a Mac would have meant it, or with an ending added."""
+    slashed = written.replace("\\", "/")
+    names = [written, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
+    for name in [*names, *(slashed + ending for ending in (".jpg", ".png", ".jpeg"))]:
+        if os.path.isfile(file := image_dir / name):  # noqa: PTH113 (pathlib raises on a name too long)
+            return file
+    return image_dir / slashed
+
+
+def _read_text(path: Path) -> str:
+    if not path.is_file():
+        raise RequestError(f"{path} is not a file. Give the CSV file, or use dataset=folder.")
+    if path.stat().st_size > MAX_BYTES:
+        raise RequestError(
+            f"{path} is larger than the limit of {format_bytes(MAX_BYTES)}. Check dataset.path."
+        )
+    content = path.read_bytes()
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and (b"\0" in content or content.startswith(b"PK\x03\x04")):
+        raise RequestError(f"{path} is not text in UTF-8. From a spreadsheet, save it as 'CSV UTF-8'.")
+    try:
+        return content.decode(encoding).replace("\ufeff", "")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+    if encoding == "utf-8" and not content.startswith(codecs.BOM_UTF8):
+        with suppress(UnicodeDecodeError):
+            text = content.decode("cp1252")
+            warn(f"{path.name}, line {line}, is not UTF-8, so the file was read as Windows-1252.")
+            return text
+    raise RequestError(f"{path}, line {line}, is not UTF-8 text. Save the file as 'CSV UTF-8'.")
+
+
+def _find_table(path: Path, text: str, chosen: Mapping[str, str | None]) -> _Table:
+    """The separator and the row of headings are those under which the columns are found."""
+    widest: list[str] = []
+    for delimiter in _DELIMITERS:
+        rows = _rows(path, text, delimiter)
+        with suppress(RequestError):  # With the wrong separator, quotes fall anywhere.
+            for _, cells in islice(rows, _MAX_TITLE_ROWS):
+                found = {role: _matches(cells, role, name) for role, name in chosen.items()}
+                if found["image"] and found["label"]:
+                    break
+                widest = max(widest, cells, key=len)
+            else:
+                continue
+            break
+    else:
+        raise _no_headings(path, widest, chosen)
+    for role, columns in found.items():
+        if len(columns) > 1:
+            names = " or ".join(f"'{cells[column]}'" for column in columns)
+            raise RequestError(
+                f"In {path}, the {role} could be {names}. Choose with dataset.{role}_column=NAME."
+            )
+        if chosen[role] and not columns:
+            raise _no_headings(path, cells, chosen)
+    return _Table(cells, {role: columns[0] for role, columns in found.items() if columns}, rows)
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    """Those that hold anything, without the empty cells at their ends."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise RequestError(f"{path}, line {line}: {error}. Look for a quote that is not closed.") from None
+
+
+def _matches(cells: list[str], role: str, name: str | None) -> list[int]:
+    if name in cells:
+        return [column for column, cell in enumerate(cells) if cell == name]
+    pattern = _HEADINGS[role] if name is None else re.escape(_plain(name))
+    return [column for column, cell in enumerate(cells) if cell and re.fullmatch(pattern, _plain(cell))]
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", heading).casefold())
+
+
+def _no_headings(path: Path, cells: list[str], chosen: Mapping[str, str | None]) -> RequestError:
+    if len(cells) < 2 or any(Path(cell).suffix.lower() in ENDINGS for cell in cells):
+        return RequestError(f"{path} has no row of headings. Begin it with one, such as: path,label")
+    lacking = [
+        role for role, name in chosen.items() if (name or role != "split") and not _matches(cells, role, name)
+    ]
+    return RequestError(
+        f"{path} has the columns {some_of([f'{cell!r}' for cell in cells], 12)}. "
+        f"Say which to use: {' '.join(f'dataset.{role}_column=NAME' for role in lacking)}"
+    )

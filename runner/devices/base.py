@@ -1,0 +1,191 @@
+"""The interface that each device fills in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import torch as pytorch
+from torch import Tensor, nn
+
+from runner.errors import UnsupportedError
+from runner.records.result import Environment, Status
+from runner.spec import Spec
+
+DTYPES = {"fp32": pytorch.float32, "bf16": pytorch.bfloat16, "fp16": pytorch.float16}
+_ONLY_ON = {
+    "cuda_graph": "cuda",
+    "cudnn_benchmark": "cuda",
+    "keep_freed_memory": "cpu",
+    "flush_denormals": "cpu",
+}
+
+# Work on the batches of one step, each a tuple of tensors.
+MicroBatches = Sequence[tuple[Tensor, ...]]
+Work = Callable[[MicroBatches], None]
+
+
+@dataclass(frozen=True)
+class Peak:
+    bytes: int
+    method: str
+    is_lower_bound: bool = False
+
+
+class Replayer(Protocol):
+    """Records work once and replays it. `key` names the work and its shapes."""
+
+    def is_ready(self, key: Hashable) -> bool: ...
+
+    def run(self, key: Hashable, work: Work, group: MicroBatches) -> None: ...
+
+
+class Device(ABC):
+    kind: ClassVar[str]
+    pins_memory: ClassVar[bool] = False
+    tf32 = False
+    # Where no allocator can hold `memory_limit`: the RSS at which the supervisor is to stop the trial.
+    rss_limit: int | None = None
+    # Whether freed tensors go straight back to the system, where that is a choice.
+    releases_memory: bool | None = None
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        self.spec = spec
+        self.dtype = DTYPES[spec.precision]
+        self.torch = pytorch.device(self.kind) if self.kind == "cpu" else pytorch.device(self.kind, index)
+
+    # What it is
+
+    @classmethod
+    @abstractmethod
+    def why_missing(cls, index: int) -> str | None: ...
+
+    @abstractmethod
+    def chip(self) -> str: ...
+
+    @abstractmethod
+    def total_memory(self) -> int: ...
+
+    def gpu_cores(self) -> int | None:
+        return None
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+    def describe(self, environment: Environment) -> None:
+        environment.device, environment.chip = self.kind, self.chip()
+        environment.device_memory_bytes, environment.gpu_cores = self.total_memory(), self.gpu_cores()
+        environment.versions |= self.versions()
+
+    def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
+        """The status and advice for a failure that is the device's own."""
+        return None
+
+    # Computing
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all queued work is done."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype == pytorch.float32 else pytorch.autocast(self.kind, self.dtype)
+
+    def scaler(self) -> pytorch.amp.GradScaler:
+        needed = self.dtype == pytorch.float16
+        scaler = pytorch.amp.GradScaler(self.kind, enabled=needed)
+        if needed and not scaler.is_enabled():
+            raise UnsupportedError(f"This torch has no loss scaler for {self.kind}. Use precision=bf16.")
+        return scaler
+
+    def place(self, model: nn.Module) -> None:
+        model.to(self.torch)
+
+    def receive(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.torch)
+
+    def normalise(
+        self, images: Tensor, scale: Tensor, shift: Tensor, layout: pytorch.memory_format
+    ) -> Tensor:
+        """`images * scale + shift` as float32. May overwrite `images`."""
+        return images.to(pytorch.float32, memory_format=layout).mul_(scale).add_(shift)
+
+    def rng_state(self) -> list[Tensor]:
+        return [pytorch.get_rng_state()]
+
+    def set_rng_state(self, state: list[Tensor]) -> None:
+        pytorch.set_rng_state(state[0])
+
+    # Speed-ups
+
+    def fast_defaults(self) -> set[str]:
+        """What `engine=fast` turns on."""
+        return {"resident_data", "batched_transforms", "fused_optimizer", "deferred_loss"}
+
+    def refused_speedups(self) -> dict[str, str]:
+        """Those that cannot be had here, with the reason."""
+        others = {name: kind for name, kind in _ONLY_ON.items() if kind != self.kind}
+        return {name: f"it exists only on {kind.upper()}" for name, kind in others.items()}
+
+    def apply_speedups(self, on: dict[str, bool]) -> None:  # noqa: B027
+        """Set the process-wide options among the speed-ups."""
+
+    def replayer(self, on_failure: Callable[[str], None]) -> Replayer | None:
+        return None
+
+    @abstractmethod
+    def has_room_for(self, data_bytes: int) -> bool:
+        """Whether a dataset can stay on the device and leave most of it to training."""
+
+    # Memory and energy
+
+    @abstractmethod
+    def start_peak(self) -> None:
+        """Measure the peak above what is held now."""
+
+    @abstractmethod
+    def peak(self) -> Peak: ...
+
+    def sample_peak(self) -> None:  # noqa: B027
+        """Called after each forward pass, for devices that keep no peak themselves."""
+
+    def check_limit(self) -> None:  # noqa: B027
+        """Raise if `memory_limit` was passed, for devices whose allocator does not."""
+
+    @contextmanager
+    def first_run(self) -> Iterator[None]:
+        """Wraps the first run of each new shape."""
+        yield
+
+    def after_compiling(self) -> None:  # noqa: B027
+        """Called once the compiler has run."""
+
+    def memory_now(self) -> dict[str, float]:
+        return {}
+
+    def joules(self) -> float | None:
+        """An energy counter that only rises."""
+        return None
+
+    # Profiling
+
+    def traced_activities(self) -> list[pytorch.profiler.ProfilerActivity]:
+        """What torch.profiler can see besides the host."""
+        return []
+
+    def run_native_profilers(self, step: Callable[[], None], folder: Path) -> list[str]:
+        """Run `step` under the vendor's own tools, as `profiler.*` asks. Returns notes for the profile."""
+        asked = [key for key in ("signposts", "metal_capture") if getattr(self.spec.profiler, key)]
+        return [f"profiler.{key} did nothing: it exists only on MPS." for key in asked]
+
+    def advisable_speedups(self) -> set[str]:
+        return (self.fast_defaults() | {"compile"}) - self.refused_speedups().keys()
+
+    def memory_budget(self) -> int:
+        """What a trial can use before it fails or swaps."""
+        total = self.total_memory()
+        return min(total, self.spec.memory_limit_bytes or total)
+
+    def _passed_limit(self) -> tuple[Status, str]:
+        return "oom", f"Out of memory: the trial passed memory_limit={self.spec.memory_limit}."

@@ -1,0 +1,100 @@
+"""Replaying work as CUDA graphs.
+
+The first time a shape comes up it runs as usual; the second time it is captured, which runs nothing,
+and then replayed. So every batch is trained on exactly once, and there are no updates to undo.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+
+from runner.common.text import first_line
+from runner.devices.base import MicroBatches, Work
+from runner.devices.host_random import HostRandomness
+
+
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: MicroBatches
+
+    def replay(self, group: MicroBatches) -> None:
+        for held, batch in zip(self.inputs, group, strict=True):
+            for target, tensor in zip(held, batch, strict=True):
+                target.copy_(tensor, non_blocking=True)
+        self.graph.replay()
+
+
+class Graphs:
+    def __init__(self, device: torch.device, on_failure: Callable[[str], None]) -> None:
+        self._device = device
+        self._on_failure = on_failure
+        self._tried: set[Hashable] = set()
+        self._graphs: dict[Hashable, _Graph] = {}
+        # Capture needs a stream other than the default. One for everything means one set of workspaces.
+        torch.cuda.synchronize()
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
+
+    def is_ready(self, key: Hashable) -> bool:
+        return key in self._graphs
+
+    def run(self, key: Hashable, work: Work, group: MicroBatches) -> None:
+        if key in self._graphs:
+            self._graphs[key].replay(group)
+        elif key not in self._tried:
+            # Outside the graphs' pool, this run would need as much memory again.
+            self._release()
+            work(group)
+            self._tried.add(key)
+        elif (obstacle := self._capture(key, work, group)) is None:
+            self._graphs[key].replay(group)
+        else:
+            self._release()
+            self._on_failure(obstacle)
+            work(group)
+
+    def _release(self) -> None:
+        if self._graphs:
+            torch.cuda.synchronize()
+            self._graphs.clear()
+            torch.cuda.empty_cache()
+
+    def _capture(self, key: Hashable, work: Work, group: MicroBatches) -> str | None:
+        """What stood in the way, if anything."""
+        inputs = [tuple(torch.empty_like(tensor, device=self._device) for tensor in batch) for batch in group]
+        # The graphs can share memory, since none leaves a tensor in it for another to read.
+        pool = next((held.graph.pool() for held in self._graphs.values()), None)
+        graph = torch.cuda.CUDAGraph()
+        host_random = HostRandomness()
+        try:
+            # Only this thread is restricted: a loader's pinning thread goes on calling CUDA.
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                _without_waiting(work, inputs)
+        except RuntimeError as error:
+            host_random.restore()
+            self._end_failed_capture()
+            return f"the step cannot be captured ({first_line(error)})"
+        if host_random.was_used():
+            host_random.restore()
+            return "the model draws random numbers on the CPU, which a graph would freeze"
+        self._graphs[key] = _Graph(graph, inputs)
+        return None
+
+    def _end_failed_capture(self) -> None:
+        # A broken capture leaves CUDA's generator in capture mode; a sound one takes it out again.
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream, capture_error_mode="thread_local"):
+            torch.zeros(1, device=self._device)
+
+
+def _without_waiting(work: Work, group: MicroBatches) -> None:
+    """Have torch raise at a read-back before CUDA sees it, which would spoil the whole capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        work(group)
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,183 @@
+"""Apple's GPU, through Metal Performance Shaders. docs/mps.md gives the reason for each choice."""
+
+import platform
+import re
+import sys
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from runner.common.text import first_line, format_bytes
+from runner.devices.base import Device, Peak
+from runner.devices.environment import cpu_name
+from runner.errors import RequestError, UnsupportedError
+from runner.records.result import Status
+from runner.spec import Spec
+
+
+class Mps(Device):
+    kind = "mps"
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        super().__init__(spec, index)
+        # torch's own cap lies above the RAM of many Macs, which then swap instead of raising.
+        share = int(self.total_memory() * spec.mps.memory_fraction)
+        self._cap = min(share, spec.memory_limit_bytes or share)
+        torch.mps.set_per_process_memory_fraction(self._cap / self.total_memory())
+        self._keeps_peak = torch.__version__ >= "2.13"
+        self._baseline = self._sampled = 0
+        # Or only the first operator that falls back would be reported.
+        torch.set_warn_always(spec.mps.fallback)
+        try:
+            ones = torch.ones(2, 2, device=self.torch)
+            works = (ones @ ones).sum().item() == 8
+        except RuntimeError as error:
+            if spec.memory_limit and "MPS backend out of memory" in str(error):
+                raise RequestError(
+                    f"memory_limit={spec.memory_limit} is less than Metal needs to start. Raise it."
+                ) from None
+            raise UnsupportedError(
+                f"MPS is present but unusable: {first_line(error)} Use device=cpu."
+            ) from None
+        if not works:
+            raise UnsupportedError("MPS is present but gets a 2x2 product wrong. Use device=cpu.")
+
+    @classmethod
+    def why_missing(cls, index: int) -> str | None:
+        if torch.backends.mps.is_available():
+            return None
+        if sys.platform != "darwin":
+            return f"MPS is Apple's GPU and needs a Mac; this machine runs {platform.system()}."
+        if platform.machine() != "arm64":
+            if "Apple" in cpu_name():
+                return "This Python is an Intel build running under Rosetta. Install an arm64 Python."
+            return "MPS needs Apple silicon, and this Mac has an Intel processor."
+        if not torch.backends.mps.is_built():
+            return "This build of torch has no MPS. Replace it: pip install --force-reinstall torch"
+        release = platform.mac_ver()[0]
+        if int(release.partition(".")[0] or 0) < 14:
+            return f"MPS needs macOS 14 or later, and this is {release}. Update macOS."
+        return "Metal offers no usable GPU here, as in many virtual machines."
+
+    def chip(self) -> str:
+        return str(torch.backends.mps.get_name())
+
+    def gpu_cores(self) -> int | None:
+        try:
+            return max(0, int(torch.backends.mps.get_core_count())) or None
+        except RuntimeError:  # It is only a label, which must not cost a trial.
+            return None
+
+    def total_memory(self) -> int:
+        return torch.mps.recommended_max_memory()
+
+    def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
+        text = str(error)
+        if "MPS backend out of memory" in text:
+            if self._cap == self.spec.memory_limit_bytes:
+                return self._passed_limit()
+            return "oom", f"Out of memory: MPS is capped at {format_bytes(self._cap)} (mps.memory_fraction)."
+        if "Invalid buffer size" in text:
+            return "oom", "Out of memory: one tensor is larger than Metal's largest buffer."
+        if "not currently implemented for the MPS device" in text:
+            operator = re.search(r"'([^']+)'", text)
+            return "unsupported", (
+                f"MPS lacks the operator {operator[1] if operator else 'that this model needs'}. "
+                "mps.fallback=true runs it on the CPU, more slowly; or use device=cpu."
+            )
+        if re.search(r"Adaptive pool MPS.*divisible", text):
+            return "unsupported", (
+                "MPS can pool adaptively only where one size divides the other, and mps.fallback cannot "
+                "help. Choose another dataset.size (224 suits torchvision's models), or use device=cpu."
+            )
+        if "doesn't support float64" in text:
+            return "unsupported", "MPS has no float64. Convert the tensor to float32, or use device=cpu."
+        return None
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def place(self, model: nn.Module) -> None:
+        # Convolution and Adam have both computed wrongly on weights that were not contiguous.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()
+        super().place(model)
+
+    def rng_state(self) -> list[Tensor]:
+        return [*super().rng_state(), torch.mps.get_rng_state()]
+
+    def set_rng_state(self, state: list[Tensor]) -> None:
+        super().set_rng_state(state)
+        torch.mps.set_rng_state(state[1])
+
+    def refused_speedups(self) -> dict[str, str]:
+        refused = super().refused_speedups()
+        if self.dtype == torch.float16:
+            refused["fused_optimizer"] = (
+                "on MPS it has ignored fp16's loss scale and applied overflowed steps"
+            )
+        return refused
+
+    def has_room_for(self, data_bytes: int) -> bool:
+        return data_bytes <= self._cap / 4
+
+    def start_peak(self) -> None:
+        self._baseline = self._sampled = torch.mps.current_allocated_memory()
+        if self._keeps_peak:
+            torch.accelerator.reset_peak_memory_stats()
+
+    def sample_peak(self) -> None:
+        if not self._keeps_peak:
+            self._sampled = max(self._sampled, torch.mps.current_allocated_memory())
+
+    def peak(self) -> Peak:
+        if self._keeps_peak:
+            peak = torch.accelerator.max_memory_allocated()
+            return Peak(peak - self._baseline, "torch.accelerator.max_memory_allocated")
+        method = "a lower bound: torch.mps.current_allocated_memory after each forward pass"
+        return Peak(self._sampled - self._baseline, method, is_lower_bound=True)
+
+    def memory_now(self) -> dict[str, float]:
+        return {
+            "allocated_bytes": torch.mps.current_allocated_memory(),
+            "driver_bytes": torch.mps.driver_allocated_memory(),
+        }
+
+    # Profiling
+
+    def run_native_profilers(self, step: Callable[[], None], folder: Path) -> list[str]:
+        asked = self.spec.profiler
+        return [
+            "On MPS, torch.profiler sees only the host: operators and the trace show the time to queue work, "
+            "not to do it. Phases and layers do include the GPU's time.",
+            self._emit_signposts(step)
+            if asked.signposts
+            else "profiler.signposts=true marks each operator for Instruments.",
+            self._capture(step, folder)
+            if asked.metal_capture
+            else "profiler.metal_capture=true writes a step's GPU work for Xcode.",
+        ]
+
+    def _emit_signposts(self, step: Callable[[], None]) -> str:
+        with torch.mps.profiler.profile(mode="interval", wait_until_completed=False):
+            for _ in range(self.spec.profiler.steps):
+                step()
+            self.synchronize()
+        return "Signposts were emitted. Instruments shows them if its Logging template was recording."
+
+    def _capture(self, step: Callable[[], None], folder: Path) -> str:
+        if not torch.mps.profiler.is_metal_capture_enabled():  # type: ignore[no-untyped-call, unused-ignore]
+            return "Metal refused a capture. It needs Xcode, and MTL_CAPTURE_ENABLED=1 when Python starts."
+        # torch puts a number before the name, so the name cannot be a path.
+        with chdir(folder), torch.mps.profiler.metal_capture("step"):
+            step()
+        return "The .gputrace in the profile's folder holds one step. Open it in Xcode."
+
+    def advisable_speedups(self) -> set[str]:
+        return super().advisable_speedups() - {"compile"}  # Its Metal backend is a prototype.
+
+    def memory_budget(self) -> int:
+        return min(self._cap, self.total_memory())

@@ -1,0 +1,1 @@
+"""The typed records that a sweep stores, and the layout of outputs/."""

@@ -1,0 +1,247 @@
+"""The layout of outputs/, which is the record of every sweep."""
+
+import errno
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from runner.common.redaction import without_secrets
+from runner.common.text import did_you_mean
+from runner.errors import RequestError, StorageError
+from runner.records.result import Event, Result, Sweep, flatten, spell
+
+OUTPUTS = Path("outputs")
+# Locked by the process that runs a sweep or a trial, and left behind if that is killed.
+MARKER = ".running"
+_REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+
+R = TypeVar("R", bound=BaseModel)
+
+
+class DamagedError(RequestError):
+    """A stored file is not what was written."""
+
+
+def new_sweep_name() -> str:
+    # The random part keeps apart sweeps that start in the same second.
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file if the disk refuses it."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save raises its own
+        if isinstance(cause, OSError) and cause.errno in _REFUSALS:
+            raise StorageError(cause.errno, cause.strerror, str(path)) from None
+        raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that becomes `path` only once it is whole."""
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with writing(path):
+            yield scratch
+            with scratch.open("rb") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def remove_scratch_files(folder: Path, of: str = "*") -> None:
+    """What `replacing` leaves when its process is killed."""
+    for file in folder.glob(f".{of}.{'[0-9a-f]' * 8}*"):
+        file.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    content = without_secrets(record.model_dump(mode="json"))
+    with replacing(path) as scratch:
+        scratch.write_bytes(to_json(content, indent=2, inf_nan_mode="null") + b"\n")
+
+
+def read_record(path: Path, kind: type[R]) -> R | None:
+    """None if the file is not there yet."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        if any(problem["loc"] == ("format",) for problem in error.errors()):
+            raise RequestError(f"{path} was written by a later version of runner. Upgrade it.") from None
+        raise DamagedError(f"{path} is cut off or damaged. Restore it from a copy.") from None
+
+
+class TrialFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.log_file = path / "trial.log"
+        self.checkpoint_file = path / "checkpoint.pt"
+        self.resume_file = path / "resume.pt"
+        self.confusion_file = path / "confusion.json"
+        self.profile_dir = path / "profile"
+        self.profile_file = self.profile_dir / "profile.json"
+        self.result_file = path / "result.json"
+        # The child's account of the trial, which its supervisor completes into result.json.
+        self.draft_file = path / "draft.json"
+        self.marker = path / MARKER
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def has_started(self) -> bool:
+        return self.metrics_file.exists()
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        text = yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True)
+        with replacing(self.config_file) as scratch:
+            self.path.mkdir(parents=True, exist_ok=True)
+            scratch.write_text(text, encoding="utf-8")
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load(self.config_file.read_bytes())
+        except yaml.YAMLError:
+            config = None
+        if not isinstance(config, dict) or "model" not in config:
+            raise DamagedError(f"{self.config_file} is cut off or damaged. Restore it from a copy.")
+        return config
+
+    def read_result(self) -> Result | None:
+        return read_record(self.result_file, Result)
+
+    def read_events(self, offset: int = 0, strict: bool = False) -> tuple[list[Event], int]:
+        """The whole lines of metrics.jsonl from byte `offset` on, and the offset after them."""
+        try:
+            with self.metrics_file.open("rb") as file:
+                file.seek(offset)
+                added = file.read()
+        except FileNotFoundError:
+            return [], offset
+        whole, events = added[: added.rfind(b"\n") + 1], []
+        for line in whole.splitlines():
+            with nullcontext() if strict else suppress(ValidationError):
+                events.append(Event.model_validate_json(line))
+        return events, offset + len(whole)
+
+    def read_history(self) -> list[Event]:
+        """The events that stand: a resumed trial starts again at a step, and repeats what followed it."""
+        history: list[Event] = []
+        for event in self.read_events(strict=True)[0]:
+            if event.kind == "start":
+                history = [earlier for earlier in history if event.step and earlier.step <= event.step]
+            history.append(event)
+        return history
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @property
+    def marker(self) -> Path:
+        return self.path / MARKER
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def protocol_file(self) -> Path:
+        return self.path / "protocol.json"
+
+    @property
+    def tuning_file(self) -> Path:
+        return self.path / "tuning.json"
+
+    @property
+    def argument(self) -> str:
+        """How a command names this sweep."""
+        return self.path.name if self.path.parent == OUTPUTS.resolve() else os.path.relpath(self.path)
+
+    @classmethod
+    def create(cls, path: Path) -> "SweepFolder":
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.iterdir()):
+                raise RequestError(f"{path} already holds files. Give a new or empty folder.")
+        except OSError as error:
+            raise RequestError(
+                f"Cannot create {path.absolute()}: {error.strerror}. Run from a folder that you can write to."
+            ) from None
+        return cls(path.resolve())
+
+    @classmethod
+    def find(cls, name: str | None = None) -> "SweepFolder":
+        """The sweep at this path or of this name; the latest one without a name."""
+        if name is not None:
+            for path in (Path(name), OUTPUTS / name):
+                if (path / "sweep.json").is_file():
+                    return cls(path.resolve())
+        stored = cls.stored()
+        if name is not None:
+            hint = did_you_mean(name, (folder.path.name for folder in stored))
+            raise RequestError(f"There is no sweep '{name}'. Give a folder that holds a sweep.json.{hint}")
+        if not stored:
+            raise RequestError(f"There is no sweep in {OUTPUTS.absolute()} yet. Start one: python -m runner")
+        return stored[-1]
+
+    @classmethod
+    def stored(cls) -> list["SweepFolder"]:
+        """Those in outputs/, the oldest first."""
+        return sorted((cls(file.parent.resolve()) for file in OUTPUTS.glob("*/sweep.json")), key=cls._started)
+
+    def _started(self) -> float:
+        try:
+            return self.read().started
+        except (RequestError, OSError):
+            return 0  # One damaged sweep must not hide the others.
+
+    def read(self) -> Sweep:
+        sweep = read_record(self.path / "sweep.json", Sweep)
+        if sweep is None:
+            raise RequestError(f"{self.path} holds no sweep.json. Give the folder of a sweep.")
+        return sweep
+
+    def write(self, sweep: Sweep) -> None:
+        write_record(self.path / "sweep.json", sweep)
+
+    def trial(self, number: int) -> TrialFolder:
+        return TrialFolder(self.path / str(number))
+
+    def numbers(self) -> list[int]:
+        return sorted(int(entry.name) for entry in os.scandir(self.path) if entry.name.isdecimal())
+
+    def trials(self) -> list[TrialFolder]:
+        return [self.trial(number) for number in self.numbers()]
+
+
+def enter_project(folder: SweepFolder) -> None:
+    """Work from where a sweep was started, if that is elsewhere: its MLflow store and its code are there."""
+    if folder.path.parent.name == OUTPUTS.name and folder.path.parent != OUTPUTS.resolve():
+        os.chdir(folder.path.parent.parent)
+
+
+def trial_name(config: dict[str, Any], keys: Sequence[str]) -> str:
+    """The swept values, such as `batch=64`; the model's name where nothing is swept."""
+    flat = flatten(config)
+    return " ".join(f"{key}={spell(flat.get(key))}" for key in keys) or str(flat["model"])

@@ -1,0 +1,197 @@
+"""The typed records that a sweep stores. docs/results.md defines each field."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from runner.old_paths import current_target
+from runner.records.recipe import Reproduction, Verdict
+from runner.spec.objective import ObjectiveName
+
+Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "killed", "error", "interrupted"]
+# Endings that came from outside the trial, and that `resume` takes up again.
+RESUMABLE: tuple[Status, ...] = ("interrupted", "killed", "timeout")
+
+
+class Record(BaseModel):
+    # Fields from a later version survive being read and written again.
+    model_config = ConfigDict(extra="allow", validate_assignment=True, defer_build=True)
+
+    @field_validator("*")
+    @classmethod
+    def _null_unless_finite(cls, value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Environment(Record):
+    device: str | None = None
+    chip: str | None = None
+    device_memory_bytes: int | None = None
+    # Apple sells one chip with several.
+    gpu_cores: int | None = None
+    cpu: str | None = None
+    cpu_count: int | None = None
+    memory_bytes: int | None = None
+    os: str | None = None
+    versions: dict[str, str] = Field(default_factory=dict)
+    git_commit: str | None = None
+
+
+class Applied(Record):
+    """What the trial really did, where that can differ from what was asked."""
+
+    input_shape: tuple[int, ...] | None = None
+    classes: int | None = None
+    parameters: int | None = None
+    trained_parameters: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    output_dtype: str | None = None
+    loss_scaling: bool | None = None
+    tf32: bool | None = None
+    threads: int | None = None
+    workers: int | None = None
+    speedups: dict[str, bool] = Field(default_factory=dict)
+    speedups_left_out: dict[str, str] = Field(default_factory=dict)
+    compile_cache_hit: bool | None = None
+    recomputed_blocks: list[str] | None = None
+    spill_cache_bypass: str | None = None
+    optimizer_state_spilled: bool | None = None
+    releases_memory: bool | None = None
+    rss_limit_bytes: int | None = None
+
+
+class Metrics(Record):
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    step_ms: float | None = None
+    timed_steps: int | None = None
+    timed_seconds: float | None = None
+    warmup_seconds: float | None = None
+    compile_seconds: float | None = None
+    first_epoch_seconds: float | None = None
+    epoch_seconds: float | None = None
+    mean_epoch_seconds: float | None = None
+    mean_epoch_seconds_with_eval: float | None = None
+    train_seconds: float | None = None
+    eval_seconds: float | None = None
+    total_seconds: float | None = None
+    time_to_target_seconds: float | None = None
+    steps_to_target: int | None = None
+
+    peak_memory_bytes: int | None = None
+    peak_rss_bytes: int | None = None
+    data_bytes: int | None = None
+    swap_growth_bytes: int | None = None
+    spill_bytes_per_step: int | None = None
+    spill_bytes: int | None = None
+
+    flops_per_sample: float | None = None
+    flops_per_second: float | None = None
+    ceiling_flops_per_second: float | None = None
+    ceiling_share: float | None = None
+    joules_per_sample: float | None = None
+
+    train_loss: float | None = None
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+    val_perplexity: float | None = None
+    best_val_loss: float | None = None
+    best_val_accuracy: float | None = None
+    test_loss: float | None = None
+    test_accuracy: float | None = None
+    first_gradient_norm: float | None = None
+    steps: int | None = None
+    samples_seen: int | None = None
+    train_samples: int | None = None
+    val_samples: int | None = None
+
+
+class Result(Record):
+    """result.json: how one trial ended, and what it measured."""
+
+    format: Literal[1] = 1
+    status: Status
+    reason: str | None = None
+    config: dict[str, Any]
+    environment: Environment = Field(default_factory=Environment)
+    applied: Applied = Field(default_factory=Applied)
+    metrics: Metrics = Field(default_factory=Metrics)
+    memory_method: str | None = None
+    memory_is_lower_bound: bool = False
+    learned: bool | None = None
+    verified: bool | None = None
+    # With `parallel`: the GPUs that the trial was given, and whether another trial ran on its device too.
+    gpus: list[str] | None = None
+    shared_device: bool = False
+    resumed_at_steps: list[int] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+
+
+class Event(Record):
+    """A line of metrics.jsonl."""
+
+    kind: str
+    step: int
+    time: float
+    values: dict[str, float | None]
+
+
+class Confusion(Record):
+    """confusion.json: the last evaluation, as (true class, predicted class, count) for counts above 0."""
+
+    classes: list[str]
+    counts: list[tuple[int, int, int]]
+
+
+class SearchRecord(Record):
+    objective: ObjectiveName
+    # How many trials `resume` was told to search in all, if it was.
+    trials: int | None = None
+    # Trials that the sweeper was told had failed, whatever `resume` has made of them since.
+    written_off: list[int] = Field(default_factory=list)
+
+
+class Sweep(Record):
+    """sweep.json: what was asked for, and how the whole command went."""
+
+    format: Literal[1] = 1
+    name: str = Field(pattern=r"^[^'\\]+$")  # It goes into MLflow's filters, which have no escapes.
+    arguments: list[str]
+    started: float
+    keys: list[str]
+    trials: int | None
+    status: Literal["running", "finished", "interrupted"] = "running"
+    wall_seconds: float | None = None
+    tracking_uri: str | None = None
+    experiment: str
+    experiment_id: str | None = None
+    search: SearchRecord | None = None
+    # The settings that `resume` was given anew.
+    changes: dict[str, Any] = Field(default_factory=dict)
+    verdict: Verdict | None = None
+    recipe: Reproduction | None = None
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings as today's overrides spell them: dotted keys, and a group's choice as in `model=mlp`."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        elif key == "_target_":
+            flat[f"{prefix}{key}"] = current_target(str(value))
+        else:
+            flat[prefix[:-1] if key == "name" and prefix else f"{prefix}{key}"] = value
+    return flat
+
+
+def spell(value: Any) -> str:
+    """A setting's value as it is typed on the command line."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)

@@ -1,0 +1,89 @@
+"""Calling the factory that a `_target_` names."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from runner.common import targets
+from runner.common.text import did_you_mean, first_line
+from runner.common.tracebacks import own_traceback
+from runner.errors import RequestError
+from runner.spec import Component
+
+
+def resolve(component: Component, without: tuple[str, ...] = ()) -> partial[Any]:
+    """The factory, with the component's arguments filled in."""
+    targets.check_module(component.target)
+    targets.check_not_hidden(component.target)
+    arguments = {key: value for key, value in component.arguments.items() if key not in without}
+    try:
+        factory: partial[Any] = instantiate(
+            {"_target_": component.target, **arguments}, _partial_=True, _convert_="all"
+        )
+    except InstantiationException as error:
+        cause: BaseException = error
+        while cause.__cause__ and not own_traceback(cause):
+            cause = cause.__cause__
+    else:
+        targets.check_arguments(component.target, factory.func, factory.keywords)
+        return factory
+    if own_traceback(cause):
+        raise cause  # Out here, or Hydra's error would be chained to it.
+    holder, _, name = component.target.rpartition(".")
+    if holder in sys.modules and not hasattr(sys.modules[holder], name):
+        hint = did_you_mean(name, dir(sys.modules[holder])) or " Check the _target_."
+        raise RequestError(f"Cannot load '{component.target}': {holder} has no '{name}'.{hint}")
+    raise RequestError(
+        f"Cannot load '{component.target}' for {component.name}: {first_line(cause).rstrip('.')}. "
+        "Check the _target_ and its arguments."
+    ) from cause
+
+
+def takes(factory: Callable[..., Any], argument: str) -> bool:
+    return argument in targets.parameters(factory)
+
+
+def lacking(factory: Callable[..., Any]) -> list[str]:
+    """The arguments that still have no value."""
+    return [
+        name
+        for name, parameter in targets.parameters(factory).items()
+        if parameter.default is Parameter.empty
+        and parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    ]
+
+
+def offer(factory: partial[Any], **offered: Any) -> partial[Any]:
+    """Add those of `offered` that the factory asks for by name. None does not replace a default."""
+    needed = lacking(factory)
+    asked = {
+        key: value
+        for key, value in offered.items()
+        if takes(factory, key) and key not in factory.keywords and (value is not None or key in needed)
+    }
+    return partial(factory, **asked)
+
+
+def call(component: Component, factory: partial[Any], **offered: Any) -> Any:
+    factory = offer(factory, **offered)
+    if needed := lacking(factory):
+        others = f" These are passed to a factory that names them: {', '.join(offered)}." if offered else ""
+        raise RequestError(
+            f"'{component.target}' needs a value for {', '.join(needed)}. "
+            f"Add it to {component.name}.yaml.{others}"
+        )
+    return factory()
+
+
+def build(component: Component, **offered: Any) -> Any:
+    """Call the factory with its own arguments and those of `offered` that it asks for by name."""
+    return call(component, resolve(component), **offered)
+
+
+def wrong_kind(component: Component, made: object, wanted: str) -> RequestError:
+    return RequestError(f"'{component.target}' returned {type(made).__name__}, not {wanted}.")

@@ -1,0 +1,31 @@
+"""A command that the user's own torchrun has started in every process of one trial.
+
+The first process runs the command as usual, and its trial's process joins the others. Those only train.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from runner.errors import RequestError
+from runner.spec import Spec
+from runner.spec.torchrun import is_follower, world_size
+from runner.sweep.children import finding_runner
+
+
+def follow_unless_first() -> None:
+    if is_follower():
+        command = [sys.executable, "-P", "-u", "-m", "runner.trial.rank"]
+        os.execve(sys.executable, command, os.environ | finding_runner())
+
+
+def check_one_trial(specs: Sequence[Spec], is_local: bool) -> None:
+    if (size := world_size()) is None:
+        return
+    if len(specs) != 1 or not is_local:
+        raise RequestError(
+            "Under torchrun a command trains exactly one trial, with no sweep, search or launcher. "
+            "For those, leave torchrun out and give processes=N."
+        )
+    if specs[0].processes != size:
+        raise RequestError(f"The trial has processes={specs[0].processes}, but torchrun started {size}.")

@@ -1,0 +1,1 @@
+"""Tools that run a trial's own step: the doctor, the profiler and the exporter."""

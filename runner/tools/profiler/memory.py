@@ -1,0 +1,48 @@
+"""What a step's memory holds. Tensors are counted, so the figures mean the same on every device."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from runner.backends.torch.step import Step
+from runner.devices.base import MicroBatches
+from runner.tools.profiler.stepping import around_phases
+
+
+def split_memory(step: Step, group: MicroBatches) -> dict[str, int]:
+    # Copies, or a batch that is a view would count all of the epoch's rows.
+    group = [tuple(tensor.clone() for tensor in batch) for batch in group]
+    weights = _storages([*step.model.parameters(), *step.model.buffers()])
+    split = {"weights": sum(weights.values()), "gradients": 0, "optimizer_state": 0, "activations": 0}
+    saved: dict[int, int] = {}
+
+    def save(tensor: Tensor) -> Tensor:
+        saved.update(_storages([tensor]))
+        return tensor.detach()
+
+    @contextmanager
+    def counting(phase: str) -> Iterator[None]:
+        if phase == "optimizer":
+            split["gradients"] = sum(_storages(p.grad for p in step.model.parameters()).values())
+        saved.clear()
+        yield
+        if phase == "forward":
+            kept = sum(size for address, size in saved.items() if address not in weights)
+            split["activations"] = max(split["activations"], kept)
+
+    with around_phases(step, counting), saved_tensors_hooks(save, lambda tensor: tensor):
+        step(group)
+    state = (value for values in step.optimizer.state.values() for value in values.values())
+    # L-BFGS keeps its history in lists.
+    items = (item for value in state for item in (value if isinstance(value, list) else [value]))
+    split["optimizer_state"] = sum(_storages(items).values())
+    return split
+
+
+def _storages(values: Iterable[object]) -> dict[int, int]:
+    """Sizes by address, so that views and tied weights count once."""
+    tensors = (value for value in values if isinstance(value, Tensor))
+    storages = ((tensor._values() if tensor.is_sparse else tensor).untyped_storage() for tensor in tensors)
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}

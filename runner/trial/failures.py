@@ -1,0 +1,36 @@
+"""From an exception to a status and a sentence."""
+
+from runner.common.text import first_line
+from runner.common.tracebacks import own_traceback
+from runner.devices import Device
+from runner.errors import DivergedError, RequestError, SetUpMemoryError, UnsupportedError
+from runner.records.result import Status
+from runner.spec import Spec
+from runner.spec.advice import less_memory, no_room_to_set_up
+
+SEE_LOG = " The traceback is in trial.log."
+
+
+def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[Status, str]:
+    if isinstance(error, UnsupportedError):
+        return "unsupported", str(error)
+    if isinstance(error, RequestError):
+        return "error", str(error)
+    if isinstance(error, SetUpMemoryError):
+        return "oom", no_room_to_set_up(spec)
+    if isinstance(error, DivergedError):
+        wider = ", or use precision=bf16" if spec.precision == "fp16" else ""
+        return "diverged", f"{error} Lower lr, set clip=1{wider}."
+    status, reason = (device and device.diagnose(error)) or _on_any_device(error)
+    return status, f"{reason} {less_memory(spec)}" if status == "oom" else reason
+
+
+def _on_any_device(error: BaseException) -> tuple[Status, str]:
+    text = str(error)
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in text:
+        return "oom", "Out of main memory."
+    if "Expected more than 1 value per channel" in text:
+        return "unsupported", "BatchNorm cannot train on one value per channel. Raise batch or dataset.size."
+    if own := own_traceback(error):
+        return "error", own
+    return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}.{SEE_LOG}"

@@ -1,0 +1,111 @@
+"""One of a trial's processes under torchrun: `python -m runner.trial.rank`.
+
+The leader is given the trial, and writes its files. The others learn of the trial from torchrun's store, and
+leave word there if they fail.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import NoReturn
+
+from torch import distributed
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from runner.backends.torch.distributed.process_group import DistributedGroup
+from runner.common import targets
+from runner.common.redaction import HidingStream
+from runner.records.outputs import TrialFolder, write_record
+from runner.spec import Spec
+from runner.trial.trial import Trial
+
+# The variable that holds the leader's trial, where a trial's process started torchrun.
+JOB = "RUNNER_JOB"
+
+_LOOK_SECONDS = 0.2
+# A failure that all share, such as divergence, is for the leader itself to record. It gets this long.
+_OWN_FAILURE_SECONDS = 2
+_FAREWELL = timedelta(seconds=10)
+
+
+def describe(spec: Spec, folder: TrialFolder) -> str:
+    return json.dumps({"config": spec.as_config(), "folder": str(folder.path), "path": sys.path})
+
+
+def lead(spec: Spec, folder: TrialFolder) -> bool:
+    """Whether the trial went well."""
+    store = _connect()
+    store.set("job", describe(spec, folder))
+    trial, ended = Trial(spec, folder, DistributedGroup(spec, store, 0)), threading.Event()
+    threading.Thread(target=_end_with_a_follower, args=[store, trial, ended], daemon=True).start()
+    result = trial.run()
+    ended.set()
+    with suppress(distributed.DistError):
+        store.set("recorded", "")
+    return result.status == "ok"
+
+
+def _end_with_a_follower(store: Store, trial: Trial, ended: threading.Event) -> None:
+    """In a thread, since the trial itself is then stuck waiting for that follower."""
+    with suppress(distributed.DistError):
+        while not store.check(["failure"]):
+            time.sleep(_LOOK_SECONDS)
+        if not ended.wait(_OWN_FAILURE_SECONDS):
+            trial.result.status, trial.result.reason = json.loads(store.get("failure"))
+            write_record(trial.folder.draft_file, trial.result)
+            store.set("recorded", "")
+            os._exit(1)
+
+
+def _follow(rank: int) -> bool:
+    """Whether the trial's ending is on record."""
+    store = _connect()
+    job = json.loads(store.get("job"))
+    targets.search_own_folder(job["path"])
+    spec = Spec.model_validate(job["config"])
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, Path(job["folder"]).name)).mkdir()
+        result = Trial(spec, TrialFolder(path), DistributedGroup(spec, store, rank)).run()
+    if result.status == "ok":
+        return True
+    with suppress(distributed.DistError):
+        if result.status != "killed":
+            store.set("failure", json.dumps([result.status, f"In process {rank}: {result.reason}"]))
+        store.wait(["recorded"], _FAREWELL)  # Or torchrun would end the leader before it has written.
+        return True
+    return False
+
+
+def _connect() -> Store:
+    store, _, _ = next(rendezvous("env://"))
+    return PrefixStore(f"runner-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+
+
+def _die_with(parent: int) -> NoReturn:
+    # torchrun puts each process in a session of its own, where its own death would not reach it.
+    while os.getppid() == parent:
+        time.sleep(_LOOK_SECONDS)
+    os._exit(1)
+
+
+def main() -> NoReturn:
+    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    os.environ[targets.IN_TRIAL] = "1"
+    sys.stdout, sys.stderr = HidingStream(1), HidingStream(2)
+    if rank := int(os.environ["RANK"]):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It would repeat what the leader prints.
+        os._exit(not _follow(rank))
+    job = json.loads(os.environ[JOB])
+    targets.search_own_folder(job["path"])
+    os._exit(not lead(Spec.model_validate(job["config"]), TrialFolder(Path(job["folder"]))))
+
+
+if __name__ == "__main__":
+    main()

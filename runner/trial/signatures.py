@@ -1,0 +1,26 @@
+"""Holding a sweep's arguments against its factories, before the first trial and without calling any."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from runner.errors import RequestError
+from runner.models.building import resolve_model
+from runner.spec import Spec, factories
+
+
+def first_mistake(specs: Iterable[Spec]) -> str:
+    for spec in specs:
+        # An error in the user's own code is left to its trial, which shows the traceback.
+        with suppress(Exception):
+            try:
+                _resolve(spec)
+            except RequestError as error:
+                return str(error)
+    return ""
+
+
+def _resolve(spec: Spec) -> None:
+    resolve_model(spec.model)
+    factories.resolve(spec.scheduler, without=("unit",))
+    for component in (spec.optimizer, spec.loss, spec.dataset, *spec.hooks.values()):
+        factories.resolve(component)

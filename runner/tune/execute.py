@@ -1,0 +1,95 @@
+"""`tune` from its request to its outcome."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psutil
+
+from runner.common.redaction import hide_secrets
+from runner.config.tune_request import TuneRequest
+from runner.errors import RequestError
+from runner.records.checkup import Survey
+from runner.records.outputs import OUTPUTS, SweepFolder, new_sweep_name, read_record, write_record
+from runner.records.result import Sweep
+from runner.records.tuning import Space, Tuning
+from runner.spec import Spec
+from runner.sweep import preflight, recovery
+from runner.sweep.children import Children, NoAnswerError, environment_for
+from runner.sweep.execute import Display, Outcome, Work, preparing, run_sweep
+from runner.sweep.memory_guard import group_quota
+from runner.tracking.locations import chosen_uri, stored_uri
+from runner.tune.probing import Probing
+
+# Of the RAM that is free. The rest is for Python, torch and the user's other programs.
+_RAM_SHARE = 0.8
+
+
+def tune(request: TuneRequest, arguments: Sequence[str], display: Display, started: float) -> Outcome:
+    spec, goal = request.spec, request.goal
+    with preparing([spec], display, is_local=True) as children:
+        survey = _survey(spec, arguments, children)
+        space, uri = _supported(request.space, survey), chosen_uri(spec.tracking)
+        sweep = Sweep(
+            name=new_sweep_name(),
+            arguments=[hide_secrets(argument) for argument in arguments],
+            started=time.time(),
+            keys=space.free_keys,
+            trials=None,
+            tracking_uri=uri and hide_secrets(uri),
+            experiment=spec.tracking.experiment,
+        )
+        tuning = Tuning(**goal.model_dump(), memory_bytes=_memory(spec, survey))
+        folder = SweepFolder.create(request.plan.chosen_folder() or OUTPUTS / sweep.name)
+        with recovery.claiming(folder):
+            write_record(folder.tuning_file, tuning)
+            probing = Probing(request, space, folder, tuning)
+            work = Work(lambda task: probing.search(task, started), uri, children)
+            return run_sweep(folder, sweep, work, display, started)
+
+
+def resume(request: TuneRequest, folder: SweepFolder, display: Display, started: float) -> Outcome:
+    """Go on with the search, with a new time budget and the same memory."""
+    sweep, spec, tuning = folder.read(), request.spec, read_record(folder.tuning_file, Tuning)
+    assert tuning
+    tuning.time_budget = request.goal.time_budget
+    given = spec.tracking.uri
+    uri = stored_uri(sweep, given if given and given != sweep.tracking_uri else None)
+    sweep.tracking_uri = uri and hide_secrets(uri)
+    with recovery.claiming(folder), preparing([spec], display, is_local=True) as children:
+        recovery.finalize(folder)
+        space = _supported(request.space, _survey(spec, sweep.arguments, children))
+        probing = Probing(request, space, folder, tuning)
+        work = Work(lambda task: probing.search(task, started), uri, children)
+        return run_sweep(folder, sweep, work, display, started)
+
+
+def _survey(spec: Spec, arguments: Sequence[str], children: Children) -> Survey:
+    config = spec.as_config() | {"memory_limit": None}
+    try:
+        answer = children.ask(
+            "survey_device", [config, False], environment_for(spec), preflight.PROBE_SECONDS
+        )
+    except NoAnswerError as error:
+        raise RequestError(f"device={spec.device} could not be started. {error}") from None
+    survey = Survey.model_validate_json(answer)
+    if survey.problem:
+        preflight.check_devices([spec], arguments, children)  # It has the better message for a missing one.
+        raise RequestError(survey.problem)
+    return survey
+
+
+def _supported(space: Space, survey: Survey) -> Space:
+    if precisions := [precision for precision in space.precisions if precision in survey.precisions]:
+        return replace(space, precisions=precisions)
+    first = space.precisions[0]
+    raise RequestError(f"precision={first} cannot be used. {survey.refused[first]}")
+
+
+def _memory(spec: Spec, survey: Survey) -> int:
+    """The user's limit, unless the machine has less."""
+    machine, ram = survey.environment, psutil.virtual_memory()
+    own = machine.device_memory_bytes or ram.total
+    shared = _RAM_SHARE * min(ram.available, group_quota() or ram.total)
+    room = {"cuda": own, "mps": min(own * spec.mps.memory_fraction, shared)}.get(str(machine.device), shared)
+    return int(min(room, spec.memory_limit_bytes or room))

@@ -1,0 +1,68 @@
+"""Passwords and tokens reach the code that needs them, and nothing that is stored or shown."""
+
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner.common.redaction import hide_secrets, with_secrets, without_secrets
+from tests.support import command, small, stored_results
+from tests.support.planted_models import Linear
+
+TOKEN, PASSWORD = "hf_t0kenT0kenT0ken", "pa55-w0rd"
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        ("postgresql://me:s3cr@t@db/runs", "postgresql://me:***@db/runs"),
+        ("postgresql://me:a/b#c@db:5432/runs", "postgresql://me:***@db:5432/runs"),
+        ("redis://:secret@host", "redis://:***@host"),
+        ("https://ghp_abc@host/x", "https://***@host/x"),
+        ("https://host/?a=1&access_token=abc&b=2", "https://host/?a=1&access_token=***&b=2"),
+        ("http://host:5000/people/a@b", "http://host:5000/people/a@b"),
+        ("sqlite:////home/a@b/mlflow.db", "sqlite:////home/a@b/mlflow.db"),
+    ],
+)
+def test_in_a_uri(text, hidden):
+    assert hide_secrets(text) == hidden
+
+
+@given(st.text(st.characters(min_codepoint=33, max_codepoint=126), min_size=1).map("Zq{}Zq".format))
+def test_any_password_is_hidden_and_hiding_twice_changes_nothing(password):
+    hidden = hide_secrets(f"mysql://me:{password}@db/runs")
+    assert hidden == hide_secrets(hidden) == "mysql://me:***@db/runs"
+
+
+def test_a_variables_value_is_stored_by_name_and_looked_up_again(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "whenever")
+    config = {"model": {"auth": [f"Bearer {TOKEN}"], "when": "whenever"}}
+    stored = without_secrets(config)
+    assert stored == {"model": {"auth": ["Bearer ${oc.env:HF_TOKEN}"], "when": "whenever"}}
+    assert with_secrets(stored) == config
+
+
+def talkative(token, source, fails):
+    assert (token, PASSWORD in source) == (os.environ["HF_TOKEN"], True)
+    print(token, source)
+    os.write(2, f"{token}\n".encode())
+    if fails:
+        raise RuntimeError(f"{source} refused {token}")
+    return Linear()
+
+
+@pytest.mark.slow
+def test_a_whole_sweep_keeps_none(tmp_path):
+    model = ("model=lenet", "model._target_=tests.config.test_secrets.talkative", "+model.fails=false,true")
+    secrets = ("+model.token=${oc.env:HF_TOKEN}", f"+model.source=ftp://me:{PASSWORD}@host/weights")
+    done = command(tmp_path, *small(*model, *secrets), env={"HF_TOKEN": TOKEN})
+    results = stored_results(tmp_path)
+    assert [result["status"] for result in results] == ["ok", "error"]
+    assert "ftp://me:***@host/weights refused" in results[1]["reason"]
+    kept = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    assert {"mlflow.db", "report.html", "trial.log"} <= {file.name for file in kept}
+    for place, content in (kept | {"terminal": (done.stdout + done.stderr).encode()}).items():
+        assert TOKEN.encode() not in content, place
+        assert PASSWORD.encode() not in content, place

@@ -1,0 +1,183 @@
+"""Searching with Hydra's Optuna sweeper. The quick tests put a formula in the place of training."""
+
+import json
+import math
+import re
+import signal
+
+import pytest
+import yaml
+
+from runner.cli.main import main
+from runner.config.composer import Composer
+from runner.config.plan import Plan
+from runner.errors import RequestError
+from runner.records.outputs import SweepFolder, write_record
+from runner.records.result import Metrics, Result, SearchRecord, Sweep
+from runner.sweep.search import Search
+from runner.sweep.task import TrialTask
+from tests.support import (
+    command,
+    mlflow_runs,
+    planted,
+    small,
+    start,
+    stored_results,
+    sweep_folder,
+    wait_until,
+)
+
+pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+optuna = pytest.importorskip("optuna")
+
+RATES = "lr=tag(log,interval(0.0001,1))"
+
+
+def searching(trials, *overrides):
+    return small("hydra/sweeper=optuna", f"hydra.sweeper.n_trials={trials}", *overrides)
+
+
+def accuracy_at(lr):
+    """Best at 0.01. None where training would diverge."""
+    return None if lr > 0.1 else 1 - abs(math.log10(lr) + 2) / 4
+
+
+def by_formula(task, specs):
+    for number, spec in specs.items():
+        accuracy = accuracy_at(spec.lr)
+        # A failed trial can hold a splendid figure.
+        metrics = Metrics(val_accuracy=accuracy or 1, val_loss=1 - (accuracy or 1))
+        result = Result(status="ok" if accuracy else "diverged", config=spec.as_config(), metrics=metrics)
+        write_record(task.folder.trial(number).result_file, result)
+
+
+def search(path, overrides, dispatch=by_formula):
+    """Starts a search or takes it up again, and returns the results of its trials."""
+    plan, folder = Plan(Composer(overrides)), SweepFolder(path)
+    if not (path / "sweep.json").exists():
+        record = SearchRecord(objective=plan.specs[0].objective)
+        folder.write(
+            Sweep(name="s", arguments=[], started=0, keys=[], trials=None, experiment="e", search=record)
+        )
+    Search(plan, folder, folder.read(), dispatch, {}).run(TrialTask(folder))
+    return [trial.read_result() for trial in folder.trials()]
+
+
+def plain_optuna(trials, told_as_failed=()):
+    """The rates that Optuna picks by itself."""
+
+    def objective(trial):
+        accuracy = accuracy_at(trial.suggest_float("lr", 0.0001, 1, log=True))
+        return -math.inf if accuracy is None or trial.number in told_as_failed else accuracy
+
+    sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=2)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    study.optimize(objective, trials)
+    return [trial.params["lr"] for trial in study.trials]
+
+
+LEARNING = (RATES, "hydra.sweeper.n_jobs=1", "hydra.sweeper.sampler.n_startup_trials=2")
+
+
+@pytest.mark.parametrize("objective", ["accuracy", pytest.param("loss", marks=pytest.mark.slow)])
+def test_it_picks_what_optuna_picks_and_goes_on_past_failures(tmp_path, objective):
+    results = search(tmp_path, searching(7, *LEARNING, f"objective={objective}"))
+    rates = [result.config["lr"] for result in results]
+    assert rates == plain_optuna(7)
+    assert "diverged" in [result.status for result in results[:-1]]
+    found = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert found["best_params"] == {"lr": max(rates, key=lambda lr: accuracy_at(lr) or 0)}
+
+
+def test_a_killed_trial_that_is_made_good_later_does_not_derail_the_search(tmp_path):
+    def kills_the_first(task, specs):
+        by_formula(task, specs)
+        if 0 in specs:
+            write_record(task.folder.trial(0).result_file, Result(status="killed", config={}))
+
+    overrides = [*LEARNING, "objective=accuracy"]
+    search(tmp_path, searching(3, *overrides), kills_the_first)
+    first = SweepFolder(tmp_path).trial(0)
+    made_good = Result(status="ok", config=first.read_config(), metrics=Metrics(val_accuracy=0.99))
+    write_record(first.result_file, made_good)
+    rates = [result.config["lr"] for result in search(tmp_path, searching(4, *overrides))]
+    assert rates == plain_optuna(4, told_as_failed=[0]) != plain_optuna(4)
+
+
+def test_settings_that_have_changed_stop_a_resumed_search(tmp_path):
+    search(tmp_path, searching(1, RATES))
+    with pytest.raises(RequestError, match="trial 0 had batch=64, and would now have batch=8"):
+        search(tmp_path, searching(2, RATES, "batch=8"))
+
+
+def test_no_best_is_named_when_every_trial_failed(tmp_path):
+    assert [result.status for result in search(tmp_path, searching(1, "lr=interval(0.5,1)"))] == ["diverged"]
+    assert not (tmp_path / "optimization_results.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["objective=acuracy"], "objective should be loss, accuracy"),
+        (["objective=time_to_target"], "needs a target"),
+        (["objective=loss,speed"], "Give it one value"),
+        (["objective=speed", "hydra.sweeper.direction=minimize"], "Leave out hydra.sweeper.direction"),
+        (["batch=interval(8,64)"], "batch should be a valid integer"),
+        (["precision=fp32,fp99"], "precision=fp99"),
+        (["lr=tag(log,interval(0,1))"], "The sweeper cannot search this"),
+        (["hydra.sweeper.n_jobs=0"], "at least 1"),
+        (["optimizer=glob(*)"], "List the values"),
+        (["hydra.sweeper.storage=sqlite:///study.db"], "Leave out hydra.sweeper.storage"),
+    ],
+)
+def test_a_wrong_search_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys, overrides, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(searching(2, RATES, *overrides)) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_real_search_survives_crashes_and_values_that_clash(tmp_path):
+    space = ("seed=0,3", "dataset.size=32,40", "dataset.resize=40,32", "hydra/sweeper/sampler=grid")
+    done = command(tmp_path, *searching(8, *planted("by_seed"), *space, "objective=speed", "epochs=9"))
+    assert (done.returncode, done.stderr) == (1, "")
+    results = stored_results(tmp_path)
+    statuses = [result["status"] for result in results]
+    assert [statuses.count(status) for status in ("ok", "killed", "unsupported", "error")] == [2, 3, 2, 1]
+    speeds = [r["metrics"]["samples_per_second"] if r["status"] == "ok" else 0 for r in results]
+    best = f"Best of 8 for objective=speed: #{speeds.index(max(speeds))},"
+    assert best in done.stdout
+    assert best in re.sub("<.*?>", "", (sweep_folder(tmp_path) / "report.html").read_text())
+    assert len(mlflow_runs(tmp_path)[1]) == 8
+
+
+@pytest.mark.slow
+def test_a_killed_search_resumes_to_the_trials_of_an_unbroken_one(tmp_path):
+    def outcome(folder):
+        return [(r["config"]["lr"], r["metrics"]["val_loss"]) for r in stored_results(folder)]
+
+    (whole := tmp_path / "whole").mkdir()
+    (broken := tmp_path / "broken").mkdir()
+    overrides = ("lr=tag(log,interval(0.0001,0.01))", "hydra.sweeper.sampler.n_startup_trials=2", "epochs=3")
+    assert command(whole, *searching(6, *overrides)).returncode == 0
+    with start(broken, *searching(4, *overrides)) as process:
+        wait_until(lambda: any(broken.glob("outputs/*/2/metrics.jsonl")))
+        process.kill()
+    assert "Give a number from 4" in command(broken, "resume", "hydra.sweeper.n_trials=1").stderr
+    done = command(broken, "resume", "hydra.sweeper.n_trials=6")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert outcome(broken) == outcome(whole)
+    assert json.loads((sweep_folder(broken) / "sweep.json").read_text())["status"] == "finished"
+    assert [run.info.status for run in mlflow_runs(broken)[1]] == ["FINISHED"] * 6
+
+
+@pytest.mark.slow
+def test_time_to_target_prefers_any_trial_that_gets_there(tmp_path):
+    target = ("objective=time_to_target", "target_accuracy=0.5", "stop_at_target=true", "epochs=20")
+    done = command(tmp_path, *searching(2, "lr=0,0.001", "hydra/sweeper/sampler=grid", "parallel=2", *target))
+    times = {r["config"]["lr"]: r["metrics"]["time_to_target_seconds"] for r in stored_results(tmp_path)}
+    found = yaml.safe_load((sweep_folder(tmp_path) / "optimization_results.yaml").read_text())
+    assert (times[0], found["best_params"], found["best_value"]) == (None, {"lr": 0.001}, times[0.001])
+    assert "s to the target" in " ".join(done.stdout.split())
