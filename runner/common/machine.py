@@ -1,0 +1,210 @@
+"""Readings of the machine, or of the share of it that a container or a Slurm job may use.
+
+No reading raises. One that the system refuses is None, as psutil's memory queries are on macOS 27, and
+`runner.sweep.conditions` puts a warning about it in the trial's result.
+"""
+
+import ctypes
+import math
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import psutil
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Where Linux's /proc and /sys are.
+_ROOT = Path("/")
+
+
+def reading(read: Callable[P, T]) -> Callable[P, T | None]:
+    """Makes a function give None where it would raise."""
+
+    @wraps(read)
+    def read_or_none(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return read(*args, **kwargs)
+        except Exception:  # Beside its own errors, psutil raises RuntimeError, OSError, KeyError and more.
+            return None
+
+    return read_or_none
+
+
+@reading
+def installed_memory() -> int:
+    """The whole machine's RAM, whatever the job's quota."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def total_memory() -> int | None:
+    """The RAM that this job may use."""
+    sizes = [installed_memory(), _slurm_memory(), *(limit for limit, _ in _cgroup_memory() or ())]
+    return min(filter(None, sizes), default=None)
+
+
+@reading
+def available_memory() -> int:
+    """What this job can still take without swapping or passing its quota."""
+    room = [psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_memory() or ())]
+    if limit := _slurm_memory():  # Some clusters enforce it without control groups.
+        room.append(limit - (family_memory(os.getpid()) or 0))
+    return max(0, min(room))
+
+
+@reading
+def swap_used() -> int:
+    return psutil.swap_memory().used
+
+
+@reading
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+@reading
+def on_battery() -> bool:
+    battery = psutil.sensors_battery()
+    return battery is not None and battery.power_plugged is False
+
+
+@reading
+def installed_cores() -> int | None:
+    """The whole machine's logical cores, whatever the job's share."""
+    return psutil.cpu_count()
+
+
+def usable_cores() -> int:
+    """The logical cores that this job may keep busy; 1 if that cannot be read."""
+    counts = [installed_cores(), _pinned_cores(), _cgroup_cores(), _slurm_cores()]
+    return min(filter(None, counts), default=1)
+
+
+def open_file_limit() -> int | None:
+    """How many files a process may have open; None if there is no limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+# Processes
+
+
+class Footprint(NamedTuple):
+    now: int
+    peak: int
+
+
+class _RusageInfoV4(ctypes.Structure):
+    """`rusage_info_v4` of macOS's <sys/resource.h>: a UUID and 35 counters, of which two are read here."""
+
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        ("_before", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("_between", ctypes.c_uint64 * 20),
+        ("lifetime_max_phys_footprint", ctypes.c_uint64),
+        ("_after", ctypes.c_uint64 * 6),
+    )
+
+
+@reading
+def footprint(pid: int) -> Footprint | None:
+    """A process's memory as macOS's Activity Monitor shows it; None on other systems.
+
+    Unlike RSS it includes Metal's buffers and compressed pages. psutil does not offer it.
+    """
+    usage = _RusageInfoV4()
+    if sys.platform != "darwin" or ctypes.CDLL(None).proc_pid_rusage(pid, 4, ctypes.byref(usage)):
+        return None
+    return Footprint(usage.phys_footprint, usage.lifetime_max_phys_footprint)
+
+
+@reading
+def rss(pid: int) -> int:
+    return psutil.Process(pid).memory_info().rss
+
+
+def process_memory(pid: int) -> int | None:
+    """The RAM that a process holds, with Metal's buffers on a Mac."""
+    on_mac = footprint(pid)
+    return max(filter(None, [rss(pid), on_mac and on_mac.now]), default=None)
+
+
+@reading
+def family_memory(pid: int) -> int:
+    """The RAM that a process and its descendants hold. Pages that they share count for each of them."""
+    family = [pid, *(process.pid for process in psutil.Process(pid).children(recursive=True))]
+    return sum(process_memory(member) or 0 for member in family)
+
+
+# Quotas
+
+
+@reading
+def _slurm_memory() -> int:
+    """Slurm gives it in MiB, and 0 for the whole node."""
+    if per_node := os.environ.get("SLURM_MEM_PER_NODE"):
+        return int(per_node) * 2**20
+    return int(os.environ["SLURM_MEM_PER_CPU"]) * int(os.environ["SLURM_CPUS_ON_NODE"]) * 2**20
+
+
+@reading
+def _slurm_cores() -> int:
+    return int(os.environ["SLURM_CPUS_ON_NODE"])
+
+
+@reading
+def _pinned_cores() -> int:
+    return len(psutil.Process().cpu_affinity())
+
+
+@reading
+def _cgroup_cores() -> int | None:
+    shares = []
+    for folder in _cgroups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No limit is written "max" or -1.
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    shares.append(math.ceil(int(quota) / int(period)))
+    return min(shares, default=None)
+
+
+@reading
+def _cgroup_memory() -> list[tuple[int, int]]:
+    """Each limit that applies to this process, and the memory that counts against it."""
+    found = []
+    for folder in _cgroups("memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with suppress(OSError, ValueError):  # No limit is written "max".
+                size = int((folder / limit).read_text())
+                found.append((size, _cgroup_usage(folder / usage, prefix) or 0))
+    return found
+
+
+@reading
+def _cgroup_usage(counter: Path, prefix: str) -> int:
+    """Cached files do not count, since Linux drops them when the group needs the room."""
+    stat = dict(line.split() for line in counter.with_name("memory.stat").read_text().splitlines())
+    return int(counter.read_text()) - sum(
+        int(stat[f"{prefix}{kind}_file"]) for kind in ("active", "inactive")
+    )
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of the groups above it, in cgroup v1 or v2."""
+    for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            yield from (_ROOT / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents))
