@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from runner.backends.torch.activations.saved import View, is_plain
-from runner.backends.torch.activations.spill import SMALLEST_BYTES, Spill, Stored, tensors_on
+from runner.backends.torch.activations.spill import SMALLEST_BYTES, Spill, Stored
+from runner.devices.torch_private import storage_use_count
 
 # Unless asked, only where it adds no more than this share to what a step writes.
 _CHEAP_SHARE = 1 / 8
@@ -48,7 +49,7 @@ class RestingState:
             value
             for value in values.values()
             if isinstance(value, Tensor) and is_plain(value) and value.nbytes >= SMALLEST_BYTES
-            if not value.requires_grad and tensors_on(value.untyped_storage()) == 1
+            if not value.requires_grad and storage_use_count(value.untyped_storage()) == 1
         ]
         is_cheap = sum(tensor.nbytes for tensor in tensors) <= _CHEAP_SHARE * self._activation_bytes
         return tensors if self._asked or is_cheap else []

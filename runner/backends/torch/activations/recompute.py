@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from runner.backends.torch.activations.blocks import Block
 from runner.backends.torch.activations.snapshot import Moment
 from runner.devices import Device
+from runner.devices.torch_private import tensor_version, tree_flatten, tree_unflatten
 
 Forward = Callable[..., Any]
 
@@ -86,7 +86,7 @@ class Recomputation:
         if self._inside or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         call, inputs = _by_tensors(forward, args, kwargs)
-        versions = [tensor._version for tensor in inputs]
+        versions = [tensor_version(tensor) for tensor in inputs]
         habits = self._habits.get(name, _Habits())
         before = Moment(parts, self._device, with_weights=habits.changes_weights)
         first = [inputs]  # Emptied by the first run, so that only the checkpoint holds the inputs.
@@ -107,7 +107,7 @@ class Recomputation:
             self._inside = False
         before.forget_constants()
         if name not in self._habits:
-            overwrote = versions != [tensor._version for tensor in inputs]
+            overwrote = versions != [tensor_version(tensor) for tensor in inputs]
             self._habits[name] = _Habits(overwrote, before.has_drawn(), before.holds_weights)
         return outputs
 

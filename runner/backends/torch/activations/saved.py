@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from runner.devices.torch_private import tensor_version
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a `View` say all there is to say about it."""
@@ -29,13 +31,13 @@ class Version:
     """Autograd's check that a saved tensor was not changed in place, which it skips under hooks."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._shape, self._saved = list(tensor.shape), tensor._version
+        self._shape, self._saved = list(tensor.shape), tensor_version(tensor)
         self._counter = tensor.detach()
         if is_plain(tensor):
             self._counter.data = tensor.new_empty(0)  # It goes on counting, but lets go of the memory.
 
     def check(self) -> None:
-        if self._counter._version != self._saved:
+        if tensor_version(self._counter) != self._saved:
             raise RuntimeError(
                 f"A tensor of shape {self._shape} that is needed for the gradients has been modified by an "
                 "inplace operation. Write that operation out of place: x = x + y, not x += y."

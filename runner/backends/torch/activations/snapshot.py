@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn, overrides
+from torch import nn
 
 from runner.devices import Device
 from runner.devices.host_random import HostRandomness
+from runner.devices.torch_private import active_function_modes, buffer_table, function_modes, parameter_table
 
 _SMALL_BUFFER = 2**16
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -21,12 +22,14 @@ class Moment:
     def __init__(self, parts: Sequence[nn.Module], device: Device, with_weights: bool) -> None:
         self._device = device
         self._random, self._host_random = device.rng_state(), HostRandomness()
-        self._modes = overrides._get_current_function_mode_stack()
+        self._modes = active_function_modes()
         self._attributes = [(part, dict(vars(part))) for part in parts]
         self._generators = [(generator, _bookmark(generator)) for generator in _own_generators(parts)]
-        self._buffers = [_Held(part._buffers, name) for part in parts for name in part._buffers]
+        self._buffers = [_Held(buffer_table(part), name) for part in parts for name in buffer_table(part)]
         weighty = parts if with_weights else ()
-        self._weights = [_Held(part._parameters, name) for part in weighty for name in part._parameters]
+        self._weights = [
+            _Held(parameter_table(part), name) for part in weighty for name in parameter_table(part)
+        ]
 
     def has_drawn(self) -> bool:
         return not all(map(torch.equal, self._random, self._device.rng_state()))
@@ -57,10 +60,7 @@ class Moment:
             for held in (*self._buffers, *self._weights):
                 present.callback(held.owner.__setitem__, held.name, held.owner[held.name])
                 held.go_back()
-            for mode in self._modes:  # `backward` runs outside them.
-                if mode not in overrides._get_current_function_mode_stack():
-                    overrides._push_mode(mode)
-                    present.callback(overrides._pop_mode)
+            present.enter_context(function_modes(self._modes))
             yield
 
 

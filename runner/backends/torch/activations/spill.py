@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from runner.backends.torch.activations.saved import Version, View, is_plain
 from runner.backends.torch.activations.spill_file import Extent, SpillFile
+from runner.devices.torch_private import storage_id, storage_use_count
 
 SMALLEST_BYTES = 2**16
 # How much may wait to be written, and how much is read early: enough to keep the disk busy.
@@ -25,11 +26,6 @@ _BEHIND_BYTES = 32 * 2**20
 _AHEAD_BYTES = 8 * 2**20
 # One operation asks for its few saved tensors in any order.
 _SAVED_PER_OPERATION = 4
-
-
-def tensors_on(storage: UntypedStorage) -> int:
-    """How many tensors refer to it. torch's count includes the Python object."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 class Stored:
@@ -109,14 +105,14 @@ class Spill:
         self._write_unused()
         if not is_plain(tensor) or (storage := tensor.untyped_storage()).nbytes() < SMALLEST_BYTES:
             return Version(tensor), tensor.detach()
-        stored = self._in_use.setdefault(storage._cdata, Stored(storage, self.file))
+        stored = self._in_use.setdefault(storage_id(storage), Stored(storage, self.file))
         stored.users += 1
         self._trail.append(weakref.ref(stored))
         return Version(tensor), _Spilled(stored, View(tensor), self._trail, len(self._trail))
 
     def _write_unused(self) -> None:
         for key, stored in list(self._in_use.items()):
-            if stored.storage is not None and tensors_on(stored.storage) == 0:
+            if stored.storage is not None and storage_use_count(stored.storage) == 0:
                 del self._in_use[key]
                 self.write(stored)
 
