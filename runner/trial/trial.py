@@ -179,9 +179,19 @@ class Trial:
         if metrics.samples_per_second is None:
             return
         process_memory.release_free_memory()  # What follows must fit in memory_limit too.
+        step = setup.engine.step
+
+        def forward_backward(samples: int) -> int:
+            batch = tuple(step.device.receive(tensor[:samples]) for tensor in next(step.loader.batches(0)))
+            inputs, targets = step.loader.prepare(batch, step.layout)
+            step.forward(inputs, targets).backward()
+            return len(targets)
+
         try:
             with setup.activations.counting():
-                metrics.flops_per_sample = flops.flops_per_sample(setup.engine.step)
+                metrics.flops_per_sample = flops.flops_per_sample(
+                    step.model, forward_backward, self.spec.batch
+                )
             metrics.flops_per_second = metrics.flops_per_sample * metrics.samples_per_second
             metrics.ceiling_flops_per_second = self._ceiling(setup.device) or None
         except RuntimeError as error:
