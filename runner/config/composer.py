@@ -1,5 +1,6 @@
 """Hydra, set up with our search path."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -189,7 +190,18 @@ def to_spec(config: DictConfig) -> Spec:
         for group in GROUPS:
             if isinstance(settings.get(group), dict):
                 settings[group] = {"name": choices.get(group) or group, **settings[group]}
+        if isinstance(tracking := settings.get("tracking"), dict) and tracking.get("experiment") is None:
+            tracking["experiment"] = _default_experiment()
         return Spec.model_validate(settings)
+
+
+def _default_experiment() -> str:
+    """Follow MLflow's own variables. The choice is stored with the trial, so `sync` and `resume` keep it."""
+    if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        return name
+    if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        return f"id:{number}"
+    return "runner"
 
 
 @contextmanager
