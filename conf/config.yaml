@@ -96,7 +96,7 @@ mps:
 
 tracking:
   uri: null         # $MLFLOW_TRACKING_URI, else SQLite in outputs/
-  experiment: runner
+  experiment: null  # $MLFLOW_EXPERIMENT_NAME or $MLFLOW_EXPERIMENT_ID, else runner
 
 hydra:
   job:
