@@ -1,1 +1,1 @@
-"""`make bench`: the product, through its real command, beside its rivals and the hardware's limit."""
+"""`make bench`: times runner's real command against its rivals and against the bare step."""

@@ -2,6 +2,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import activations, kernels, overhead, product, throughput, tune
+from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import RIVALS, workloads
 
 PARTS = ("throughput", "startup", "per_trial", "scaling", "activations", "tune")
@@ -16,7 +17,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="default: 3, but 1 for activations and tune on CUDA")
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
-    device = flags.device or throughput.in_fresh_process("best_device")
+    device = flags.device or in_fresh_process("best_device")
     known = {work.name: work for work in workloads(device)}
     names = [*known, *(work.name for work in activations.WORKS)]
     if unknown := set(flags.work or ()) - set(names):

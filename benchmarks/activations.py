@@ -1,4 +1,4 @@
-"""The memory and step time of each `activations` mode, beside plain accumulation."""
+"""Compares the memory and step time of each `activations` mode, and of gradient accumulation."""
 
 import statistics
 import tempfile
@@ -10,20 +10,20 @@ from typing import Any
 from benchmarks import cases
 from benchmarks.tables import print_table
 
-_LEAST_BATCH = 2
-_LANES_ON_CUDA = 5
+_MICRO_BATCH = 2
+_COMMANDS_ON_CUDA = 5
 _GPT = ("model.layers=12", "model.width=256", "dataset.context=256")
-# Every later round repeats only this pair, on which the target is set.
-_PAIR = ("keep", "disk")
+# Later rounds repeat only these two modes, because the target is about them.
+_REPEATED = ("keep", "disk")
 
 
 @dataclass(frozen=True)
 class Work:
     model: str
     batch: int
-    # Where a step takes seconds. The first is not timed.
+    # The length of runs whose steps take seconds. The first step is not timed.
     steps: int
-    # The least saving of memory, and the most step time, of `disk` on the CPU.
+    # For `disk` on the CPU: the minimum memory saving and the maximum slowdown, as factors.
     target: tuple[float, float] | None = None
 
     @property
@@ -34,15 +34,15 @@ class Work:
 WORKS = (Work("gpt", 16, 4, (5, 1.3)), Work("gpt", 48, 3, (9, 1.3)), Work("resnet18", 16, 4))
 
 
-def _ways(work: Work, device: str) -> dict[str, list[str]]:
-    ways = {mode: [f"activations={mode}"] for mode in ("keep", "disk", "recompute", "both")}
-    passes = work.batch // _LEAST_BATCH
-    ways[f"accumulation={passes}"] = [f"batch={_LEAST_BATCH}", f"accumulation={passes}"]
+def _variants(work: Work, device: str) -> dict[str, list[str]]:
+    variants = {mode: [f"activations={mode}"] for mode in ("keep", "disk", "recompute", "both")}
+    passes = work.batch // _MICRO_BATCH
+    variants[f"accumulation={passes}"] = [f"batch={_MICRO_BATCH}", f"accumulation={passes}"]
     if device == "cpu" and work != WORKS[1]:
-        ways["keep, default allocator"] = ["offload.release_memory=false"]
+        variants["keep, default allocator"] = ["offload.release_memory=false"]
     if device == "cpu" and work == WORKS[0]:
-        ways["disk, optimizer in memory"] = ["activations=disk", "offload.optimizer_state=false"]
-    return ways
+        variants["disk, optimizer in memory"] = ["activations=disk", "offload.optimizer_state=false"]
+    return variants
 
 
 def _case(work: Work, way: list[str], device: str, text: Path) -> cases.Case:
@@ -63,14 +63,14 @@ def _case(work: Work, way: list[str], device: str, text: Path) -> cases.Case:
 def _sweep(chosen: list[tuple[Work, str]], device: str, folder: Path) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         text = cases.write_text(Path(scratch), 200_000)
-        trials = [_case(work, _ways(work, device)[way], device, text) for work, way in chosen]
-        lanes = _LANES_ON_CUDA if device == "cuda" else 1
-        return cases.run(trials, f"device={device}", f"offload.dir={folder}", lanes=lanes)
+        trials = [_case(work, _variants(work, device)[way], device, text) for work, way in chosen]
+        commands = _COMMANDS_ON_CUDA if device == "cuda" else 1
+        return cases.run(trials, f"device={device}", f"offload.dir={folder}", commands=commands)
 
 
 def report(works: list[Work], device: str, rounds: int, folder: Path) -> None:
-    first = [(work, way) for work in works for way in _ways(work, device)]
-    again = [(work, way) for work in works if work.target for way in _PAIR]
+    first = [(work, way) for work in works for way in _variants(work, device)]
+    again = [(work, way) for work in works if work.target for way in _REPEATED]
     # Every other round is reversed, so that a machine that drifts favours neither side.
     chosen = first + [case for done in range(1, rounds) for case in again[:: -1 if done % 2 else 1]]
     runs: dict[tuple[Work, str], list[dict[str, Any]]] = defaultdict(list)
@@ -92,7 +92,7 @@ def _row(work: Work, way: str, ours: list[dict[str, Any]], kept: list[dict[str, 
         return statistics.median(result["metrics"][name] or 0 for result in results)
 
     saving = median("peak_memory_bytes", kept) / median("peak_memory_bytes")
-    # Each against the keep of its own round.
+    # Compare each run with the `keep` run of the same round.
     times = [a["metrics"]["step_ms"] / b["metrics"]["step_ms"] for a, b in zip(ours, kept, strict=False)]
     time = statistics.median(times)
     spread = f" ({min(times):.2f} to {max(times):.2f})" if min(times) < max(times) else ""
@@ -105,6 +105,7 @@ def _row(work: Work, way: str, ours: list[dict[str, Any]], kept: list[dict[str, 
         "written MB/step": f"{written / 1e6:,.0f}" if written else "",
     }
     if way == "disk" and work.target and ours[0]["environment"]["device"] == "cpu":
-        least, most = work.target
-        row["target"] = f"{least}x in {most}x: {'met' if saving >= least and time <= most else 'MISSED'}"
+        min_saving, max_time = work.target
+        is_met = saving >= min_saving and time <= max_time
+        row["target"] = f"{min_saving}x in {max_time}x: {'met' if is_met else 'MISSED'}"
     return row

@@ -20,7 +20,7 @@ from runner.records.profile import Profile  # noqa: E402
 
 
 def planted_cases(device: str) -> dict[str, list[str]]:
-    """The first word of each is its model."""
+    """The overrides of each bottleneck. The first item names the model."""
     heavy = ["simplecnn", "dataset.size=128", "dataset.limit=1024", "batch=256", "steps=40"]
     if device == "cpu":
         heavy = ["mobilenet_v2", "speedups.channels_last=false", "steps=20"]
@@ -39,7 +39,7 @@ def planted_cases(device: str) -> dict[str, list[str]]:
 
 
 def sweep(folder: Path, cases: dict[str, list[str]], *overrides: str) -> list[TrialFolder]:
-    """One command for all cases: each becomes an option of a config group."""
+    """Runs all cases in one command, by making each an option of a config group."""
     group = folder / "conf" / "case"
     group.mkdir(parents=True)
     for name, (model, *settings) in cases.items():

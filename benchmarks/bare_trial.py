@@ -1,10 +1,10 @@
-"""The least that a trial in a process of its own can cost: two steps of plain PyTorch, and nothing else."""
+"""The lower bound on a trial's cost: a new process that takes two steps in plain PyTorch."""
 
 import time
 from itertools import pairwise
 from multiprocessing.connection import Connection
 
-from benchmarks.throughput import fresh_processes
+from benchmarks.processes import fresh_processes
 
 PHASES = ("starting its process", "starting the device", "its two steps", "ending its process")
 
@@ -15,7 +15,7 @@ def seconds_by_phase(device: str) -> dict[str, float]:
     process = context.Process(target=_train, args=(device, sender))
     started = time.perf_counter()
     process.start()
-    sender.close()  # Or a crash of the child would leave recv waiting.
+    sender.close()  # Otherwise recv would wait forever if the child crashed.
     marks = receiver.recv()
     process.join()
     spans = pairwise([started, *marks, time.perf_counter()])

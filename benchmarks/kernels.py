@@ -1,4 +1,4 @@
-"""Where the product's step differs from the limit's, kernel by kernel."""
+"""Compares runner's step with the bare step (the limit), kernel by kernel."""
 
 import json
 import tempfile
@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import product
-from benchmarks.tables import print_table
-from benchmarks.throughput import in_fresh_process
+from benchmarks.processes import in_fresh_process
+from benchmarks.tables import WHOLE_STEP, print_table
 from benchmarks.workloads import Workload
 
-WHOLE_STEP = "the whole step"
 _SKIPPED_STEPS = 20
 _MAX_STEPS = 200
 _LISTED = 12
@@ -38,13 +37,13 @@ def report(work: Workload) -> None:
 
 
 def profiles(work: Workload) -> tuple[dict[str, float], dict[str, float]]:
-    """The product's and the limit's."""
+    """Microseconds per step for each kernel, in runner and in the bare step."""
     steps = min(work.steps, _MAX_STEPS)
     with tempfile.TemporaryDirectory() as folder:
         ours, limit = Path(folder, "runner.json"), Path(folder, "limit.json")
         hook = {"device": work.device, "file": f"'{ours}'", "skip": _SKIPPED_STEPS, "steps": steps}
         product.run(
-            # No shorter than the timed run: a short one notes its loss more often.
+            # Run as long as the timed benchmark does, because a shorter run logs its loss more often.
             *replace(work, steps=max(work.steps, _SKIPPED_STEPS + steps)).overrides(),
             "+hooks.kernels._target_=benchmarks.recorder.Recorder",
             *(f"+hooks.kernels.{key}={value}" for key, value in hook.items()),

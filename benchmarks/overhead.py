@@ -1,4 +1,4 @@
-"""What the command costs around the training, and how that grows."""
+"""Measures the command's overhead around the training, and how it grows with the work."""
 
 import statistics
 
@@ -38,7 +38,7 @@ def per_trial(device: str) -> None:
     }
     _print_parts("Where a further trial's time goes", parts)
 
-    # The first waits for torch to be imported.
+    # Drop the first process, which also waits for torch to be imported.
     bare = [bare_trial.seconds_by_phase(device) for _ in range(12)][1:]
     parts = {phase: statistics.fmean(each[phase] for each in bare) for phase in bare_trial.PHASES}
     _print_parts("The same in plain PyTorch, with nothing measured, evaluated or saved", parts)
@@ -57,8 +57,8 @@ def scaling(device: str) -> None:
         "trials": (6, lambda count: ("steps=2", f"seed=range({count})")),
     }
     rows = []
-    for what, (least, overrides) in growing.items():
-        for count in (least, 10 * least):
+    for what, (smaller, overrides) in growing.items():
+        for count in (smaller, 10 * smaller):
             run = product.run(*common, *overrides(count))
             metrics = run.results[-1]["metrics"]
             sizes = {

@@ -1,4 +1,4 @@
-"""The product as a user runs it: its real command, in a terminal, with MLflow and the progress bar on."""
+"""Runs the real command as a user does: in a terminal, with MLflow and the progress bar on."""
 
 import json
 import os
@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 class Run:
     wall_seconds: float
     results: list[dict[str, Any]]
-    parent_rss_bytes: int  # the most seen
+    parent_rss_bytes: int  # The highest value that was sampled.
 
 
 def run(*arguments: str, expected_status: int = 0) -> Run:
@@ -38,7 +38,7 @@ def run(*arguments: str, expected_status: int = 0) -> Run:
         )
         os.close(terminal)
         shown, rss = b"", 0
-        with suppress(OSError):  # how Linux ends a terminal's output
+        with suppress(OSError):  # Linux raises EIO when the terminal closes.
             while more := os.read(screen, 65536):
                 shown = (shown + more)[-4000:]
                 with suppress(psutil.Error):
@@ -48,6 +48,10 @@ def run(*arguments: str, expected_status: int = 0) -> Run:
         os.close(screen)
         if process.returncode != expected_status:
             raise SystemExit(f"runner {' '.join(arguments)} failed:\n{shown.decode(errors='replace')}")
-        files = sorted(Path(folder).glob("outputs/*/*/result.json"), key=lambda file: int(file.parent.name))
-        results = [json.loads(file.read_text()) for file in files]
-    return Run(seconds, results, rss)
+        return Run(seconds, read_results(Path(folder)), rss)
+
+
+def read_results(folder: Path, sweep: str = "outputs/*") -> list[dict[str, Any]]:
+    """The results of the sweep under `folder`, in the order of their trials."""
+    files = sorted(folder.glob(f"{sweep}/*/result.json"), key=lambda file: int(file.parent.name))
+    return [json.loads(file.read_text()) for file in files]

@@ -1,18 +1,18 @@
-"""Profiles a stretch of steps: as a hook in the product's trial, and in the limit's loop."""
+"""Profiles a range of steps, either as a hook in runner's trial or in the loop of the bare step."""
 
 import json
 import time
 from pathlib import Path
 
 import torch
-from torch._C._autograd import DeviceType
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.kernels import WHOLE_STEP
+from benchmarks.tables import WHOLE_STEP
 
 
 class Recorder:
-    """Writes microseconds per step to `file`: for each kernel, or on the CPU each operator, and in all."""
+    """Writes the microseconds per step of each kernel (on the CPU, each operator) and their total."""
 
     def __init__(self, device: str, file: str, skip: int, steps: int) -> None:
         self._device, self._file, self._skip, self._steps = device, Path(file), skip, steps
@@ -23,10 +23,10 @@ class Recorder:
     def step(self, _trial: object = None) -> None:
         self._done += 1
         if self._done == 1:
-            # Slow: after warm-up, the product would take it for slow steps and synchronise more often.
+            # This is slow, so do it in warm-up. Later, runner would see a slow step and synchronise more.
             self._profiler.prepare_trace()
         if self._done == self._skip:
-            self._now()  # Or kernels of the skipped steps would be counted.
+            self._now()  # Synchronise, or kernels of the skipped steps would be counted.
             self._profiler.start_trace()
             self._started = self._now()
         elif self._done == self._skip + self._steps:

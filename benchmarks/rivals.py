@@ -1,6 +1,6 @@
-"""The loops that people write instead. Each returns steady-state samples per second.
+"""The training loops that runner is compared with. Each returns its steady-state samples per second.
 
-They share the small models' definitions with the product, and time themselves.
+They share the small models' definitions with runner, and time themselves.
 """
 
 import logging
@@ -42,7 +42,7 @@ class Timer:
         if self._steps == 0:
             self._started = self._now()
         if self._sync_every and self._steps % self._sync_every == 0:
-            self._now()  # Or the host could queue far more than SECONDS of work.
+            self._now()  # Synchronise, or the host could queue far more than SECONDS of work.
         if self._steps < 10 or time.perf_counter() - self._started < SECONDS:
             return False
         self.speed = self._steps * self._work.batch / (self._now() - self._started)
@@ -54,7 +54,7 @@ class Timer:
 
 
 class Pictures(Dataset[tuple[Tensor, int]]):
-    """As torchvision's CIFAR10 serves its samples: from an array, through PIL and the transforms."""
+    """Serves samples as torchvision's CIFAR10 does: from an array, through PIL and the transforms."""
 
     def __init__(self, work: Workload) -> None:
         random = np.random.default_rng(0)
@@ -104,7 +104,7 @@ def textbook(work: Workload) -> float:
 
 def with_lightning(work: Workload) -> float:
     workers = min(8, os.cpu_count() or 1)
-    # Past the batches that the workers prepared during the first, slow step.
+    # Warm-up also covers the batches that the workers prefetched during the slow first step.
     timer = Timer(work, warmup_steps=5 + 2 * workers)
 
     class Module(lightning.LightningModule):
@@ -136,7 +136,7 @@ def with_lightning(work: Workload) -> float:
         precision="bf16-mixed" if work.precision == "bf16" else "32-true",
         benchmark=True,
         max_epochs=-1,
-        barebones=True,  # no logger, checkpoints, progress bar or summary
+        barebones=True,  # Turns off the logger, checkpoints, progress bar and summary.
     ).fit(Module(), loader)
     return timer.speed
 
@@ -172,8 +172,8 @@ def repeat(work: Workload, step: Callable[[], None]) -> float:
 
 
 def limit_step(work: Workload) -> Callable[[], None]:
-    """In the layout that is fastest for these models; on CUDA, replayed as one graph."""
-    if work.device == "cpu":  # what the product does there, or it would pass its limit
+    """The bare step in the fastest memory format for the model. On CUDA it is replayed as one graph."""
+    if work.device == "cpu":  # Use runner's CPU speed-ups too, or runner would beat the limit.
         torch.set_flush_denormal(True)
         if platform.libc_ver()[0] == "glibc":
             keep_freed_memory()
@@ -189,7 +189,8 @@ def limit_step(work: Workload) -> Callable[[], None]:
     with torch.cuda.graph(graph, stream=stream):
         step()
 
-    def replay(_step: object = step) -> None:  # Held, since the graph works in the memory of its tensors.
+    # The default argument keeps `step` alive, because the graph uses the memory of its tensors.
+    def replay(_step: object = step) -> None:
         graph.replay()
 
     return replay

@@ -1,5 +1,8 @@
 """Markdown tables, ready for docs/performance.md."""
 
+# The row of a kernel profile that holds the total.
+WHOLE_STEP = "the whole step"
+
 
 def print_table(title: str, rows: list[dict[str, str]]) -> None:
     columns = [

@@ -1,65 +1,43 @@
-"""Steady-state speed beside the rivals'."""
+"""Compares runner's steady-state speed with that of its rivals."""
 
-import multiprocessing
 import statistics
 import sys
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing.context import ForkServerContext, SpawnContext
-from typing import Any
 
 from benchmarks import product
+from benchmarks.processes import in_fresh_process
 from benchmarks.tables import print_table
 from benchmarks.workloads import Workload
-
-
-def fresh_processes() -> ForkServerContext | SpawnContext:
-    """Started as the product starts its trials: on Linux, with torch already imported."""
-    multiprocessing.set_forkserver_preload(["benchmarks.rivals"])
-    if sys.platform == "linux":
-        return multiprocessing.get_context("forkserver")
-    return multiprocessing.get_context("spawn")
-
-
-def in_fresh_process(function: str, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, fresh_processes()) as pool:
-        return pool.submit(_call, function, *arguments).result()
-
-
-def _call(function: str, *arguments: Any) -> Any:
-    from benchmarks import rivals
-
-    if sys.platform == "linux":
-        multiprocessing.set_start_method("fork", force=True)  # as a script's DataLoader has it
-    return getattr(rivals, function)(*arguments)
 
 
 def report(chosen: list[Workload], rounds: int) -> None:
     speeds: dict[tuple[str, Workload], list[float]] = defaultdict(list)
     runs: dict[Workload, list[product.Run]] = defaultdict(list)
-    # Round by round, so that a machine that drifts is as hard on every contender.
+    # Take turns in each round, so that any drift of the machine affects all contenders alike.
     for done in range(rounds):
         for work in chosen:
             runs[work].append(product.run(*work.overrides()))
             speeds["runner", work].append(runs[work][-1].results[0]["metrics"]["samples_per_second"])
             for rival in work.rivals:
-                key = _contest(rival, work)
+                key = _measurement_key(rival, work)
                 if len(speeds[key]) == done:
                     speeds[key].append(in_fresh_process("measure", *key))
-            latest = {name: round(speeds[_contest(name, work)][-1]) for name in ("runner", *work.rivals)}
+            latest = {
+                name: round(speeds[_measurement_key(name, work)][-1]) for name in ("runner", *work.rivals)
+            }
             print(latest | _costs(work, runs[work][-1]), file=sys.stderr, flush=True)
 
     def row(work: Workload) -> dict[str, str]:
         ours = statistics.median(speeds["runner", work])
         cells = {"work": work.name, "runner": f"{ours:,.0f}"}
         for rival in work.rivals:
-            theirs = statistics.median(speeds[_contest(rival, work)])
+            theirs = statistics.median(speeds[_measurement_key(rival, work)])
             cells[rival] = f"{theirs:,.0f} ({ours / theirs:.2f}x)"
         return cells
 
     def extremes(work: Workload) -> dict[str, str]:
-        found = {name: speeds[_contest(name, work)] for name in ("runner", *work.rivals)}
+        found = {name: speeds[_measurement_key(name, work)] for name in ("runner", *work.rivals)}
         cells = {name: f"{min(each):,.0f} to {max(each):,.0f}" for name, each in found.items()}
         return {"work": work.name} | cells
 
@@ -72,7 +50,7 @@ def report(chosen: list[Workload], rounds: int) -> None:
     print_table("The whole command, first round", [_costs(work, runs[work][0]) for work in chosen])
 
 
-def _contest(contender: str, work: Workload) -> tuple[str, Workload]:
+def _measurement_key(contender: str, work: Workload) -> tuple[str, Workload]:
     """The textbook loop and Lightning never compile, so one measurement serves both rows."""
     return contender, replace(work, compile=False) if contender in ("textbook", "lightning") else work
 

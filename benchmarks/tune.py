@@ -1,4 +1,4 @@
-"""`tune` beside the whole grid that it searches: how near it comes, and in how many trials."""
+"""Compares `tune` with the full grid that it searches: how close it gets, and in how many trials."""
 
 import itertools
 import json
@@ -13,10 +13,10 @@ from benchmarks import cases, product
 from benchmarks.tables import print_table
 
 _KEYS = ("precision", "activations", "batch")
-_NEAR, _SHARE_OF_TRIALS = 0.95, 1 / 3
+_MIN_SPEED_SHARE, _MAX_TRIAL_SHARE = 0.95, 1 / 3
 _FINALISTS = 3
-_LANES_ON_CUDA = 6
-# So many that only `stop_after` ends a trial.
+_COMMANDS_ON_CUDA = 6
+# So many steps that only `stop_after` ends a trial.
 _TIMED = ("steps=1000000", "eval_every=1000000", "dataset.val_limit=8")
 
 Result = dict[str, Any]
@@ -42,7 +42,7 @@ _ON_CPU = Work(
     time_budget=180,
     grid_seconds=1,
 )
-# `both` in place of `disk`, whose steps would take most of the time.
+# This uses `both` instead of `disk`, whose slow steps would take most of the benchmark's time.
 _ON_GPU = Work(
     ("model.layers=6", "model.width=256", "dataset.context=128", "memory_limit=1GB"),
     ("keep", "recompute", "both"),
@@ -60,8 +60,8 @@ def report(device: str, rounds: int, disk: Path, work: Work | None = None) -> No
         common += ["accumulation=1", f"device={device}", f"offload.dir={disk}"]
 
         started = time.perf_counter()
-        settings = [_spell(values) for values in itertools.product(*work.axes.values())]
-        grid = dict(_run(common, settings, work.grid_seconds, _LANES_ON_CUDA if device == "cuda" else 1))
+        settings = [_overrides(values) for values in itertools.product(*work.axes.values())]
+        grid = dict(_run(common, settings, work.grid_seconds, _COMMANDS_ON_CUDA if device == "cuda" else 1))
         grid_seconds = time.perf_counter() - started
         probes, pick, tune_seconds = _tune(work, common, Path(scratch, "tuned"))
 
@@ -86,17 +86,22 @@ def report(device: str, rounds: int, disk: Path, work: Work | None = None) -> No
     if medians:
         share = medians[pick] / max(medians.values())
         print(f"It has {share:.1%} of the best median of {rounds} longer runs, which decides.")
-    is_met = share >= _NEAR and len(probes) <= _SHARE_OF_TRIALS * len(grid)
-    print(f"Target, {_NEAR:.0%} in a third of the trials: {'met' if is_met else 'MISSED'}\n", flush=True)
+    is_met = share >= _MIN_SPEED_SHARE and len(probes) <= _MAX_TRIAL_SHARE * len(grid)
+    print(
+        f"Target, {_MIN_SPEED_SHARE:.0%} in a third of the trials: {'met' if is_met else 'MISSED'}\n",
+        flush=True,
+    )
 
 
-def _run(common: list[str], settings: list[str], seconds: float, lanes: int = 1) -> list[tuple[str, Result]]:
+def _run(
+    common: list[str], settings: list[str], seconds: float, commands: int = 1
+) -> list[tuple[str, Result]]:
     timed = [[*common, *_TIMED, f"stop_after={seconds}", *setting.split()] for setting in settings]
-    return list(zip(settings, cases.run(timed, lanes=lanes), strict=True))
+    return list(zip(settings, cases.run(timed, commands=commands), strict=True))
 
 
 def _run_again(common: list[str], settings: list[str], seconds: float, rounds: int) -> dict[str, float]:
-    """The best of many short runs is partly luck. Every other round is reversed, against drift."""
+    """Reruns the finalists, as the best short run is partly luck. Rounds alternate to cancel drift."""
     order = [setting for done in range(rounds) for setting in settings[:: -1 if done % 2 else 1]]
     runs = _run(common, order, seconds)
     return {
@@ -115,13 +120,12 @@ def _finalist_row(result: Result, is_pick: bool, median: float | None) -> dict[s
 
 
 def _tune(work: Work, common: list[str], folder: Path) -> tuple[list[Result], str, float]:
-    """Its trials, its choice, and the seconds that it took."""
+    """Runs `tune`, and returns its results, its choice and the seconds that it took."""
     choices = [f"{key}={','.join(map(str, values))}" for key, values in work.axes.items()]
     done = product.run(
         "tune", *common, *choices, f"time_budget={work.time_budget}", f"hydra.sweep.dir={folder}"
     )
-    files = sorted(folder.glob("*/result.json"), key=lambda file: int(file.parent.name))
-    results = [json.loads(file.read_text()) for file in files]
+    results = product.read_results(folder.parent, folder.name)
     winner = json.loads((folder / "tuning.json").read_text())["winner"]
     return results, _name(results[winner]), done.wall_seconds
 
@@ -129,17 +133,17 @@ def _tune(work: Work, common: list[str], folder: Path) -> tuple[list[Result], st
 def _grid_rows(work: Work, grid: dict[str, Result]) -> list[dict[str, str]]:
     return [
         {"precision": str(precision), "activations": way}
-        | {f"batch {batch}": _cell(grid[_spell((precision, way, batch))]) for batch in work.batches}
+        | {f"batch {batch}": _cell(grid[_overrides((precision, way, batch))]) for batch in work.batches}
         for precision, way in itertools.product(work.axes["precision"], work.activations)
     ]
 
 
-def _spell(values: tuple[object, ...]) -> str:
+def _overrides(values: tuple[object, ...]) -> str:
     return " ".join(f"{key}={value}" for key, value in zip(_KEYS, values, strict=True))
 
 
 def _name(result: Result) -> str:
-    return _spell(tuple(result["config"][key] for key in _KEYS))
+    return _overrides(tuple(result["config"][key] for key in _KEYS))
 
 
 def _speed(result: Result) -> float:

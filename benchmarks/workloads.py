@@ -1,4 +1,4 @@
-"""What is trained. Every contender gets the same model, data shape, optimizer, batch and precision."""
+"""The workloads. Every contender gets the same model, data shape, optimizer, batch and precision."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ class Workload:
     model: str
     device: str
     precision: str
-    steps: int  # for the product; a rival runs for a fixed time
+    steps: int  # Only runner trains for this many steps. A rival runs for a fixed time.
     batch: int = 128
     size: int = 32
     samples: int = 51_200

@@ -10,8 +10,8 @@ from benchmarks import cases, tune
 from tests.support.stacks import ON_DISK
 
 
-def test_a_trial_holds_the_turn_from_its_start_to_its_end(tmp_path):
-    turn, trial = cases.Turn(str(tmp_path / "lock")), SimpleNamespace(model=nn.Linear(2, 2))
+def test_a_trial_holds_the_lock_from_its_start_to_its_end(tmp_path):
+    turn, trial = cases.TrainingLock(str(tmp_path / "lock")), SimpleNamespace(model=nn.Linear(2, 2))
     with (tmp_path / "lock").open() as other:
         turn.start(trial)
         with pytest.raises(BlockingIOError):
@@ -21,8 +21,9 @@ def test_a_trial_holds_the_turn_from_its_start_to_its_end(tmp_path):
 
 
 @pytest.mark.slow
-def test_lanes_give_the_results_in_the_order_of_the_cases():
-    results = cases.run([["model=mlp", f"batch={batch}"] for batch in (8, 4, 16)], "steps=2", lanes=2)
+@pytest.mark.usefixtures("preloaded_command")
+def test_parallel_commands_give_the_results_in_the_order_of_the_cases():
+    results = cases.run([["model=mlp", f"batch={batch}"] for batch in (8, 4, 16)], "steps=2", commands=2)
     assert [(result["config"]["batch"], result["status"]) for result in results] == [
         (8, "ok"),
         (4, "ok"),
@@ -32,9 +33,10 @@ def test_lanes_give_the_results_in_the_order_of_the_cases():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded_command")
 def test_a_small_grid_is_held_against_tune(capsys):
     work = tune.Work(
-        ("model.layers=1", "memory_limit=1GB"), ("keep",), (4, 8), time_budget=60, grid_seconds=0.05
+        ("model.layers=1", "memory_limit=1GB"), ("keep",), (4, 8), time_budget=20, grid_seconds=0.05
     )
     tune.report("cpu", 2, ON_DISK, work)
     printed = capsys.readouterr().out
