@@ -1,1 +1,1 @@
-"""Pure functions from results to what people read."""
+"""Turns stored results into tables, findings and the report."""

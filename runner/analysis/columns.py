@@ -1,4 +1,4 @@
-"""A comparison's figures as text, shared by the terminal, Markdown and the report."""
+"""The columns of a comparison as text, shared by the terminal, Markdown and the report."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from runner.common.text import format_bytes, format_number
 
 
 @dataclass(frozen=True)
-class Figure:
+class MetricColumn:
+    """How one metric is shown."""
+
     heading: str
     metric: str
     format: Callable[[float], str]
@@ -36,20 +38,30 @@ def _with_prefix(value: float) -> str:
     return format_number(value)
 
 
-SPEED = Figure("samples/s", "samples_per_second", format_number, shows_margin=True)
-TOKENS = Figure("tokens/s", "tokens_per_second", format_number, shows_margin=True)
-STEP = Figure("ms/step", "step_ms", format_number)
-MEMORY = Figure("memory", "peak_memory_bytes", format_bytes, shows_margin=True)
-ACCURACY = Figure("accuracy", "val_accuracy", "{:.1%}".format)
-PERPLEXITY = Figure("perplexity", "val_perplexity", format_number)
-LOSS = Figure("val loss", "val_loss", "{:#.3g}".format)
-TO_TARGET = Figure("to target", "time_to_target_seconds", _seconds, shows_margin=True)
-COMPILING = Figure("compiling", "compile_seconds", _seconds)
-FLOPS = Figure("FLOP/s", "flops_per_second", _with_prefix)
-CEILING = Figure("of ceiling", "ceiling_share", "{:.1%}".format)
-ENERGY = Figure("J/sample", "joules_per_sample", format_number)
+SPEED = MetricColumn("samples/s", "samples_per_second", format_number, shows_margin=True)
+TOKENS = MetricColumn("tokens/s", "tokens_per_second", format_number, shows_margin=True)
+STEP = MetricColumn("ms/step", "step_ms", format_number)
+MEMORY = MetricColumn("memory", "peak_memory_bytes", format_bytes, shows_margin=True)
+ACCURACY = MetricColumn("accuracy", "val_accuracy", "{:.1%}".format)
+PERPLEXITY = MetricColumn("perplexity", "val_perplexity", format_number)
+LOSS = MetricColumn("val loss", "val_loss", "{:#.3g}".format)
+TO_TARGET = MetricColumn("to target", "time_to_target_seconds", _seconds, shows_margin=True)
+COMPILING = MetricColumn("compiling", "compile_seconds", _seconds)
+FLOPS = MetricColumn("FLOP/s", "flops_per_second", _with_prefix)
+CEILING = MetricColumn("of ceiling", "ceiling_share", "{:.1%}".format)
+ENERGY = MetricColumn("J/sample", "joules_per_sample", format_number)
 
 Columns = dict[str, list[str]]
+
+
+def score_column(name: str) -> MetricColumn:
+    """The column of a validation score, such as `rmse`."""
+    known = {column.heading: column for column in (ACCURACY, PERPLEXITY)}
+    return known.get(name) or MetricColumn(name, f"val_{name}", format_number)
+
+
+def score_columns(comparison: Comparison) -> list[MetricColumn]:
+    return list(dict.fromkeys([ACCURACY, *map(score_column, comparison.main_scores), PERPLEXITY]))
 
 
 def setting_columns(comparison: Comparison) -> Columns:
@@ -57,12 +69,12 @@ def setting_columns(comparison: Comparison) -> Columns:
     return {key: [row.value(key) for row in comparison.rows] for key in keys}
 
 
-def figure_columns(comparison: Comparison, brief: bool = False) -> Columns:
-    """A failed row has its status in place of its speed. `brief` keeps to what fits a terminal."""
+def metric_columns(comparison: Comparison, brief: bool = False) -> Columns:
+    """A failed row shows its status in place of its speed. `brief` selects what fits a terminal."""
     rows, baseline = comparison.rows, comparison.baseline
 
-    def measured(*figures: Figure) -> Columns:
-        return _measured(rows, figures, not brief)
+    def measured(*metrics: MetricColumn) -> Columns:
+        return _measured(rows, metrics, not brief)
 
     columns = {SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows]}
     if tuning := comparison.tuning:  # A probe is too short for its accuracy to mean anything.
@@ -78,8 +90,9 @@ def figure_columns(comparison: Comparison, brief: bool = False) -> Columns:
             columns["runs"] = [f"{len(row.ok_trials)}/{len(row.trials)}" for row in rows]
         columns |= measured(TOKENS, STEP)
     columns[MEMORY.heading] = [MEMORY.text(row, not brief) or "-" for row in rows]
-    columns |= measured(ACCURACY, PERPLEXITY) or {ACCURACY.heading: ["-"] * len(rows)}
-    if not brief:
+    scores = measured(*score_columns(comparison))
+    columns |= scores
+    if not (brief and scores):
         columns |= measured(LOSS)
     if any(row.reached_target is not None for row in rows):
         columns[TO_TARGET.heading] = [_time_to_target(row, not brief) for row in rows]
@@ -90,8 +103,9 @@ def efficiency_columns(comparison: Comparison) -> Columns:
     return {} if comparison.tuning else _measured(comparison.rows, (FLOPS, CEILING, ENERGY))
 
 
-def _measured(rows: Sequence[Row], figures: Sequence[Figure], margin: bool = True) -> Columns:
-    found = {figure.heading: [figure.text(row, margin) for row in rows] for figure in figures}
+def _measured(rows: Sequence[Row], metrics: Sequence[MetricColumn], margin: bool = True) -> Columns:
+    """The columns in which at least one row has a value."""
+    found = {metric.heading: [metric.text(row, margin) for row in rows] for metric in metrics}
     return {name: [text or "-" for text in texts] for name, texts in found.items() if any(texts)}
 
 
@@ -108,7 +122,7 @@ def row_labels(comparison: Comparison) -> list[str]:
 
 
 def captions(comparison: Comparison) -> list[str]:
-    """How to read the table."""
+    """Sentences that explain the table's marks and columns."""
     found = []
     if comparison.is_repeated:
         counts = sorted({row.speed.count for row in comparison.rows if row.speed})

@@ -1,6 +1,5 @@
-"""Trials gathered into a row per setting, and the keys in which the rows differ."""
+"""Groups trials into one row per setting, and finds the keys in which the rows differ."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +8,13 @@ from string import ascii_uppercase
 from typing import Any
 
 from runner.analysis.statistics import Estimate, Verdict, estimate, verdict
-from runner.analysis.stored import SIZE, StoredSweep, Trial
+from runner.analysis.stored import SIZE_KEY, StoredSweep, Trial, main_score
 from runner.records.result import Status, spell
 from runner.records.tuning import Tuning
 from runner.spec import GROUPS
 
-# These say where things are kept and how long to wait, not what is measured.
-_INCIDENTAL = (
+# These keys do not affect what is measured, so a difference in them gets no column.
+_IGNORED_KEYS = (
     "data_dir",
     "dataset.download.",
     "keras.python",
@@ -24,16 +23,18 @@ _INCIDENTAL = (
     "timeout",
     "stall_timeout",
     "checkpoint_every",
-    *("objective", "launcher", "slurm."),
+    "objective",
+    "launcher",
+    "slurm.",
 )
 
 
 @dataclass(eq=False)
 class Row:
-    """The trials of one setting in one sweep. Its figures come from those that ended `ok`."""
+    """The trials of one setting in one sweep. Its metrics come from the trials that ended `ok`."""
 
     sweep: StoredSweep
-    letter: str  # names the sweep, where there are several
+    letter: str  # Names the sweep if several are compared, and is empty otherwise.
     settings: dict[str, Any]
     trials: list[Trial]
 
@@ -64,7 +65,7 @@ class Row:
 
     @property
     def reached_target(self) -> bool | None:
-        """In every trial that ended `ok`. None without a target, or without such a trial."""
+        """Whether every `ok` trial reached the target. None without a target or without an `ok` trial."""
         if self.target is None or not self.ok_trials:
             return None
         return all(trial.result.metrics.time_to_target_seconds is not None for trial in self.ok_trials)
@@ -86,14 +87,11 @@ class Row:
         return self.metric("samples_per_second")
 
     def metric(self, name: str) -> Estimate | None:
-        values = (getattr(trial.result.metrics, name, None) for trial in self.ok_trials)
-        return estimate(
-            [value for value in values if isinstance(value, int | float) and math.isfinite(value)]
-        )
+        return estimate([value for trial in self.ok_trials if (value := trial.metric(name)) is not None])
 
     def value(self, key: str) -> str:
         value = self.settings.get(key, "-")
-        # A searching sweeper picks numbers of 17 digits.
+        # A search samples floats with 17 digits, which are too long for a table.
         return f"{value:.5g}" if isinstance(value, float) and len(repr(value)) > 12 else spell(value)
 
     def describe(self, keys: Sequence[str]) -> str:
@@ -126,11 +124,17 @@ class Comparison:
         return any(row.speed and row.speed.count > 1 for row in self.rows)
 
     @cached_property
-    def contenders(self) -> list[Row]:
-        """A row that computes the wrong thing wins nothing, nor one at chance beside one that learned."""
-        sound = [row for row in self.rows if row.status == "ok" and not row.failed_check]
-        any_learned = any(row.learned for row in sound)
-        return [row for row in sound if not (any_learned and row.learned is False)]
+    def eligible_rows(self) -> list[Row]:
+        """The rows that can be named best: verified or unchecked, and not at chance if another learned."""
+        valid = [row for row in self.rows if row.status == "ok" and not row.failed_check]
+        any_learned = any(row.learned for row in valid)
+        return [row for row in valid if not (any_learned and row.learned is False)]
+
+    @cached_property
+    def main_scores(self) -> list[str]:
+        """The scores that stand in for accuracy, for the rows that have none."""
+        scores = (main_score(trial.result) for row in self.rows for trial in row.ok_trials)
+        return list(dict.fromkeys(name for name, _ in filter(None, scores)))
 
     @property
     def trials(self) -> list[Trial]:
@@ -142,10 +146,10 @@ class Comparison:
         return self.sweeps[0].tuning if len(self.sweeps) == 1 else None
 
     def sweep_name(self, sweep: StoredSweep) -> str:
-        """Its folder's name, which the user may have chosen; the path where two are named alike."""
+        """The name of the sweep's folder, or its full path if two folders have the same name."""
         path = sweep.folder.path
-        namesakes = sum(other.folder.path.name == path.name for other in self.sweeps)
-        return path.name if namesakes == 1 else str(path)
+        same_name = sum(other.folder.path.name == path.name for other in self.sweeps)
+        return path.name if same_name == 1 else str(path)
 
     def name(self, row: Row) -> str:
         """How a sentence refers to a row."""
@@ -158,11 +162,11 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
     several = len(sweeps) > 1
     rows = [row for n, sweep in enumerate(sweeps) for row in _rows(sweep, letter(n) if several else "")]
     swept = [key for sweep in sweeps for key in sweep.record.keys]
-    # The trials of a search also differ in how long they were given.
-    differing = [] if not several and sweeps[0].tuning else _differing(rows)
-    if SIZE in differing and (several or SIZE not in swept):
+    # The trials of `tune` also differ in their length, which is not worth a column.
+    differing = [] if not several and sweeps[0].tuning else _differing_keys(rows)
+    if SIZE_KEY in differing and (several or SIZE_KEY not in swept):
         for row in rows:
-            row.settings[SIZE] = row.image_size
+            row.settings[SIZE_KEY] = row.image_size
     if several:
         swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
     swept = [key for key in swept if any(key in row.settings for row in rows)]
@@ -170,14 +174,15 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
 
 
 def letter(index: int) -> str:
-    """A to Z, then AA."""
+    """A to Z, then AA, AB and so on, like a spreadsheet's columns."""
     before, last = divmod(index, len(ascii_uppercase))
     return (letter(before - 1) if before else "") + ascii_uppercase[last]
 
 
 def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
-    rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in _repeats(sweep)]
-    # `auto` is another device on another machine. Where it is swept, it must stay apart from its twin.
+    rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in _group_repeats(sweep)]
+    # `auto` means another device on another machine, so show the device that was used.
+    # If `device` is swept, keep `auto`, or its row would look like the row of that device.
     used = next(filter(None, (trial.result.environment.device for trial in sweep.trials)), None)
     for row in rows:
         if used and row.settings.get("device") == "auto" and "device" not in sweep.record.keys:
@@ -185,38 +190,39 @@ def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
     return rows
 
 
-def _repeats(sweep: StoredSweep) -> list[list[Trial]]:
-    def asked(trial: Trial) -> str:
-        return repr(trial.settings if SIZE in sweep.record.keys else trial.settings | {SIZE: None})
+def _group_repeats(sweep: StoredSweep) -> list[list[Trial]]:
+    def requested(trial: Trial) -> str:
+        settings = trial.settings if SIZE_KEY in sweep.record.keys else trial.settings | {SIZE_KEY: None}
+        return repr(sorted(settings.items()))
 
-    # A trial that failed before it knew its size belongs with those that went on.
-    sizes = {asked(trial): trial.image_size for trial in sweep.trials if trial.image_size}
-    alike: dict[object, list[Trial]] = defaultdict(list)
+    # A trial that failed before it knew its image size belongs with the repeats that got further.
+    sizes = {requested(trial): trial.image_size for trial in sweep.trials if trial.image_size}
+    groups: dict[object, list[Trial]] = defaultdict(list)
     for trial in sweep.trials:
-        setting = asked(trial), trial.image_size or sizes.get(asked(trial))
-        alike[trial.number if sweep.tuning else setting].append(trial)
-    return list(alike.values())
+        setting = requested(trial), trial.image_size or sizes.get(requested(trial))
+        groups[trial.number if sweep.tuning else setting].append(trial)
+    return list(groups.values())
 
 
-def _differing(rows: Sequence[Row]) -> list[str]:
+def _differing_keys(rows: Sequence[Row]) -> list[str]:
     every_key = dict.fromkeys(key for row in rows for key in row.settings)
-    return [key for key in every_key if not key.startswith(_INCIDENTAL) and _differs(key, rows)]
+    return [key for key in every_key if not key.startswith(_IGNORED_KEYS) and _differs(key, rows)]
 
 
 def _differs(key: str, rows: Sequence[Row]) -> bool:
-    if key == SIZE:
+    if key == SIZE_KEY:
         return _sizes_differ(rows)
     group, dot, _ = key.partition(".")
     if not (dot and group in GROUPS):
         # A key that one version of runner lacks is no difference.
         return len({spell(row.settings[key]) for row in rows if key in row.settings}) > 1
-    # That two models take different arguments goes without saying.
+    # An argument such as `model.hidden` counts only if it differs between rows with the same model.
     choices = {row.value(group) for row in rows}
     return len({(row.value(group), spell(row.settings.get(key))) for row in rows}) > len(choices)
 
 
 def _sizes_differ(rows: Sequence[Row]) -> bool:
-    """As used, which every copy of a sweep knows. In one sweep, models may well take different sizes."""
+    """Compares the sizes that were used. Within one sweep, different models may use different sizes."""
     sizes: dict[object, set[int]] = defaultdict(set)
     for row in rows:
         if size := row.image_size:

@@ -1,4 +1,4 @@
-"""The batch from which a GPU beats the CPU."""
+"""Finds the batch size from which a GPU beats the CPU."""
 
 from collections import defaultdict
 from itertools import takewhile
@@ -9,7 +9,7 @@ ByBatch = dict[int, Row]
 
 
 def crossovers(comparison: Comparison) -> list[str]:
-    """A sentence per GPU and conclusion. Only rows that are alike in all other keys are held together."""
+    """One sentence per GPU and conclusion. Rows are compared only if all their other keys are equal."""
     others = [key for key in comparison.keys if key not in ("device", "batch")]
     series: dict[str, dict[tuple[str, str], ByBatch]] = defaultdict(lambda: defaultdict(dict))
     for row in comparison.rows:
@@ -20,34 +20,34 @@ def crossovers(comparison: Comparison) -> list[str]:
             series[row.describe(others)][row.letter, device][row.settings["batch"]] = row
 
     cases: dict[str, list[str]] = defaultdict(list)
-    for case, alike in series.items():
-        cpus = {letter: rows for (letter, device), rows in alike.items() if device == "cpu"}
-        for (letter, device), gpu in alike.items():
+    for case, by_device in series.items():
+        cpus = {letter: rows for (letter, device), rows in by_device.items() if device == "cpu"}
+        for (letter, device), gpu in by_device.items():
             if device == "cpu" or not cpus:
                 continue
             cpu_letter = letter if letter in cpus else next(iter(cpus))
             names = (f"{device} ({letter})", f"the CPU ({cpu_letter})") if letter else (device, "the CPU")
             if conclusion := _conclusion(gpu, cpus[cpu_letter], *names):
                 cases[conclusion].append(case)
-    return [f"With {' or '.join(found)}, {said}" if others else said for said, found in cases.items()]
+    return [f"With {' or '.join(found)}, {text}" if others else text for text, found in cases.items()]
 
 
 def _conclusion(gpu: ByBatch, cpu: ByBatch, gpu_name: str, cpu_name: str) -> str | None:
-    # Where only one of the two learned, they did not do the same work.
+    # Leave out a batch at which only one device learned, since the two did not do the same work.
     batches = sorted(n for n in gpu.keys() & cpu.keys() if {gpu[n].learned, cpu[n].learned} != {True, False})
     if len(batches) < 2:
         return None
     ahead = [batch for batch in batches if (gpu[batch].ratio_to(cpu[batch]) or 0) > 1]
     verdicts = {batch: gpu[batch].verdict_against(cpu[batch]) for batch in batches}
     wins = [batch for batch in ahead if verdicts[batch] != "cannot tell"]
-    lasting = list(takewhile(wins.__contains__, reversed(batches)))
+    final_wins = list(takewhile(wins.__contains__, reversed(batches)))
     tried = f"{batches[0]} to {batches[-1]}"
-    if len(lasting) == len(batches):
-        said = f"beats {cpu_name} from batch {batches[0]}, the smallest measured on both"
-    elif lasting:
-        said = f"beats {cpu_name} from batch {lasting[-1]}"
+    if len(final_wins) == len(batches):
+        text = f"beats {cpu_name} from batch {batches[0]}, the smallest measured on both"
+    elif final_wins:
+        text = f"beats {cpu_name} from batch {final_wins[-1]}"
     elif wins:
-        said = f"beats {cpu_name} only at batch {', '.join(map(str, wins))}, of {tried}"
+        text = f"beats {cpu_name} only at batch {', '.join(map(str, wins))}, of {tried}"
     else:
-        said = f"never {'clearly ' if ahead else ''}beats {cpu_name} at batch {tried}"
-    return f"{gpu_name} {said}{' (from single runs)' if None in verdicts.values() else ''}."
+        text = f"never {'clearly ' if ahead else ''}beats {cpu_name} at batch {tried}"
+    return f"{gpu_name} {text}{' (from single runs)' if None in verdicts.values() else ''}."

@@ -1,9 +1,17 @@
-"""What a comparison comes to, in plain sentences."""
+"""The findings of a comparison, as plain sentences."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from runner.analysis.columns import ACCURACY, MEMORY, PERPLEXITY, SPEED, TO_TARGET, Figure
+from runner.analysis.columns import (
+    ACCURACY,
+    MEMORY,
+    PERPLEXITY,
+    SPEED,
+    TO_TARGET,
+    MetricColumn,
+    score_columns,
+)
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
 from runner.analysis.notes import first_of
@@ -13,8 +21,8 @@ from runner.analysis.tuned import conclusions
 from runner.common.text import format_number
 
 
-def what_ran(comparison: Comparison) -> str:
-    """What all the trials have in common."""
+def shared_settings(comparison: Comparison) -> str:
+    """The model, dataset, input shape, precision and device, as far as all trials share them."""
     described = [
         (
             trial.settings.get("model"),
@@ -29,36 +37,37 @@ def what_ran(comparison: Comparison) -> str:
     return ", ".join(str(values.pop()) for values in known if len(values) == 1)
 
 
-def decisions(comparison: Comparison) -> list[str]:
-    """What a table alone does not say."""
+def key_findings(comparison: Comparison) -> list[str]:
+    """The findings that cannot be read off the table, such as which row is the fastest."""
     if comparison.tuning:
         return conclusions(comparison, comparison.tuning)
-    rows = comparison.contenders
-    # Whoever sets a target asks which gets there first, not which takes the most samples a second.
-    is_race = len({row.target for row in rows}) == 1 and any(row.reached_target for row in rows)
+    rows = comparison.eligible_rows
+    # If all rows share a target, time to target ranks them instead of samples per second.
+    ranks_by_target = len({row.target for row in rows}) == 1 and any(row.reached_target for row in rows)
     return [
         *best_found(comparison),
         *(_at_chance(comparison) if _any_learned(comparison) else []),
-        *_targets(comparison),
-        *([] if is_race else _fastest(comparison)),
+        *_times_to_target(comparison),
+        *([] if ranks_by_target else _fastest(comparison)),
         *crossovers(comparison),
     ]
 
 
 def findings(comparison: Comparison) -> list[str]:
-    """The decisions, and the rest of the table in a few words."""
+    """The key findings, followed by a short summary of the rest of the table."""
     if comparison.tuning:
-        return decisions(comparison)
-    rows = comparison.contenders
+        return key_findings(comparison)
+    rows = comparison.eligible_rows
     return [
         *_only_row(comparison),
-        *decisions(comparison),
+        *key_findings(comparison),
         *([] if _any_learned(comparison) else _at_chance(comparison)),
-        *_extreme(comparison, rows, MEMORY, "the least memory", "needs the least memory"),
-        *_extreme(comparison, rows, ACCURACY, "the highest accuracy"),
-        *_extreme(comparison, rows, PERPLEXITY, "the lowest perplexity"),
-        *_bounds(comparison),
-        *_trouble(comparison),
+        *_best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory"),
+        *_best_by(comparison, rows, ACCURACY, "the highest accuracy"),
+        *_best_by(comparison, rows, PERPLEXITY, "the lowest perplexity"),
+        *_score_ranges(comparison),
+        *_bottlenecks(comparison),
+        *_problems(comparison),
     ]
 
 
@@ -67,21 +76,23 @@ def _names(comparison: Comparison, rows: Sequence[Row]) -> str:
 
 
 def _any_learned(comparison: Comparison) -> bool:
-    return any(row.learned for row in comparison.contenders)
+    return any(row.learned for row in comparison.eligible_rows)
 
 
 def _at_chance(comparison: Comparison) -> Iterator[str]:
     if rows := [row for row in comparison.rows if row.learned is False]:
-        so = ", so only the rest are ranked" * _any_learned(comparison)
-        yield f"{_names(comparison, rows)} ended at chance accuracy{so}."
+        consequence = ", so only the rest are ranked" * _any_learned(comparison)
+        has_accuracy = all(row.metric(ACCURACY.metric) for row in rows)
+        level = "at chance accuracy" if has_accuracy else "no better than guessing"
+        yield f"{_names(comparison, rows)} ended {level}{consequence}."
 
 
-def _targets(comparison: Comparison) -> Iterator[str]:
+def _times_to_target(comparison: Comparison) -> Iterator[str]:
     for target in dict.fromkeys(row.target for row in comparison.rows if row.target is not None):
         goal = f"{100 * target:g}% accuracy"
-        reached = [row for row in comparison.contenders if row.target == target and row.reached_target]
+        reached = [row for row in comparison.eligible_rows if row.target == target and row.reached_target]
         noun, claim = f"the shortest time to {goal}", f"reaches {goal} soonest"
-        if ranked := list(_extreme(comparison, reached, TO_TARGET, noun, claim)):
+        if ranked := list(_best_by(comparison, reached, TO_TARGET, noun, claim)):
             yield from ranked
         elif reached:
             yield f"{_names(comparison, reached)} reached {goal} in {TO_TARGET.text(reached[0])}."
@@ -91,19 +102,20 @@ def _targets(comparison: Comparison) -> Iterator[str]:
 
 
 def _only_row(comparison: Comparison) -> Iterator[str]:
-    if len(rows := comparison.contenders) == 1:
+    if len(rows := comparison.eligible_rows) == 1:
         phrases = {
             SPEED: " at {} samples/s",
             MEMORY: " in {} of memory",
             ACCURACY: " to {} accuracy",
             PERPLEXITY: " to a perplexity of {}",
         }
-        parts = [phrase.format(text) for figure, phrase in phrases.items() if (text := figure.text(rows[0]))]
+        parts = [phrase.format(text) for column, phrase in phrases.items() if (text := column.text(rows[0]))]
+        parts += [f" to {score.heading} {score.text(rows[0])}" for score in _other_scores(comparison, rows)]
         yield f"{comparison.name(rows[0])} trained{','.join(parts)}."
 
 
 def _fastest(comparison: Comparison) -> Iterator[str]:
-    speeds = {row: row.speed.mean for row in comparison.contenders if row.speed and row.speed.mean > 0}
+    speeds = {row: row.speed.mean for row in comparison.eligible_rows if row.speed and row.speed.mean > 0}
     if len(speeds) < 2:
         return
     best, second, *_ = ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
@@ -116,13 +128,13 @@ def _fastest(comparison: Comparison) -> Iterator[str]:
     verdicts = {row: best.verdict_against(row) for row in ranked[1:]}
     if None in verdicts.values():
         yield f"{name(best)} measured fastest: {figures}. {_why_no_verdict(comparison)}"
-    elif ties := [row for row, said in verdicts.items() if said == "cannot tell"]:
-        yield f"{name(best)} measured fastest ({figures}), {_not_told_from(comparison, ties)}."
+    elif ties := [row for row, outcome in verdicts.items() if outcome == "cannot tell"]:
+        yield f"{name(best)} measured fastest ({figures}), {_tie_clause(comparison, ties)}."
     else:
         yield f"{name(best)} is the fastest: {figures}."
 
 
-def _not_told_from(comparison: Comparison, ties: Sequence[Row]) -> str:
+def _tie_clause(comparison: Comparison, ties: Sequence[Row]) -> str:
     more = f" or {len(ties) - 1} more" if len(ties) > 1 else ""
     return f"but cannot be told from {comparison.name(ties[0])}{more}"
 
@@ -137,31 +149,53 @@ def _why_no_verdict(comparison: Comparison) -> str:
     return "Add repeats=3 for a verdict."
 
 
-def _extreme(
-    comparison: Comparison, rows: Sequence[Row], figure: Figure, noun: str, claim: str | None = None
+def _best_by(
+    comparison: Comparison, rows: Sequence[Row], column: MetricColumn, noun: str, claim: str | None = None
 ) -> Iterator[str]:
-    """`claim` is for a row that beats all others. Learning has none, since repeats share their seed."""
-    found = {row: estimate for row in rows if (estimate := row.metric(figure.metric))}
-    texts = {row: figure.text(row, margin=False) for row in found}
+    """Names the best row by one metric. `claim` is the wording for a row that clearly beats all others.
+
+    Scores have no `claim`: repeats share their seed, so they do not show how much a score varies.
+    """
+    found = {row: estimate for row in rows if (estimate := row.metric(column.metric))}
+    texts = {row: column.text(row, margin=False) for row in found}
     if len(set(texts.values())) < 2:
         return
-    best, *others = sorted(found, key=lambda row: found[row].mean, reverse=figure is ACCURACY)
+    best, *others = sorted(found, key=lambda row: found[row].mean, reverse=column is ACCURACY)
     name = comparison.name(best)
     figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
     verdicts = {row: verdict(found[best], found[row]) for row in others}
     if ties := [row for row in others if verdicts[row] == "cannot tell" or texts[row] == texts[best]]:
-        yield f"{name} measured {noun} ({figures}), {_not_told_from(comparison, ties)}."
+        yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
     elif claim is None:
         yield f"{name} measured {noun}: {figures} (from one seed each)."
     elif None in verdicts.values():
         yield f"{name} measured {noun}: {figures} (from single runs)."
-    elif figure is MEMORY and best.memory_is_lower_bound:
+    elif column is MEMORY and best.memory_is_lower_bound:
         yield f"{name} measured {noun}: {figures}."
     else:
         yield f"{name} {claim}: {figures}."
 
 
-def _bounds(comparison: Comparison) -> Iterator[str]:
+def _other_scores(comparison: Comparison, rows: Sequence[Row]) -> list[MetricColumn]:
+    """The scores that these rows have, besides accuracy and perplexity."""
+    others = (score for score in score_columns(comparison) if score not in (ACCURACY, PERPLEXITY))
+    return [score for score in others if any(row.metric(score.metric) for row in rows)]
+
+
+def _score_ranges(comparison: Comparison) -> Iterator[str]:
+    """A result does not say whether a higher score is better, so this names both ends."""
+    rows, name = comparison.eligible_rows, comparison.name
+    for score in _other_scores(comparison, rows):
+        means = {row: found.mean for row in rows if (found := row.metric(score.metric))}
+        low, high = min(means, key=means.__getitem__), max(means, key=means.__getitem__)
+        if score.text(low) != score.text(high):
+            yield (
+                f"{score.heading} ranges from {score.text(low)} for {name(low)} "
+                f"to {score.text(high)} for {name(high)} (from one seed each)."
+            )
+
+
+def _bottlenecks(comparison: Comparison) -> Iterator[str]:
     profiles = [trial.profile for trial in comparison.trials if trial.profile]
     if len(profiles) == 1:
         yield profiles[0].diagnosis.sentence
@@ -171,7 +205,7 @@ def _bounds(comparison: Comparison) -> Iterator[str]:
         yield f"Of {len(profiles)} profiled trials, the step is bound by {bounds}."
 
 
-def _trouble(comparison: Comparison) -> Iterator[str]:
+def _problems(comparison: Comparison) -> Iterator[str]:
     trials = comparison.trials
     whole = f"of {len(trials)} trial{'s' * (len(trials) != 1)}"
     failures = Counter(trial.result.status for trial in trials if trial.result.status != "ok")

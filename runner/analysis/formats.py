@@ -1,4 +1,4 @@
-"""A comparison as JSON, CSV and Markdown. The user's text stays text in each."""
+"""A comparison as JSON, CSV and Markdown. Each format escapes the user's text."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.analysis import columns, machines, notes
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.findings import decisions, what_ran
+from runner.analysis.findings import key_findings, shared_settings
 from runner.records.result import spell
 
 _ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
@@ -17,24 +17,25 @@ _IF_MEASURED = (
     *("tokens_per_second", "val_perplexity", "time_to_target_seconds", "compile_seconds"),
     *("flops_per_second", "ceiling_share", "joules_per_sample"),
 )
-# An underscore inside a word is no emphasis.
+# Markdown's special characters. An underscore inside a word needs no escape.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|^#(?=#* )|(?<![^\W_])_|_(?![^\W_])")
 
 
 def records(comparison: Comparison) -> list[dict[str, Any]]:
     """A flat record per row, all with the same fields, at full precision."""
     rows, baseline, tuning = comparison.rows, comparison.baseline, comparison.tuning
-    metrics = [*_ALWAYS, *(name for name in _IF_MEASURED if any(row.metric(name) for row in rows))]
+    optional = [*(f"val_{name}" for name in comparison.main_scores), *_IF_MEASURED]
+    metrics = [*_ALWAYS, *(name for name in optional if any(row.metric(name) for row in rows))]
     has_target = any(row.target is not None for row in rows)
     facts = [_facts(row) for row in rows]
     names = dict.fromkeys(name for found in facts for name in found)
-    unlike = [name for name in names if len({found[name] for found in facts if name in found}) > 1]
+    differing = [name for name in names if len({found[name] for found in facts if name in found}) > 1]
     return [
         {
             "sweep": comparison.sweep_name(row.sweep),
             "trials": [trial.number for trial in row.trials],
             **{key: row.settings.get(key) for key in comparison.keys},
-            **{f"environment.{name.lower().replace(' ', '_')}": found.get(name) for name in unlike},
+            **{f"environment.{name.lower().replace(' ', '_')}": found.get(name) for name in differing},
             "status": row.status,
             **({"tune": tuning.place(row.trials[0].number)} if tuning else {}),
             "ok_trials": len(row.ok_trials),
@@ -49,7 +50,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "failed_check": row.failed_check,
             "slowdown": max((trial.slowdown for trial in row.trials if trial.slowdown), default=None),
             "reason": " ".join(row.reasons) or None,
-            "warnings": list(dict.fromkeys(said for t in row.trials for said in notes.warnings_of(t))),
+            "warnings": list(dict.fromkeys(text for t in row.trials for text in notes.warnings_of(t))),
         }
         for row, found in zip(rows, facts, strict=True)
     ]
@@ -71,7 +72,7 @@ def as_csv(comparison: Comparison) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     names = {"#": columns.row_labels(comparison), **columns.setting_columns(comparison)}
-    figures = columns.figure_columns(comparison) | columns.efficiency_columns(comparison)
+    figures = columns.metric_columns(comparison) | columns.efficiency_columns(comparison)
     table = [
         _markdown_row([*names, *figures]),
         "|" + " --- |" * len(names) + " ---: |" * len(figures),
@@ -80,12 +81,12 @@ def as_markdown(comparison: Comparison) -> str:
     sentences = [
         *columns.sweep_legend(comparison),
         *columns.captions(comparison),
-        *decisions(comparison),
+        *key_findings(comparison),
         *notes.diagnoses(comparison),
         *notes.cautions(comparison),
         *notes.trial_notes(comparison),
     ]
-    common = what_ran(comparison)
+    common = shared_settings(comparison)
     blocks = [
         common and f"Common to all: {_markdown(common)}",
         "\n".join(table),
@@ -107,7 +108,7 @@ def _with_interval(row: Row, metric: str) -> dict[str, float | None]:
 
 def _csv_cell(value: Any) -> str:
     text = "" if value is None else spell(value)
-    # A spreadsheet runs a cell that starts like a formula, quoted or not.
+    # A spreadsheet evaluates a cell that starts like a formula, even if the cell is quoted.
     is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", text)
     return f"'{text}" if is_formula else text
 

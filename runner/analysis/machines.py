@@ -17,7 +17,7 @@ def hardware(environment: Environment) -> Facts:
         "memory": environment.memory_bytes and format_bytes(environment.memory_bytes),
     }
     if environment.device not in (None, "cpu"):
-        # By type, so that a sweep over one machine's CPU and GPU is no difference.
+        # Keyed by device type, so that the CPU and GPU of one machine do not count as different hardware.
         memory = environment.device_memory_bytes
         facts[f"{environment.device} chip"] = environment.chip
         facts[f"{environment.device} cores"] = environment.gpu_cores
@@ -31,7 +31,7 @@ def software(environment: Environment) -> Facts:
 
 
 def gather(comparison: Comparison, describe: Callable[[Environment], Facts]) -> dict[str, list[str]]:
-    """Each fact's values, with the sweeps that had them where there are several."""
+    """The values of each fact. If several sweeps are compared, each value names its sweeps."""
     letters: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for row in comparison.rows:
         for trial in row.trials:
@@ -47,6 +47,6 @@ def differences(comparison: Comparison) -> list[str]:
     sentences = []
     for heading, describe in (("The hardware differs", hardware), ("Versions differ", software)):
         facts = gather(comparison, describe).items()
-        if unlike := [f"{name}: {' against '.join(values)}" for name, values in facts if len(values) > 1]:
-            sentences.append(f"{heading}. {'; '.join(unlike)}.")
+        if differing := [f"{name}: {' against '.join(values)}" for name, values in facts if len(values) > 1]:
+            sentences.append(f"{heading}. {'; '.join(differing)}.")
     return sentences

@@ -1,4 +1,4 @@
-"""What to be wary of in a comparison, and what its profiles advise."""
+"""The warnings that accompany a comparison, and the advice from its profiles."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,13 +7,13 @@ from runner.analysis.comparison import Comparison
 from runner.analysis.machines import differences
 from runner.analysis.stored import Trial
 
-# The settings that bear on the number of threads, with their defaults.
+# The settings that affect the number of threads, with their defaults.
 _THREAD_SETTINGS = {"threads": None, "parallel": 1, "processes": 1}
 
 
 def cautions(comparison: Comparison) -> list[str]:
-    """About the comparison as a whole."""
-    found = [*_unfinished(comparison), *differences(comparison), *_unlike_threads(comparison)]
+    """Warnings about the comparison as a whole."""
+    found = [*_unfinished(comparison), *differences(comparison), *_differing_threads(comparison)]
     baseline = comparison.baseline
     if baseline and any(
         r.sweep is not baseline.sweep and r.verdict_against(baseline) for r in comparison.rows
@@ -52,8 +52,8 @@ def diagnoses(comparison: Comparison) -> list[str]:
     def diagnose(trial: Trial) -> Iterator[str]:
         if trial.profile:
             sentence, advice = trial.profile.diagnosis.sentence, trial.profile.diagnosis.advice
-            already_said = all(override in sentence for override in advice)
-            yield sentence if already_said else f"{sentence} Try: {' '.join(advice)}"
+            includes_advice = all(override in sentence for override in advice)
+            yield sentence if includes_advice else f"{sentence} Try: {' '.join(advice)}"
 
     return by_sentence(comparison, diagnose)
 
@@ -70,16 +70,18 @@ def warnings_of(trial: Trial) -> Iterator[str]:
 
 
 def by_sentence(comparison: Comparison, sentences: Callable[[Trial], Iterable[str]]) -> list[str]:
-    """Each sentence once, after the rows it is about; with the trials, if not about all of a row's."""
+    """Lists each sentence once, after its rows. Trials are named if it applies to only part of a row."""
     rows: dict[str, list[str]] = defaultdict(list)
     for row in comparison.rows:
         numbers: dict[str, list[str]] = defaultdict(list)
         for trial in row.trials:
             for sentence in dict.fromkeys(sentences(trial)):
                 numbers[sentence].append(str(trial.number))
-        for sentence, some in numbers.items():
+        for sentence, affected in numbers.items():
             which = (
-                f" (trial{'s' * (len(some) > 1)} {', '.join(some)})" if len(some) < len(row.trials) else ""
+                f" (trial{'s' * (len(affected) > 1)} {', '.join(affected)})"
+                if len(affected) < len(row.trials)
+                else ""
             )
             rows[sentence].append(f"#{row.label}{which}")
     return [f"{', '.join(labels)}: {sentence}" for sentence, labels in rows.items()]
@@ -96,12 +98,12 @@ def _unfinished(comparison: Comparison) -> Iterator[str]:
             yield f"{name} {state}. Trials with a result: {count}."
 
 
-def _unlike_threads(comparison: Comparison) -> Iterator[str]:
+def _differing_threads(comparison: Comparison) -> Iterator[str]:
     labels: dict[object, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in comparison.rows:
-        asked = tuple(row.settings.get(key) or usual for key, usual in _THREAD_SETTINGS.items())
+        requested = tuple(row.settings.get(key) or default for key, default in _THREAD_SETTINGS.items())
         for threads in dict.fromkeys(filter(None, (t.result.applied.threads for t in row.ok_trials))):
-            labels[asked][threads].append(f"#{row.label}")
+            labels[requested][threads].append(f"#{row.label}")
     for counts in labels.values():
         if len(counts) > 1:
             found = " against ".join(f"{threads} ({first_of(rows)})" for threads, rows in counts.items())

@@ -1,26 +1,28 @@
-"""How the settings that ran depart from those that a recipe prescribes."""
+"""Finds the protocol changes of a row: where its settings differ from those that its recipe prescribes."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from runner.analysis.comparison import Row
+from runner.analysis.stored import comparable_settings
 from runner.records.result import spell
 from runner.spec import GROUPS
 
-Flat = dict[str, Any]
+FlatSettings = dict[str, Any]
 
-# Settings that leave a protocol whole, and those that change only its time and memory.
+# Overriding these is no protocol change.
 _NEUTRAL = (
     *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "repeats"),
     *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify"),
     *("objective", "launcher", "slurm", "keras.python"),
 )
+# Overriding these changes time and memory, but not what the model learns.
 _SPEED_ONLY = (
     *("engine", "speedups", "compile", "workers", "persistent_workers", "threads", "parallel"),
     *("activations", "offload", "memory_limit", "untimed_steps", "log_every", "hooks"),
 )
-# Any other scheduler may follow the evaluations.
+# These schedulers ignore the evaluations. Any other one may depend on them, as `plateau` does.
 _FIXED_SCHEDULES = ("constant", "cosine", "one_cycle", "step")
 
 
@@ -29,32 +31,33 @@ class Change(NamedTuple):
     is_speed_only: bool
 
 
-class Departure(NamedTuple):
-    nearest: Flat  # of the recipe's own trials
+class ProtocolDiff(NamedTuple):
+    nearest: FlatSettings  # The recipe's trial that the row differs from least.
     changes: list[Change]
 
 
-def departure(row: Row, protocol: Sequence[Flat], metrics: Sequence[str]) -> Departure:
-    """`metrics` are those that the recipe has figures for."""
+def diff_from_protocol(row: Row, protocol: Sequence[FlatSettings], metrics: Sequence[str]) -> ProtocolDiff:
+    """`protocol` holds the settings of the recipe's trials, and `metrics` those with published figures."""
     return min(
-        (Departure(own, list(_changes(row, own, metrics))) for own in protocol),
-        key=lambda found: (sum(not change.is_speed_only for change in found.changes), len(found.changes)),
+        (ProtocolDiff(trial, list(_changes(row, comparable_settings(trial), metrics))) for trial in protocol),
+        key=lambda diff: (sum(not change.is_speed_only for change in diff.changes), len(diff.changes)),
     )
 
 
-def coverage(ran: Sequence[Departure], protocol: Sequence[Flat]) -> tuple[int, int]:
-    """How many of the recipe's settings ran, and how many it has. Another framework's are a recipe apart."""
+def coverage(ran: Sequence[ProtocolDiff], protocol: Sequence[FlatSettings]) -> tuple[int, int]:
+    """How many of the recipe's settings ran, and how many it has for the frameworks that ran."""
 
-    def without_neutral(own: Flat) -> str:
-        return repr({key: value for key, value in own.items() if not _is_among(key, _NEUTRAL)})
+    def without_neutral(trial: FlatSettings) -> str:
+        return repr({key: value for key, value in trial.items() if not _is_under(key, _NEUTRAL)})
 
-    frameworks = {found.nearest.get("framework") for found in ran}
-    distinct = {repr(own): own for own in protocol if own.get("framework") in frameworks}
-    asked = Counter(map(without_neutral, distinct.values()))
-    return (asked & Counter(without_neutral(found.nearest) for found in ran)).total(), asked.total()
+    frameworks = {diff.nearest.get("framework") for diff in ran}
+    distinct = {repr(trial): trial for trial in protocol if trial.get("framework") in frameworks}
+    prescribed = Counter(map(without_neutral, distinct.values()))
+    covered = prescribed & Counter(without_neutral(diff.nearest) for diff in ran)
+    return covered.total(), prescribed.total()
 
 
-def _changes(row: Row, own: Flat, metrics: Sequence[str]) -> Iterator[Change]:
+def _changes(row: Row, prescribed: FlatSettings, metrics: Sequence[str]) -> Iterator[Change]:
     settings = row.settings
     uses_target = settings["stop_at_target"] or any("to_target" in metric for metric in metrics)
     uses_evaluations = (
@@ -62,19 +65,21 @@ def _changes(row: Row, own: Flat, metrics: Sequence[str]) -> Iterator[Change]:
         or settings["scheduler"] not in _FIXED_SCHEDULES
         or any(metric.startswith("best_") for metric in metrics)
     )
-    is_idle = {
+    has_no_effect = {
         "target_accuracy": not uses_target,
         "epochs": settings["steps"] is not None,
         "tf32": row.trials[0].result.environment.device != "cuda",
     }
-    swapped = [group for group in GROUPS if settings[group] != own[group]]
-    for key in {**own, **settings}:
-        goes_without_saying = key not in swapped and _is_among(key, swapped)
-        is_neutral = is_idle.get(key) or _is_among(key, _NEUTRAL)
-        if settings.get(key) != own.get(key) and not goes_without_saying and not is_neutral:
-            is_speed_only = _is_among(key, _SPEED_ONLY) or (key == "eval_every" and not uses_evaluations)
+    swapped = [group for group in GROUPS if settings.get(group) != prescribed.get(group)]
+    for key in {**prescribed, **settings}:
+        # For `model=lenet`, report that choice alone and not each of the model's arguments.
+        follows_from_swap = key not in swapped and _is_under(key, swapped)
+        is_neutral = has_no_effect.get(key) or _is_under(key, _NEUTRAL)
+        if settings.get(key) != prescribed.get(key) and not follows_from_swap and not is_neutral:
+            is_speed_only = _is_under(key, _SPEED_ONLY) or (key == "eval_every" and not uses_evaluations)
             yield Change(f"{key}={spell(settings.get(key))}", is_speed_only)
 
 
-def _is_among(key: str, keys: Sequence[str]) -> bool:
-    return f"{key}.".startswith(tuple(f"{each}." for each in keys))
+def _is_under(key: str, parents: Sequence[str]) -> bool:
+    """Whether `key` is one of `parents`, or is nested in one."""
+    return f"{key}.".startswith(tuple(f"{parent}." for parent in parents))

@@ -1,4 +1,4 @@
-"""Holding a sweep against the figures that its recipe's source published."""
+"""Checks a sweep against the figures that its recipe's source published."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.protocol_changes import Change, coverage, departure
+from runner.analysis.protocol_changes import Change, coverage, diff_from_protocol
 from runner.records.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
 from runner.records.result import Environment
 
 _DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes|joules|ceiling")
 _VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple"}
-# As sources write them, and as the table's own row does.
+# How sources name the kind of device, and in brackets how our own table names it.
 _CPU_WORDS, _GPU_WORDS = {"cpu", "(cpu)"}, {"gpu", "(gpu)", "(mps)", "(cuda)"}
 _NOT_MEASURED = "it was not measured"
 _UNITS: dict[Unit | None, Callable[[float], float]] = {
@@ -28,18 +28,18 @@ def reproduce(
     name: str, published: Published, protocol: Sequence[dict[str, Any]], comparison: Comparison
 ) -> Reproduction:
     metrics = [reference.metric for reference in published.references]
-    departures = {row: departure(row, protocol, metrics) for row in comparison.rows}
+    diffs = {row: diff_from_protocol(row, protocol, metrics) for row in comparison.rows}
     checks = [
-        _check(reference, row, departures[row].changes, row.describe(comparison.keys))
+        _check(reference, row, diffs[row].changes, row.describe(comparison.keys))
         for reference in published.references
         for row in comparison.rows
         if reference.where.items() <= row.settings.items()
     ]
-    changes = list(dict.fromkeys(change for found in departures.values() for change in found.changes))
-    verdict, why = _overall(checks, changes, comparison)
-    ran, asked = coverage([found for row, found in departures.items() if row.ok_trials], protocol)
-    if verdict != "not comparable" and ran < asked:
-        why += f" Only {ran} of the recipe's {asked} settings ran."
+    changes = list(dict.fromkeys(change for diff in diffs.values() for change in diff.changes))
+    verdict, why = _overall_verdict(checks, changes, comparison)
+    ran, prescribed = coverage([diff for row, diff in diffs.items() if row.ok_trials], protocol)
+    if verdict != "not comparable" and ran < prescribed:
+        why += f" Only {ran} of the recipe's {prescribed} settings ran."
     return Reproduction(
         name=name,
         **published.model_dump(include={"source", "deviations", "show"}),
@@ -50,18 +50,18 @@ def reproduce(
     )
 
 
-def _overall(
+def _overall_verdict(
     checks: Sequence[Check], changes: Sequence[Change], comparison: Comparison
 ) -> tuple[Verdict, str]:
-    if real := [change.override for change in changes if not change.is_speed_only]:
-        return "not comparable", f"{' '.join(real)} changes the protocol."
+    if overrides := [change.override for change in changes if not change.is_speed_only]:
+        return "not comparable", f"{' '.join(overrides)} changes the protocol."
     verdicts = [check.verdict for check in checks]
     judged = len(verdicts) - verdicts.count("not comparable")
     if "differs" in verdicts:
         return "differs", f"{verdicts.count('differs')} of {judged} figures that could be judged."
-    # A device that this machine lacks says nothing against the rest; a run that broke off does.
-    broke_off = any(trial.result.status not in ("ok", "unsupported") for trial in comparison.trials)
-    if broke_off or comparison.sweeps[0].record.status != "finished":
+    # A device that this machine lacks does not prevent a match, but a trial that failed does.
+    has_failure = any(trial.result.status not in ("ok", "unsupported") for trial in comparison.trials)
+    if has_failure or comparison.sweeps[0].record.status != "finished":
         return "not comparable", "Not every trial finished."
     if missing := dict.fromkeys(check.reference.metric for check in checks if check.why == _NOT_MEASURED):
         return "not comparable", f"This run did not measure {' or '.join(missing)}."
@@ -106,31 +106,31 @@ def _judge(
     results = [trial.result for trial in row.ok_trials]
     if not results:
         return "not comparable", f"the trial ended as {row.status}"
-    # A target is missed on any hardware, and at any speed.
+    # Whether a target is reached depends neither on the hardware nor on the speed.
     missed = "to_target" in reference.metric and any(r.metrics.steps_to_target is None for r in results)
     speed_counts = is_timing and not missed
-    if matter := [change.override for change in changes if speed_counts or not change.is_speed_only]:
-        return "not comparable", f"{' '.join(matter)} changes the protocol"
+    if overrides := [change.override for change in changes if speed_counts or not change.is_speed_only]:
+        return "not comparable", f"{' '.join(overrides)} changes the protocol"
     if not reference.has_tolerance:
         return "not comparable", reference.because.rstrip(".")
     if missed:
         return "differs", "the target was never reached"
 
     environment, figures = results[0].environment, reference.figures
-    unlearned = is_timing and any(result.learned is False for result in results)
-    fitting = [ends for name, ends in figures.items() if name and is_same_hardware(name, environment)]
-    if is_timing and not fitting:
+    at_chance = is_timing and any(result.learned is False for result in results)
+    same_hardware = [ends for name, ends in figures.items() if name and is_same_hardware(name, environment)]
+    if is_timing and not same_hardware:
         why = _why_not_the_same(reference, environment)
-        return "not comparable", why + ", and the model did not learn" * unlearned
+        return "not comparable", why + ", and the model did not learn" * at_chance
     if ours is None:
         return "not comparable", _NOT_MEASURED
-    if unlearned:
+    if at_chance:
         return "differs", "the model did not learn, so its time means nothing"
-    # What does not depend on hardware may lie anywhere among the published runs.
-    ends = [end for pair in (fitting if is_timing else figures.values()) for end in pair]
+    # A metric that does not depend on hardware may lie anywhere in the range of all published runs.
+    ends = [end for pair in (same_hardware if is_timing else figures.values()) for end in pair]
     slack = reference.tolerance or (reference.tolerance_share or 0) * abs(fmean(ends))
     low, high = min(ends) - slack, max(ends) + slack
-    # Rounded, so that binary fractions cannot push a figure on the very edge out.
+    # Round first, so that floating-point error cannot reject a value exactly on the boundary.
     inside = round(low, 9) <= round(ours, 9) <= round(high, 9)
     return (
         ("matches", f"within {low:.5g} to {high:.5g}")
@@ -149,9 +149,9 @@ def _why_not_the_same(reference: Reference, environment: Environment) -> str:
 
 
 def is_same_hardware(published: str, environment: Environment) -> bool:
-    """`M1 Pro GPU` is an Apple M1 Pro's MPS, and neither its CPU nor an M1 Max.
+    """Whether a published name means this device: `M1 Pro GPU` is neither that Mac's CPU nor an M1 Max.
 
-    A remark in brackets is part of the name, and so fits no machine, unless it gives this GPU's cores.
+    A name with a remark in brackets matches no machine, unless the remark is this GPU's number of cores.
     """
     published = published.replace(f"({environment.gpu_cores} cores)", "")
 
@@ -166,8 +166,8 @@ def is_same_hardware(published: str, environment: Environment) -> bool:
             if word not in _VENDOR_WORDS | _CPU_WORDS | _GPU_WORDS
         ]
 
-    chip, said = environment.chip or "", set(words(published))
-    # Only Apple's CPU and GPU share a name, which alone means the GPU.
-    is_gpu = said & _GPU_WORDS or ("apple" in words(chip) and not said & _CPU_WORDS)
-    other_kind = is_gpu if environment.device == "cpu" else said & _CPU_WORDS
+    chip, published_words = environment.chip or "", set(words(published))
+    # Apple's CPU and GPU share the chip's name. Without a qualifier, it means the GPU.
+    is_gpu = published_words & _GPU_WORDS or ("apple" in words(chip) and not published_words & _CPU_WORDS)
+    other_kind = is_gpu if environment.device == "cpu" else published_words & _CPU_WORDS
     return not other_kind and model(published) == model(chip)

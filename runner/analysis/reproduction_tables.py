@@ -1,4 +1,4 @@
-"""A recipe's checks in the form that the terminal, the report and MLflow all show."""
+"""Formats a recipe's checks for the terminal and the report."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ _SUFFIXES = {None: "", "percent": "%", "error_percent": "% error", "minutes": " 
 
 @dataclass(frozen=True)
 class Block:
-    """A sentence, and perhaps a table under it whose first row is the header."""
+    """A sentence with an optional table under it. The table's first row is its header."""
 
     sentence: str
     table: list[list[str]] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What a search comes to."""
+"""The cost that a search minimises, and the finding that names its best trial."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -38,6 +38,6 @@ def best_found(comparison: Comparison) -> Iterator[str]:
         return
     row = next(row for row in comparison.rows if best in row.trials)
     figure = _PHRASES[name](getattr(best.result.metrics, OBJECTIVES[name].metric))
-    # The pick stays the sweeper's own, which optimization_results.yaml holds too.
+    # Keep the sweeper's pick even if it learned nothing, so that it agrees with optimization_results.yaml.
     figure += ", but it learned nothing" * (best.result.learned is False)
     yield f"Best of {len(trials)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."

@@ -1,11 +1,11 @@
-"""Whether a trial slowed as it ran, as a laptop does when it warms."""
+"""Detects a trial that slowed down as it ran, for example through thermal throttling."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from runner.records.result import Event
 
-# Below these, one busy moment of the machine looks like a trend.
+# With less data than this, a brief load on the machine would look like a trend.
 _MIN_SECONDS = 5.0
 _MIN_WINDOWS_PER_THIRD = 4
 _NOTABLE_DROP = 0.1
@@ -48,14 +48,14 @@ def _leading_third(windows: Sequence[Window]) -> list[Window]:
 
 
 def _clear_drop(first: list[Window], last: list[Window], rate: Callable[[Window], float]) -> float:
-    """The fall of the median; 0 unless even the late fast windows trail the early slow ones."""
+    """The relative drop of the median. It is 0 unless even fast late windows trail slow early ones."""
     if _quantile(last, rate, 0.9) >= _quantile(first, rate, 0.2):
         return 0
     return 1 - _quantile(last, rate, 0.5) / _quantile(first, rate, 0.5)
 
 
 def _quantile(windows: list[Window], rate: Callable[[Window], float], share: float) -> float:
-    """Weighted by steps, so that neither a stall nor the stub at an epoch's end counts for much."""
+    """Weighted by steps, so that a stall or the short window at an epoch's end counts for little."""
     left = share * sum(window.steps for window in windows)
     for window in sorted(windows, key=rate):
         left -= window.steps

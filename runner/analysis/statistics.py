@@ -1,4 +1,4 @@
-"""Means, intervals and verdicts. Each value is one process: the steps inside a process are correlated."""
+"""Means, intervals and verdicts. Each sample is a whole process, because its steps are correlated."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Verdict = Literal["faster", "slower", "cannot tell"]
 class Estimate:
     mean: float
     count: int
-    standard_error: float | None  # None from a single value
+    standard_error: float | None  # None for a single value.
 
     @property
     def margin(self) -> float | None:
@@ -51,6 +51,6 @@ def verdict(speed: Estimate, baseline: Estimate) -> Verdict | None:
 
 
 def _critical_t(freedom: float) -> float:
-    from scipy.special import stdtrit  # Late: slow to load, and only repeats need it.
+    from scipy.special import stdtrit  # Imported here because it is slow, and only repeats need it.
 
     return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))

@@ -1,5 +1,6 @@
-"""Reading a sweep's folder into what the analysis works on. Only result.json must be there."""
+"""Reads a sweep's folder for the analysis. A trial needs only its result.json."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,8 @@ from runner.records.result import Confusion, Event, Result, Sweep, flatten
 from runner.records.tuning import Tuning
 
 _MAX_POINTS = 200
-# The one setting that a trial fills in, so that config.yaml and result.json can disagree on it.
-SIZE = "dataset.size"
+# The only setting that a trial fills in itself, so config.yaml and result.json can disagree on it.
+SIZE_KEY = "dataset.size"
 
 Curve = list[tuple[float, float]]
 
@@ -27,9 +28,9 @@ Curve = list[tuple[float, float]]
 class Trial:
     folder: TrialFolder
     result: Result
-    # As asked for, with dotted keys. The result's own copy gains values as far as the trial gets.
+    # The requested settings, with dotted keys. `result.config` also has the values that the trial filled in.
     settings: dict[str, Any]
-    # Such as `train/loss` and `val/accuracy` by step, and `speed` and `memory` by seconds.
+    # Curves such as `train/loss` and `val/accuracy` run over steps; `speed` and `memory` over seconds.
     curves: dict[str, Curve] = field(default_factory=dict)
     epoch_steps: float | None = None
     slowdown: float | None = None
@@ -42,17 +43,26 @@ class Trial:
 
     @property
     def image_size(self) -> int | None:
-        """As it was used, if the trial got as far as its data."""
-        return flatten(self.result.config).get(SIZE)
+        """The size that was really used, or None if the trial ended before it loaded its data."""
+        return flatten(self.result.config).get(SIZE_KEY)
+
+    def metric(self, name: str) -> float | None:
+        """A field of `metrics`, or else a score by a name such as `val_rmse`. None unless it is finite."""
+        value = getattr(self.result.metrics, name, None)
+        if value is None:
+            split, _, score = name.partition("_")
+            value = _scores(self.result, split).get(score)
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
 
     def read_confusion(self) -> Confusion | None:
-        """On demand: with many classes it is large, and few are shown."""
-        with self.tolerating(self.folder.confusion_file):
+        """Read on demand, because the file can be large and the report shows only a few."""
+        with self.skip_if_damaged(self.folder.confusion_file):
             return read_record(self.folder.confusion_file, Confusion)
         return None
 
     @contextmanager
-    def tolerating(self, file: Path) -> Iterator[None]:
+    def skip_if_damaged(self, file: Path) -> Iterator[None]:
+        """Ignore a missing file, and note a damaged one instead of raising."""
         try:
             yield
         except FileNotFoundError:
@@ -65,8 +75,8 @@ class Trial:
 class StoredSweep:
     folder: SweepFolder
     record: Sweep
-    trials: list[Trial]  # those with a result
-    unreadable: list[str]  # why others were left out
+    trials: list[Trial]  # Only the trials that have a result.
+    unreadable: list[str]  # A message for each file that could not be read.
     tuning: Tuning | None = None
 
 
@@ -89,15 +99,35 @@ def read_sweep(folder: SweepFolder) -> StoredSweep:
     return sweep
 
 
+def main_score(result: Result) -> tuple[str, float] | None:
+    """The name and value of the first validation score besides the loss, for a result without accuracy."""
+    if result.metrics.val_accuracy is None:
+        for name, value in _scores(result, "val").items():
+            if name != "loss" and value is not None:
+                return name, value
+    return None
+
+
+def _scores(result: Result, split: str) -> dict[str, float | None]:
+    return dict((getattr(result, "scores", None) or {}).get(split) or {})
+
+
+def comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Makes flat settings from before the key `task` existed equal to today's with `task=auto`."""
+    if settings.get("task", "auto") != "auto":
+        return settings
+    return {key: value for key, value in settings.items() if not key.startswith("task.")} | {"task": "auto"}
+
+
 def _read_trial(folder: TrialFolder, result: Result) -> Trial:
-    trial = Trial(folder, result, flatten(result.config))
-    with trial.tolerating(folder.config_file):
-        trial.settings = flatten(folder.read_config())
-    with trial.tolerating(folder.metrics_file):
+    trial = Trial(folder, result, comparable_settings(flatten(result.config)))
+    with trial.skip_if_damaged(folder.config_file):
+        trial.settings = comparable_settings(flatten(folder.read_config()))
+    with trial.skip_if_damaged(folder.metrics_file):
         events = folder.read_history()
         trial.curves, trial.slowdown = curves(events), slowdown(timed_windows(events))
         trial.epoch_steps = next((e.values.get("epoch_steps") for e in events if e.kind == "start"), None)
-    with trial.tolerating(folder.profile_file):
+    with trial.skip_if_damaged(folder.profile_file):
         trial.profile = read_record(folder.profile_file, Profile)
     return trial
 
@@ -107,7 +137,7 @@ def curves(events: Sequence[Event]) -> dict[str, Curve]:
     began = seconds = 0.0
     for event in events:
         if event.kind == "start" or event is events[0]:
-            began = event.time - seconds  # without the pause before a resumption
+            began = event.time - seconds  # Leave out the pause before a resume.
         values = {name: value for name, value in event.values.items() if value is not None}
         seconds = event.time - began
         if event.kind in ("train", "val"):
@@ -117,12 +147,12 @@ def curves(events: Sequence[Event]) -> dict[str, Curve]:
             found["memory"].append((seconds, held))
         for window in timed_windows([event]):
             found["speed"].append((seconds, window.samples / window.seconds))
-    return {name: thinned(curve, _MAX_POINTS) for name, curve in found.items()}
+    return {name: downsample(curve, _MAX_POINTS) for name, curve in found.items()}
 
 
-def thinned(curve: Curve, most: int) -> Curve:
-    """At most so many points, each the mean of its neighbours."""
-    size = -(-len(curve) // most)
+def downsample(curve: Curve, max_points: int) -> Curve:
+    """Average neighbouring points until at most `max_points` are left."""
+    size = math.ceil(len(curve) / max_points)
     if size <= 1:
         return curve
     chunks = (curve[start : start + size] for start in range(0, len(curve), size))

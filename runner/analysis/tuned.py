@@ -1,4 +1,4 @@
-"""What a search by `tune` comes to, in plain sentences."""
+"""The findings of `tune`, as plain sentences."""
 
 from collections.abc import Iterator
 
@@ -26,10 +26,10 @@ def _winner(comparison: Comparison, tuning: Tuning, rows: dict[int, Row]) -> Ite
         yield f"There is nothing to recommend: {_why_no_winner(comparison, tuning)}"
         return
     best = rows[tuning.winner]
-    # A confirmation takes the place of its probe.
+    # Where a setting had a longer confirmation run, that run counts instead of its probe.
     longer = {_name(rows[number]): rows[number] for number in tuning.confirmations if number in rows}
-    standing = (longer.get(_name(row), row) for row in comparison.rows if row.speed)
-    first = next((row for row in standing if row.speed), best)
+    counted = (longer.get(_name(row), row) for row in comparison.rows if row.speed)
+    first = next((row for row in counted if row.speed), best)
     yield (
         f"Fastest that fits: {_name(best)}, at {SPEED.text(best)} samples/s in {MEMORY.text(best)}, "
         f"confirmed by a longer run (#{best.label})."
@@ -45,7 +45,7 @@ def _winner(comparison: Comparison, tuning: Tuning, rows: dict[int, Row]) -> Ite
 
 
 def _faster_probes(comparison: Comparison, best: Row, longer: dict[str, Row]) -> Iterator[str]:
-    """Why the table's fastest rows did not win."""
+    """Explains why rows that measured faster than the winner did not win."""
     unconfirmed = []
     for row in comparison.rows:
         if (row.ratio_to(best) or 0) <= 1:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from runner.analysis import formats, notes
 from runner.analysis.comparison import compare
-from runner.analysis.findings import decisions
+from runner.analysis.findings import key_findings
 from runner.analysis.stored import read_sweep
 from runner.cli.console import make_console
 from runner.cli.flags import Parser
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     sys.stdout.write(_FORMATS[flags.format](comparison))
     if flags.format != "md":
-        # Beside the data, so that a pipe gets rows only.
-        for sentence in [*decisions(comparison), *notes.cautions(comparison)]:
+        # Sentences go to stderr, so that a pipe receives only the rows.
+        for sentence in [*key_findings(comparison), *notes.cautions(comparison)]:
             print(sentence, file=sys.stderr)
     return 0

@@ -34,24 +34,24 @@ _STAGES = {
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("doctor", "Show and test the devices. With settings, hold that step against the CPU.")
+    parser = Parser("doctor", "Show and test the devices. With settings, check one step against the CPU.")
     parser.add_argument("overrides", nargs="*", help="key=value, as for training")
     parser.add_argument("--config-name", "-cn", help="the primary config, in place of config.yaml")
     parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
     flags = parser.parse_intermixed_args(arguments)
     plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
-    # Repeats of a setting would only be checked again.
-    names_a_step = flags.config_name or any(not word.startswith("keras.") for word in flags.overrides)
-    steps = list({repr(spec): spec for spec in plan.specs}.values()) if names_a_step else []
+    checks_step = flags.config_name or any(not word.startswith("keras.") for word in flags.overrides)
+    # Check each distinct setting once, whatever `repeats` is.
+    steps = list({repr(spec): spec for spec in plan.specs}.values()) if checks_step else []
     in_keras = [spec for spec in steps if spec.framework == "keras"]
     steps = [spec for spec in steps if spec.framework == "torch"]
 
     with closing(Children(reuse_imports=True)) as children:
         children.warm_up()
-        if names_a_step:
+        if checks_step:
             preflight.check_devices(plan.specs, ["doctor", *arguments], children)
             preflight.fetch_data(steps, print_download)
-        passed = [_show_devices(plan.specs[0], children, timed=not names_a_step)]
+        passed = [_show_devices(plan.specs[0], children, timed=not checks_step)]
         if in_keras or not steps:
             _show_tensorflow(plan.specs[0], children)
         if in_keras:
@@ -98,10 +98,10 @@ def _show_host(host: Environment) -> None:
 def _show_device(name: str, survey: Survey, cpu: Survey) -> None:
     found, lines = survey.environment, []
     if found.chip:
-        own = [
+        extra_versions = [
             f"{key} {value}" for key, value in found.versions.items() if key not in cpu.environment.versions
         ]
-        lines.append(", ".join([found.chip, format_bytes(found.device_memory_bytes or 0), *own]))
+        lines.append(", ".join([found.chip, format_bytes(found.device_memory_bytes or 0), *extra_versions]))
         lines.append(f"Precisions: {', '.join(survey.precisions) or 'none'}")
     lines += [f"No {precision}: {reason}" for precision, reason in survey.refused.items()]
     if survey.speed:
@@ -123,7 +123,7 @@ def _speed_lines(speed: Speed, cpu: Speed | None) -> list[str]:
 
 
 def _show_tensorflow(spec: Spec, children: Children) -> None:
-    """It is optional, so nothing here fails the command."""
+    """TensorFlow is optional, so a problem with it does not fail the command."""
     try:
         answer = children.ask("survey_tensorflow", [spec.as_config()], {}, preflight.PROBE_SECONDS)
         survey = TensorFlowSurvey.model_validate_json(answer)

@@ -1,4 +1,4 @@
-"""What shows when a sweep is over: the comparison, what to be wary of, and where to look next."""
+"""The summary after a sweep: the comparison, the warnings, and where to find the results."""
 
 import os
 

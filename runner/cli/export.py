@@ -32,21 +32,21 @@ from runner.spec.values import absolute
 from runner.sweep import preflight
 from runner.sweep.children import Children, NoAnswerError
 
-# What may differ from the trial: nothing that changes the meaning of its weights.
+# The settings that may differ from the trial's. None of them changes what its weights mean.
 _CHANGEABLE = (
     *("batch", "activations", "offload.blocks", "memory_limit", "model.freeze"),
     *("data_dir", "dataset.path", "timeout"),
 )
-_AS_ON_A_PHONE = {"device": "cpu", "precision": "fp32", "activations": "keep", "memory_limit": None}
+_PHONE_SETTINGS = {"device": "cpu", "precision": "fp32", "activations": "keep", "memory_limit": None}
 
 
 def main(arguments: Sequence[str]) -> int:
     words, settings = split_settings(arguments)
     flags = _parser().parse_intermixed_args(words)
     output = flags.output and absolute(flags.output)
-    specs, keys, weights = _stored(flags, settings) if flags.trial else _fresh(flags, settings)
+    specs, keys, weights = _from_trial(flags, settings) if flags.trial else _from_settings(flags, settings)
     for spec in specs:
-        _refuse_impossible(spec)
+        _check_exportable(spec)
     if output and len(specs) > 1:
         raise RequestError(f"These settings make {len(specs)} programs. Leave out --output, or choose one.")
     if output and (output.suffix != ".pte" or output.is_dir()):
@@ -77,18 +77,20 @@ def _parser() -> Parser:
     return parser
 
 
-def _fresh(flags: argparse.Namespace, settings: list[str]) -> tuple[list[Spec], list[str], Path | None]:
+def _from_settings(
+    flags: argparse.Namespace, settings: list[str]
+) -> tuple[list[Spec], list[str], Path | None]:
     plan = Plan(Composer(settings, flags.config_name, flags.config_dir))
     return list({repr(spec): spec for spec in plan.specs}.values()), plan.keys, None
 
 
-def _stored(flags: argparse.Namespace, settings: list[str]) -> tuple[list[Spec], list[str], Path | None]:
+def _from_trial(flags: argparse.Namespace, settings: list[str]) -> tuple[list[Spec], list[str], Path | None]:
     if flags.config_name or flags.config_dir:
         raise RequestError("A trial brings its own settings. Leave out --config-name and --config-dir.")
     changes = read_changes(settings, _CHANGEABLE)
     trial = _finished_trial(flags.trial)
     enter_project(SweepFolder(trial.path.parent))
-    return [stored_spec(trial, _AS_ON_A_PHONE | changes)], list(changes), trial.checkpoint_file
+    return [stored_spec(trial, _PHONE_SETTINGS | changes)], list(changes), trial.checkpoint_file
 
 
 def _finished_trial(name: str) -> TrialFolder:
@@ -114,7 +116,7 @@ def _finished_trial(name: str) -> TrialFolder:
     raise RequestError(f"{cause}. Name one: {some_of([f'{sweep.argument}/{t.number}' for t in finished])}.")
 
 
-def _refuse_impossible(spec: Spec) -> None:
+def _check_exportable(spec: Spec) -> None:
     if spec.activations in ("disk", "both"):
         raise RequestError(
             f"activations={spec.activations} cannot be exported: it relies on autograd's hooks, which a "
@@ -147,11 +149,11 @@ def _export(spec: Spec, weights: Path | None, file: Path, children: Children) ->
     finally:
         remove_scratch_files(file.parent, glob.escape(file.name))
     if export.status == "ok":
-        write_record(_description(file), export)
+        write_record(_description_file(file), export)
     return export
 
 
-def _description(file: Path) -> Path:
+def _description_file(file: Path) -> Path:
     return file.with_name(f"{file.name}.json")
 
 
@@ -178,6 +180,6 @@ def _show(export: Export, spec: Spec, file: Path) -> None:
     )
     if export.notes:
         print_row("note", *export.notes)
-    # Unwrapped, so that the path can be copied.
+    # Print the path without wrapping, so that it can be copied.
     shown = os.path.relpath(file) if file.is_relative_to(Path.cwd()) else file
     print(f"Wrote {shown} ({format_bytes(export.file_bytes or 0)}), and a .json that describes it.\n")

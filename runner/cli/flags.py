@@ -1,4 +1,4 @@
-"""Parsing flags: Hydra's for training, and each command's own."""
+"""Parses the command line: Hydra's flags for training, and the flags of the other commands."""
 
 import argparse
 import os
@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def split_settings(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """A command's own words, and its key=value settings. A folder's name may hold a `=` too."""
+    """Splits off the key=value settings. An existing folder with `=` in its name is not a setting."""
     settings = [word for word in arguments if re.match(r"[+\w.]+=", word) and not os.path.isdir(word)]  # noqa: PTH112
     return [word for word in arguments if word not in settings], settings
 

@@ -45,7 +45,7 @@ def _first_comment(text: str) -> str:
 
 
 def _data_and_cost(text: str) -> str:
-    # Read off the lines: composing every recipe would take seconds, and one broken file would hide the rest.
+    # Search the text, because composing every recipe takes seconds and one broken file would stop the list.
     patterns = {"Data": r"override dataset: *(\w+)", "Cost": r"^ +cost: *['\"]?(.+?)[.'\"]*$"}
     found = {label: re.search(pattern, text, re.MULTILINE) for label, pattern in patterns.items()}
     return "".join(f" {label}: {match[1]}." for label, match in found.items() if match)

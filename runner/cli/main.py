@@ -1,4 +1,4 @@
-"""Choosing the command, and turning its end into an exit status."""
+"""Runs the chosen command, and turns its errors into a message and an exit status."""
 
 import importlib
 import os
@@ -13,7 +13,7 @@ from runner.common.redaction import hide_secrets
 from runner.common.text import did_you_mean
 from runner.errors import RequestError, StorageError
 
-# Each is a module here with a `main(arguments)`, imported only when it is asked for.
+# Each command is a module in this package with a `main(arguments)`, and is imported only when it runs.
 COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "tune", "ui")}
 COMMANDS["list"] = "listing"
 
@@ -21,9 +21,9 @@ STARTED = time.monotonic()
 
 
 def main(arguments: Sequence[str]) -> int:
-    for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(request_to_stop) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(request_to_stop, signal.default_int_handler)
+    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop_signal) is not signal.SIG_IGN:  # nohup ignores SIGHUP on purpose.
+            signal.signal(stop_signal, signal.default_int_handler)
     try:
         status = _dispatch(list(arguments))
         sys.stdout.flush()
@@ -37,14 +37,15 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again while it exits.
+        # The reader, such as `head`, closed the pipe. Redirect stdout, or Python fails again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 
 
 def close_abandoned_sweeps(quiet: bool) -> None:
     if any(not is_held(marker) for marker in Path().glob("outputs/*/.running")):
-        from runner.sweep.recovery import close_abandoned  # Late: it is rare, and `list` must be quick.
+        # Imported here because it is rarely needed, and `list` must start quickly.
+        from runner.sweep.recovery import close_abandoned
 
         for sentence in close_abandoned():
             if not quiet:

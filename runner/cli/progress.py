@@ -1,4 +1,4 @@
-"""What shows while a sweep runs: live bars on a terminal, plain lines when piped."""
+"""The progress of a sweep: live bars in a terminal, and plain lines in a pipe."""
 
 import time
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
+from runner.analysis.columns import score_column
+from runner.analysis.stored import main_score
 from runner.common.text import format_bytes, format_number
 from runner.records.outputs import TrialFolder, trial_name
 from runner.records.result import Event, Result, Sweep
@@ -21,14 +23,14 @@ _REDRAW_SECONDS = 0.1
 
 
 @dataclass
-class _Trial:
+class _TrialProgress:
     label: str
     step: int = 0
     total_steps: int | None = None
     loss: float | None = None
     steady: dict[str, float] = field(default_factory=lambda: {"steps": 0, "samples": 0, "seconds": 0})
 
-    def take(self, event: Event) -> None:
+    def update(self, event: Event) -> None:
         self.step = event.step
         if event.kind == "start":
             self.total_steps = int(event.values["total_steps"] or 0)
@@ -48,7 +50,7 @@ class _Trial:
         return "  ".join([*parts, "warming up"])
 
 
-class Screen:
+class ProgressDisplay:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = console.is_interactive and not console.quiet
@@ -57,13 +59,13 @@ class Screen:
             BarColumn(bar_width=None),
             TextColumn("{task.fields[status]}", markup=False),
             console=console,
-            auto_refresh=False,  # A redraw takes CPU time from the trial, so only on news.
+            auto_refresh=False,  # Redrawing takes CPU time from the trial, so redraw only on a change.
             transient=True,
             disable=not self._live,
         )
         self._tasks: dict[str, TaskID] = {}
         self._shown: dict[str, float] = {}
-        self._trials: dict[int, _Trial] = {}
+        self._trials: dict[int, _TrialProgress] = {}
 
     def __enter__(self) -> Self:
         if self._live:
@@ -97,14 +99,14 @@ class Screen:
         yield self
 
     def started(self, trial: TrialFolder) -> None:
-        state = _Trial(f"#{trial.number} {trial_name(trial.read_config(), self._sweep.keys)}")
+        state = _TrialProgress(f"#{trial.number} {trial_name(trial.read_config(), self._sweep.keys)}")
         self._trials[trial.number] = state
         self._show(state.label, 0, None, state.status())
 
     def progressed(self, trial: TrialFolder, events: list[Event]) -> None:
         state = self._trials[trial.number]
         for event in events:
-            state.take(event)
+            state.update(event)
             if event.kind == "wear":
                 sentence = wear(event.values["planned_bytes"] or 0)
                 self._console.print(f"{state.label}: {sentence}", style="yellow", soft_wrap=True)
@@ -122,6 +124,9 @@ class Screen:
             parts.append(f"{format_number(metrics.samples_per_second)} samples/s")
         if metrics.val_accuracy is not None:
             parts.append(f"{metrics.val_accuracy:.1%} accuracy")
+        if score := main_score(result):
+            name, value = score
+            parts.append(f"{name} {score_column(name).format(value)}")
         self._console.print(f"{label}: {', '.join(parts)}", soft_wrap=True)
 
     def _show(self, label: str, done: int, total: int | None, status: str) -> None:

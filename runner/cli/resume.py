@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runner.cli import main as entry
 from runner.cli import tune
 from runner.cli.flags import Parser, parse_hydra_flags, split_settings
-from runner.cli.train import exit_status_of, on_screen
+from runner.cli.train import exit_status_of, run_with_progress
 from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.config.stored import read_changes
@@ -29,7 +29,9 @@ def main(arguments: Sequence[str]) -> int:
     enter_project(folder)
     if folder.tuning_file.exists():
         return tune.resume(folder, settings)
-    return exit_status_of(on_screen(lambda screen: resume(folder, changes, _plan, screen, entry.STARTED)))
+    return exit_status_of(
+        run_with_progress(lambda display: resume(folder, changes, _plan, display, entry.STARTED))
+    )
 
 
 def _plan(arguments: Sequence[str]) -> Plan:

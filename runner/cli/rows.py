@@ -1,4 +1,4 @@
-"""Plain rows under a heading each, as `doctor` and `export` print them."""
+"""Rows of wrapped text with a heading on the left, as `doctor` and `export` print them."""
 
 import shutil
 import textwrap

@@ -22,7 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     given = read_changes(settings, ["tracking.uri"]).get("tracking.uri")
     folders = [SweepFolder.find(name) for name in names] or SweepFolder.stored() or [SweepFolder.find()]
 
-    from runner.tracking.store import renew_if_damaged  # Late: MLflow takes seconds to load.
+    # Imported here because MLflow takes seconds to load.
+    from runner.tracking.store import renew_if_damaged
 
     if given is None and (DATABASE.exists() or not all(map(_is_tracked_elsewhere, folders))):
         renew_if_damaged(print)
@@ -46,7 +47,7 @@ def _sync(folder: SweepFolder, given: str | None) -> str:
     sweep = folder.read()
     uri = stored_uri(sweep, given)
     with ExitStack() as claim:
-        with suppress(StorageError):  # A folder that is read-only can still be read.
+        with suppress(StorageError):  # A read-only folder cannot be locked, but can still be synced.
             claim.enter_context(recovery.claiming(folder))
         mirror = recovery.sync(folder, uri)
         if given and not mirror.problem:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def main(arguments: Sequence[str]) -> int:
     flags = parse_hydra_flags(arguments)
     composer = Composer(flags.overrides, flags.config_name, flags.config_dir)
-    if _only_shows(flags):
+    if _only_prints(flags):
         _show(flags, composer)
         return 0
     return exit_status_of(_train(Plan(composer), arguments, entry.STARTED, quiet=False))
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
 def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
     started = time.monotonic()
     flags = parse_hydra_flags(arguments)
-    if _only_shows(flags):
+    if _only_prints(flags):
         raise RequestError("runner.run() only trains. Use --help, --cfg and --info on the command line.")
     entry.close_abandoned_sweeps(quiet)
     plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
@@ -36,7 +36,7 @@ def train_from_python(arguments: Sequence[str], quiet: bool) -> list[Result]:
 
 
 def exit_status(results: Iterable[Result]) -> int:
-    """Settings that do not fit or do not run here are findings, provided that something ran."""
+    """`oom` and `unsupported` are results rather than failures, provided that some trial is `ok`."""
     statuses = {result.status for result in results}
     return 0 if "ok" in statuses and statuses <= {"ok", "oom", "unsupported"} else 1
 
@@ -46,26 +46,27 @@ def exit_status_of(outcome: "Outcome") -> int:
 
 
 def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) -> "Outcome":
-    from runner.sweep.execute import execute  # Late: help and a mistyped key need none of this.
+    # Imported here so that help and a mistyped key stay quick.
+    from runner.sweep.execute import execute
 
-    return on_screen(lambda screen: execute(plan, arguments, screen, started), quiet)
+    return run_with_progress(lambda display: execute(plan, arguments, display, started), quiet)
 
 
-def on_screen(sweep: Callable[["Display"], "Outcome"], quiet: bool = False) -> "Outcome":
+def run_with_progress(sweep: Callable[["Display"], "Outcome"], quiet: bool = False) -> "Outcome":
     from runner.cli.console import make_console
     from runner.cli.ending import print_ending
-    from runner.cli.progress import Screen
+    from runner.cli.progress import ProgressDisplay
 
     console = make_console(quiet)
-    with Screen(console) as screen:
-        outcome = sweep(screen)
+    with ProgressDisplay(console) as display:
+        outcome = sweep(display)
     print_ending(console, outcome)
     if outcome.sweep.status == "interrupted":
         raise KeyboardInterrupt
     return outcome
 
 
-def _only_shows(flags: argparse.Namespace) -> bool:
+def _only_prints(flags: argparse.Namespace) -> bool:
     return bool(flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion)
 
 

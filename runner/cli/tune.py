@@ -27,9 +27,10 @@ Example: python -m runner tune model=resnet18 memory_limit=2GB"""
 
 def main(arguments: Sequence[str]) -> int:
     request = _request(arguments)
-    from runner.tune.execute import tune  # Late: help and a mistyped key need none of this.
+    # Imported here so that help and a mistyped key stay quick.
+    from runner.tune.execute import tune
 
-    return _on_screen(lambda screen: tune(request, ["tune", *arguments], screen, entry.STARTED))
+    return _run_with_progress(lambda display: tune(request, ["tune", *arguments], display, entry.STARTED))
 
 
 def resume(folder: SweepFolder, changes: Sequence[str]) -> int:
@@ -40,7 +41,7 @@ def resume(folder: SweepFolder, changes: Sequence[str]) -> int:
     request = _request([*stored, *changes])
     from runner.tune import execute
 
-    return _on_screen(lambda screen: execute.resume(request, folder, screen, entry.STARTED))
+    return _run_with_progress(lambda display: execute.resume(request, folder, display, entry.STARTED))
 
 
 def _request(arguments: Sequence[str]) -> TuneRequest:
@@ -54,18 +55,18 @@ def _request(arguments: Sequence[str]) -> TuneRequest:
     return TuneRequest(flags.overrides, flags.config_name, flags.config_dir)
 
 
-def _on_screen(search: Callable[["Display"], "Outcome"]) -> int:
+def _run_with_progress(search: Callable[["Display"], "Outcome"]) -> int:
     from runner.cli.console import make_console
     from runner.cli.ending import print_ending
-    from runner.cli.probe_screen import ProbeScreen
+    from runner.cli.tune_progress import TuneProgressDisplay
 
     console = make_console()
-    with ProbeScreen(console) as screen:
-        outcome = search(screen)
+    with TuneProgressDisplay(console) as display:
+        outcome = search(display)
     print_ending(console, outcome)
     if outcome.sweep.status == "interrupted":
         raise KeyboardInterrupt
-    # Settings that are too large, too slow or unstable are what a search is there to find.
+    # `tune` expects some settings to be too large, too slow or unstable, so only an error fails it.
     tuning = outcome.comparison.tuning
     has_error = any(result.status == "error" for result in outcome.results.values())
     return 0 if tuning and tuning.command and not has_error else 1

@@ -12,13 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
+from rich.console import Console
 from scipy import stats
 
 from runner.analysis.formats import as_csv, as_markdown
 from runner.cli.compare import main
+from runner.cli.progress import ProgressDisplay
 from runner.errors import RequestError
-from tests.support import ROOT
-from tests.support.stored import compared, grid, profile, store, training, trial
+from runner.records.outputs import SweepFolder
+from tests.support import ROOT, spec_of
+from tests.support.stored import compared, grid, profile, scored, store, training, trial
 
 SPEEDS = {16: [100, 102, 98], 32: [200, 190, 210], 64: [101, 97, 104], 128: [50, 51, 52]}
 
@@ -187,6 +190,62 @@ def test_a_language_model_shows_tokens_and_perplexity(run, tmp_path):
     assert "memory perplexity" in flowed(run(folder))
     assert {"tokens/s", "64,000", "4.50"} <= set(markdown_texts(run(folder, "--format", "md")))
     assert rows_of(run, folder)[0]["val_perplexity"] == 4.5
+
+
+def test_a_task_without_accuracy_shows_its_first_score_in_every_format(run, tmp_path):
+    trials = [scored({"loss": 9, "rmse": rmse, "mae": 7}, {"lr": 1}) for rmse in (2, 4)]
+    folder = store(tmp_path / "s", [*trials, scored({"loss": 9, "rmse": None}, {"lr": 2})], ["lr"])
+    lines = [flowed(line) for line in run(folder).splitlines()]
+    assert "# lr samples/s ratio memory rmse" in lines
+    assert {"0 1 1,000 1.00x 50.0 MB 3.00", "2 2 1,000 1.00x 50.0 MB -"} <= set(lines)
+    assert "memory|rmse|val loss" in "|".join(markdown_texts(run(folder, "--format", "md")))
+    rows = rows_of(run, folder)
+    assert [(row["val_rmse"], row["val_accuracy"]) for row in rows] == [(3, None), (None, None)]
+    assert "val_mae" not in rows[0]
+    assert next(csv.DictReader(io.StringIO(run(folder, "--format", "csv"))))["val_rmse"] == "3.0"
+
+
+@pytest.mark.parametrize(
+    ("trials", "ending"),
+    [
+        ([scored({"loss": 2})], "memory val loss"),
+        ([scored({"loss": 2, "perplexity": 7.4})], "memory perplexity"),
+        ([trial(scores={"val": {"loss": 2, "f1": 0.5}})], "memory accuracy"),
+        ([trial(), scored({"loss": 2, "rmse": 1}, {"lr": 1})], "memory accuracy rmse"),
+        ([trial(status="oom")], "ratio memory"),
+    ],
+)
+def test_only_scores_that_were_measured_get_a_column(run, tmp_path, trials, ending):
+    assert flowed(run(store(tmp_path / "s", trials)).splitlines()[1]).endswith(ending)
+
+
+def test_a_finished_trial_is_announced_with_its_score(tmp_path):
+    folder = store(tmp_path / "s", [trial(), scored({"loss": 2, "rmse": 1.5})])
+    console = Console(file=io.StringIO())
+    with ProgressDisplay(console) as display, display.following(folder.read()):
+        for each in folder.trials():
+            display.started(each)
+            display.finished(each, each.read_result())
+    assert "#0 mlp: ok, 1,000 samples/s, 90.0% accuracy\n" in console.file.getvalue()
+    assert "#1 mlp: ok, 1,000 samples/s, rmse 1.50\n" in console.file.getvalue()
+
+
+def test_a_sweep_of_the_first_release_differs_from_todays_only_in_what_was_swept(tmp_path):
+    (file,) = ROOT.glob("tests/fixtures/format-1/outputs/*/sweep.json")
+    old = SweepFolder(file.parent)
+    result, files = trial()
+    files["config"] = spec_of(*old.read().arguments[:-1], "lr=0.01").as_config()
+    result.config = files["config"]
+    assert compared(old, store(tmp_path / "new", [(result, files)])).keys == ["lr"]
+
+
+@pytest.mark.parametrize(("task", "keys"), [("auto", []), ("regression", ["task"])])
+def test_a_sweep_from_before_there_were_tasks_has_task_auto(tmp_path, task, keys):
+    result, files = trial()
+    for config in (result.config, files["config"]):
+        config.pop("task", None)
+    old, new = store(tmp_path / "old", [(result, files)]), store(tmp_path / "new", [trial({"task": task})])
+    assert compared(old, new).keys == keys
 
 
 def test_slowdowns_checks_and_diagnoses_are_told(run, tmp_path):

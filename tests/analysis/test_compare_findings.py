@@ -1,12 +1,12 @@
-"""The sentences that a comparison comes to."""
+"""The findings of a comparison."""
 
 import pytest
 
 from runner.analysis.crossover import crossovers
-from runner.analysis.findings import decisions, findings
+from runner.analysis.findings import findings, key_findings
 from runner.analysis.formats import records
 from tests.support import spec_of
-from tests.support.stored import compared, store, trial
+from tests.support.stored import compared, scored, store, trial
 
 BATCHES = (16, 32, 64)
 
@@ -96,6 +96,16 @@ def test_a_single_trial(tmp_path):
     ]
 
 
+def test_another_score_is_given_as_a_range_without_a_winner(tmp_path):
+    trials = [
+        scored({"loss": 1, "rmse": rmse}, {"lr": rmse}, None, learned=rmse < 9) for rmse in (3, 2, 4, 9)
+    ]
+    assert findings(compared(store(tmp_path / "s", trials, ["lr"]))) == [
+        "lr=9 ended no better than guessing, so only the rest are ranked.",
+        "rmse ranges from 2.00 for lr=2 to 4.00 for lr=4 (from one seed each).",
+    ]
+
+
 def test_no_field_of_a_row_hides_a_setting(tmp_path):
     folder = store(tmp_path / "s", [trial({"processes": 1}), trial({"processes": 2})], ["processes"])
     rows = records(compared(folder))
@@ -167,7 +177,9 @@ def test_a_winner_is_named_no_more_firmly_than_the_runs_allow(tmp_path, metric, 
     ],
 )
 def test_time_to_target(tmp_path, seconds, expected):
-    assert decisions(over_rates(tmp_path, "time_to_target_seconds", seconds, target_accuracy=0.9)) == expected
+    assert (
+        key_findings(over_rates(tmp_path, "time_to_target_seconds", seconds, target_accuracy=0.9)) == expected
+    )
 
 
 def test_a_target_decides_in_place_of_speed(tmp_path):

@@ -15,7 +15,18 @@ from runner.records.outputs import write_record
 from runner.records.result import Confusion, Event
 from runner.sweep import execute, task
 from tests.support import small, stored_results, sweep_folder
-from tests.support.stored import HOSTILE, PETS, compared, grid, hostile, profile, store, training, trial
+from tests.support.stored import (
+    HOSTILE,
+    PETS,
+    compared,
+    grid,
+    hostile,
+    profile,
+    scored,
+    store,
+    training,
+    trial,
+)
 
 
 class Parsed(HTMLParser):
@@ -24,7 +35,7 @@ class Parsed(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.links, self.pieces, self._section = [], [], {"": []}, ""
-        self.loader(html)
+        self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -137,6 +148,21 @@ def test_a_language_model_has_no_classes(tmp_path):
     assert "classes" not in report.pieces
 
 
+def test_a_task_without_accuracy_has_its_score_and_its_curve(tmp_path):
+    events = [Event(kind="val", step=n, time=n, values={"loss": 9 / n, "rmse": 3 / n}) for n in (1, 2)]
+    report = report_of(store(tmp_path / "s", [scored({"loss": 4.5, "rmse": 1.5}, events=events)]))
+    assert "in 50.0 MB of memory, to rmse 1.50." in report["findings"]
+    assert "memory rmse val loss 0 mlp 1,000 1.00x 50.0 MB 1.50 4.50" in report["results"]
+    assert "Validation rmse" in report["curves"]
+    assert not any("accuracy" in report[section] for section in report.pieces)
+
+
+def test_classes_are_shown_without_an_accuracy(tmp_path):
+    report = report_of(store(tmp_path / "s", [scored({"loss": 1, "iou": 0.5}, confusion=PETS)]))
+    assert "cat 88.9% 80.0% 84.2% 10" in report["classes"]
+    assert "accuracy" not in report["classes"]
+
+
 def test_many_classes_become_an_image_with_the_worst_first(tmp_path):
     counts = [(n, n, 5) for n in range(1000)] + [(777, 3, 50), (777, 4, 50)]
     confusion = Confusion(classes=[f"c{n}" for n in range(1000)], counts=counts)
@@ -175,6 +201,7 @@ def sweep_here(tmp_path, tmp_path_factory, monkeypatch):
     return lambda *overrides: runner.run(*small(*overrides), f"tracking.uri=sqlite:///{database}")
 
 
+@pytest.mark.slow
 def test_a_repeated_sweep_runs_in_rounds_and_logs_its_report(sweep_here, tmp_path):
     assert [
         result.config["seed"] for result in sweep_here("seed=1,2", "repeats=2", "tracking.experiment=rounds")

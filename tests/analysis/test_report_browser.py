@@ -3,7 +3,7 @@
 import pytest
 
 from runner.analysis.report.page import write_report
-from tests.support.browser import page  # noqa: F401 (a fixture)
+from tests.support.browser import new_page, open_browser
 from tests.support.stored import HOSTILE, PETS, compared, grid, hostile, profile, store, training, trial
 
 pytestmark = pytest.mark.slow
@@ -42,15 +42,24 @@ UNREADABLE_LABELS = """() => [...document.querySelectorAll("svg")].flatMap(svg =
 })"""
 
 
+@pytest.fixture(scope="module")
+def browser():
+    with open_browser() as opened:
+        yield opened
+
+
 @pytest.fixture
-def show(page, tmp_path):  # noqa: F811
+def show(browser, tmp_path):
+    page = new_page(browser)
+
     def show(name):
         comparison, file = compared(SWEEPS[name](tmp_path / "sweep")), tmp_path / "alone.html"
         write_report(comparison, file)
         page.goto(file.as_uri(), wait_until="networkidle")
         return page, comparison
 
-    return show
+    yield show
+    page.close()
 
 
 @pytest.mark.parametrize("name", SWEEPS)

@@ -15,11 +15,11 @@ TO_TARGET = {"metric": "steps_to_target", "value": 23, "tolerance": 2}
 
 @pytest.fixture
 def judge(tmp_path):
-    def judged(references, *trials, own=({},), **fields):
-        """`own` holds the settings of each trial that the recipe itself asks for."""
+    def judged(references, *trials, prescribed=({},), **fields):
+        """`prescribed` holds the settings of each trial that the recipe asks for."""
         published = Published(source="A paper", references=[{"because": "so", **r} for r in references])
         comparison = compared(store(tmp_path / "sweep", trials, **fields))
-        return reproduce("mine", published, [flatten(config_of(each)) for each in own], comparison)
+        return reproduce("mine", published, [flatten(config_of(each)) for each in prescribed], comparison)
 
     return judged
 
@@ -55,6 +55,14 @@ def test_a_change_of_protocol_is_named(judge, change):
     assert (found.verdict, found.why) == ("not comparable", f"{key}={value} changes the protocol.")
 
 
+@pytest.mark.parametrize(("task", "changes"), [("auto", []), ("regression", ["task=regression"])])
+def test_a_protocol_from_before_there_were_tasks_has_task_auto(tmp_path, task, changes):
+    published = Published(source="A paper", references=[{"because": "so", **ACCURACY}])
+    protocol = flatten({key: value for key, value in config_of({}).items() if key != "task"})
+    comparison = compared(store(tmp_path / "sweep", [trial({"task": task})]))
+    assert reproduce("mine", published, [protocol], comparison).changes == changes
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -75,7 +83,7 @@ def test_another_way_to_the_same_result_keeps_the_accuracy_comparable_but_not_th
 
 
 @pytest.mark.parametrize(
-    ("own", "reference", "change", "verdict"),
+    ("prescribed", "reference", "change", "verdict"),
     [
         ({}, ACCURACY, {"target_accuracy": 0.5}, "matches"),
         ({"stop_at_target": True}, ACCURACY, {"target_accuracy": 0.5}, "not comparable"),
@@ -89,18 +97,18 @@ def test_another_way_to_the_same_result_keeps_the_accuracy_comparable_but_not_th
         ({"device": "cuda"}, ACCURACY, {"tf32": True}, "not comparable"),
     ],
 )
-def test_some_settings_change_the_protocol_only_where_they_act(judge, own, reference, change, verdict):
-    own = {"target_accuracy": 0.97, **own}
-    ran = trial(own | change, metrics={"steps_to_target": 23, "best_val_accuracy": 0.9})
-    assert judge([reference], ran, own=[own]).verdict == verdict
+def test_some_settings_change_the_protocol_only_where_they_act(judge, prescribed, reference, change, verdict):
+    prescribed = {"target_accuracy": 0.97, **prescribed}
+    ran = trial(prescribed | change, metrics={"steps_to_target": 23, "best_val_accuracy": 0.9})
+    assert judge([reference], ran, prescribed=[prescribed]).verdict == verdict
 
 
 @pytest.mark.parametrize("metric", ["steps_to_target", "time_to_target_seconds"])
 @pytest.mark.parametrize("reached", [[None], [23, None]])
 def test_a_target_that_was_never_reached_differs(judge, metric, reached):
-    own = {"target_accuracy": 0.999}
-    trials = [trial(own, metrics={metric: value}) for value in reached]
-    found = judge([ACCURACY, TO_TARGET | {"metric": metric}], *trials, own=[own])
+    prescribed = {"target_accuracy": 0.999}
+    trials = [trial(prescribed, metrics={metric: value}) for value in reached]
+    found = judge([ACCURACY, TO_TARGET | {"metric": metric}], *trials, prescribed=[prescribed])
     assert (found.verdict, found.checks[1].why) == ("differs", "the target was never reached")
 
 
@@ -120,7 +128,7 @@ def test_a_figure_that_was_due_but_not_measured_prevents_a_match(judge, missing,
 
 
 @pytest.mark.parametrize(
-    ("own", "ran", "said"),
+    ("prescribed", "ran", "said"),
     [
         ([{"batch": 32}, {"batch": 64}], [{"batch": 32}], "Only 1 of the recipe's 2 settings ran."),
         ([{"device": "cpu"}, {"device": "gpu"}], [{}], "Only 1 of the recipe's 2 settings ran."),
@@ -129,8 +137,8 @@ def test_a_figure_that_was_due_but_not_measured_prevents_a_match(judge, missing,
         ([{}, {"framework": "keras"}], [{}], ""),
     ],
 )
-def test_a_part_of_a_recipe_is_called_so(judge, own, ran, said):
-    found = judge([ACCURACY], *map(trial, ran), own=own)
+def test_a_part_of_a_recipe_is_called_so(judge, prescribed, ran, said):
+    found = judge([ACCURACY], *map(trial, ran), prescribed=prescribed)
     assert (found.verdict, found.why.partition("judged.")[2].strip()) == ("matches", said)
 
 
@@ -140,8 +148,10 @@ def test_a_figure_without_a_tolerance_is_never_judged(judge):
 
 @pytest.mark.parametrize("status", ["diverged", "oom", "interrupted"])
 def test_a_trial_that_broke_off_never_matches(judge, status):
-    own = [{"batch": 32}, {"batch": 64}]
-    found = judge([ACCURACY], trial(own[0]), trial(own[1], status=status), own=own)
+    prescribed = [{"batch": 32}, {"batch": 64}]
+    found = judge(
+        [ACCURACY], trial(prescribed[0]), trial(prescribed[1], status=status), prescribed=prescribed
+    )
     assert [check.verdict for check in found.checks] == ["matches", "not comparable"]
     assert (found.verdict, found.why) == ("not comparable", "Not every trial finished.")
 
@@ -153,8 +163,16 @@ def test_an_unfinished_sweep_never_matches(judge, status):
 
 
 def test_a_device_that_the_machine_lacks_does_not_prevent_a_match(judge):
-    own = [{"device": "cpu"}, {"device": "gpu"}]
-    assert judge([ACCURACY], trial(own[0]), trial(own[1], status="unsupported"), own=own).verdict == "matches"
+    prescribed = [{"device": "cpu"}, {"device": "gpu"}]
+    assert (
+        judge(
+            [ACCURACY],
+            trial(prescribed[0]),
+            trial(prescribed[1], status="unsupported"),
+            prescribed=prescribed,
+        ).verdict
+        == "matches"
+    )
 
 
 def test_a_figure_with_a_remark_is_only_shown(judge):

@@ -1,9 +1,10 @@
-"""Headless Chromium. Import the `page` fixture into a test module, and mark its tests slow."""
+"""Headless Chromium. Mark the tests that use it slow."""
 
+import importlib.util
 import shutil
 from contextlib import contextmanager
 
-import pytest
+from tests.support import require
 
 _STAY_OFFLINE = [
     "--disable-background-networking",
@@ -16,25 +17,30 @@ _STAY_OFFLINE = [
 
 
 @contextmanager
-def open_page(width=1200, height=900):
-    """A Playwright page. Its `requested` lists every URL asked for, and its `errors` what went wrong."""
-    api = pytest.importorskip("playwright.sync_api")
+def open_browser():
     executable = shutil.which("chromium")
-    if executable is None:
-        pytest.skip("needs chromium on PATH")
+    require(executable, "chromium on PATH")
+    require(importlib.util.find_spec("playwright"), "playwright")
+    from playwright.sync_api import sync_playwright
+
     with (
-        api.sync_playwright() as playwright,
+        sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=executable, args=_STAY_OFFLINE) as browser,
     ):
-        page = browser.new_page(viewport={"width": width, "height": height})
-        page.requested, page.errors = [], []
-        page.on("request", lambda request: page.requested.append(request.url))
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
-        yield page
+        yield browser
 
 
-@pytest.fixture
-def page():
-    with open_page() as opened:
-        yield opened
+def new_page(browser, width=1200, height=900):
+    """A Playwright page. Its `requested` lists every URL asked for, and its `errors` what went wrong."""
+    page = browser.new_page(viewport={"width": width, "height": height})
+    page.requested, page.errors = [], []
+    page.on("request", lambda request: page.requested.append(request.url))
+    page.on("pageerror", lambda error: page.errors.append(str(error)))
+    page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
+    return page
+
+
+@contextmanager
+def open_page(width=1200, height=900):
+    with open_browser() as browser:
+        yield new_page(browser, width, height)

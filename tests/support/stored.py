@@ -58,6 +58,12 @@ def trial(settings=None, speed=1000.0, *, status="ok", metrics=None, machine=Non
     return result, files
 
 
+def scored(scores, settings=None, speed=1000.0, **rest):
+    """A trial of a task that has these validation scores and no accuracy."""
+    metrics = {"val_accuracy": None, "val_loss": scores["loss"]}
+    return trial(settings, speed, metrics=metrics, scores={"val": scores}, **rest)
+
+
 def store(path, trials, /, keys=(), **fields):
     folder = SweepFolder.create(path)
     record = {"arguments": ["model=mlp"], "started": 1e9, "trials": len(trials), "status": "finished"}

@@ -1,1 +1,1 @@
-"""report.html: one file that opens offline. The only code that imports matplotlib and Jinja."""
+"""Writes report.html, a single file that opens offline. Only this package imports matplotlib and Jinja."""

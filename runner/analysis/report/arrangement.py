@@ -1,4 +1,4 @@
-"""Which swept key goes along the axis, which gets the colours, and which gets a chart per value."""
+"""Chooses which swept key is the x axis, which sets the colours, and which get a chart per value."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ _MAX_CHARTS = 12
 
 @dataclass(frozen=True)
 class Grid:
-    along: str
-    colour: str | None
-    apart: list[str]
+    x_key: str
+    colour_key: str | None
+    facet_keys: list[str]
 
 
 def plotted_keys(comparison: Comparison) -> list[str]:
@@ -34,15 +34,17 @@ def is_numeric(key: str, rows: Sequence[Row]) -> bool:
 
 
 def as_grid(keys: Sequence[str], rows: Sequence[Row]) -> Grid | None:
-    """None without a number to draw lines along, or where the lines would be too many or mere points."""
+    """None if no key is numeric, if there would be too many charts, or if each line has one point."""
     counts = {key: len(values_of(key, rows)) for key in keys}
     numeric = [key for key in keys if is_numeric(key, rows) and key != "seed"]
     if not numeric:
         return None
-    along = max(numeric, key=lambda key: (counts[key] > MAX_COLOURS, key == "batch", counts[key]))
-    others = [key for key in keys if key != along]
+    x_key = max(numeric, key=lambda key: (counts[key] > MAX_COLOURS, key == "batch", counts[key]))
+    others = [key for key in keys if key != x_key]
     few = [key for key in others if counts[key] <= MAX_COLOURS]
-    colour = max(few, key=counts.__getitem__, default=None)
-    apart = [key for key in others if key != colour]
-    charts, lines = ({row.describe(some) for row in rows} for some in (apart, others))
-    return Grid(along, colour, apart) if len(charts) <= _MAX_CHARTS and len(lines) < len(rows) else None
+    colour_key = max(few, key=counts.__getitem__, default=None)
+    facet_keys = [key for key in others if key != colour_key]
+    charts, lines = ({row.describe(some) for row in rows} for some in (facet_keys, others))
+    return (
+        Grid(x_key, colour_key, facet_keys) if len(charts) <= _MAX_CHARTS and len(lines) < len(rows) else None
+    )

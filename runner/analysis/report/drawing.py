@@ -1,4 +1,4 @@
-"""What all charts share: the style, the axes, and the way from matplotlib to inline SVG."""
+"""What all charts share: the style, the axes, and the conversion to inline SVG."""
 
 import io
 import logging
@@ -16,12 +16,12 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-# Okabe and Ito's palette, which stays distinct for colour-blind readers; less its yellow.
+# Okabe and Ito's palette, which stays distinct for colour-blind readers, without its yellow.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
 LONG_PALETTE = (*PALETTE, "#6a3d9a", "#999933", "#882255")
 GREY = "#b8bec6"
 
-_WIDTH = 5.2  # inches, as all lengths here
+_WIDTH = 5.2  # All lengths here are in inches.
 _STYLE: dict[Any, Any] = {
     "axes.edgecolor": GREY,
     "axes.axisbelow": True,
@@ -30,14 +30,14 @@ _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "font.size": 9,
     "grid.color": "#e8eaed",
-    "svg.fonttype": "none",  # Text stays text: smaller, quicker, and the browser has every script.
+    "svg.fonttype": "none",  # Leave text to the browser, which has fonts for every script.
     "svg.hashsalt": "runner",
-    "text.parse_math": False,  # `$` in the user's text is a dollar.
+    "text.parse_math": False,  # A `$` in the user's text must not start a formula.
     "xtick.major.size": 0,
     "ytick.major.size": 0,
 }
 
-Legend = list[tuple[str, str]]  # labels and their colours
+Legend = list[tuple[str, str]]  # Pairs of a label and its colour.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Panel:
-    """Charts under one legend. The page draws that, since HTML wraps long labels and SVG cannot."""
+    """Charts that share a legend. The legend is HTML, because SVG cannot wrap long labels."""
 
     charts: list[Chart] = field(default_factory=list)
     legend: Legend = field(default_factory=list)
@@ -56,7 +56,7 @@ class Panel:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Our style, whatever the user's matplotlibrc says."""
+    """Applies the report's style, and ignores the user's matplotlibrc."""
     defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     with matplotlib.rc_context(defaults | _STYLE), warnings.catch_warnings():
@@ -65,7 +65,7 @@ def styled() -> Iterator[None]:
 
 
 def new_axes(height: float = 2.3, left: float = 0.65) -> Axes:
-    """With fixed margins: a layout engine would draw everything twice."""
+    """The margins are fixed, because a layout engine would draw everything twice."""
     bottom, top, right = 0.5, 0.12, 0.25
     whole = height + bottom + top
     box = (left / _WIDTH, bottom / whole, 1 - (left + right) / _WIDTH, height / whole)
@@ -90,15 +90,17 @@ def spans_decades(values: Sequence[float], ratio: float) -> bool:
     return min(values) > 0 and max(values) / min(values) >= ratio
 
 
-def set_ticks(axis: Axis, spell: Callable[[float], str], whole: bool = False, most: int = 6) -> None:
+def set_ticks(
+    axis: Axis, formatter: Callable[[float], str], integer: bool = False, max_ticks: int = 6
+) -> None:
     """Call it after setting the scale and the limits."""
     if axis.get_scale() == "log":
         low, high = sorted(axis.get_view_interval())
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,), numticks=8))
     else:
-        axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 2.5, 5, 10], integer=whole))
+        axis.set_major_locator(MaxNLocator(max_ticks, steps=[1, 2, 2.5, 5, 10], integer=integer))
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: spell(value)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: formatter(value)))
 
 
 def short_number(value: float) -> str:
@@ -112,6 +114,10 @@ def short_bytes(value: float) -> str:
     return f"{value / 1e9:.4g} GB" if value >= 1e9 else f"{value / 1e6:.4g} MB"
 
 
-def shortened(text: str, most: int) -> str:
-    """Cut in the middle: paths differ at their ends."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most - most // 2 - 1) :]}"
+def shortened(text: str, max_length: int) -> str:
+    """Cuts out the middle, because paths usually differ at their ends."""
+    return (
+        text
+        if len(text) <= max_length
+        else f"{text[: max_length // 2]}…{text[-(max_length - max_length // 2 - 1) :]}"
+    )

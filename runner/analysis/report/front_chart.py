@@ -28,7 +28,7 @@ def front_chart(comparison: Comparison, tuning: Tuning) -> Panel:
     sizes, speeds = zip(*points.values(), strict=True)
     axes.set(xlim=(0, 1.1 * max(sizes) or 1), ylim=(0, 1.15 * max(speeds)), xlabel="peak memory")
     axes.grid(axis="y")
-    drawing.set_ticks(axes.xaxis, drawing.short_bytes, most=5)
+    drawing.set_ticks(axes.xaxis, drawing.short_bytes, max_ticks=5)
     drawing.set_ticks(axes.yaxis, drawing.short_number)
     legend = [(text, _COLOURS[place]) for place, text in _LEGEND.items()]
     return Panel([drawing.finish("Samples per second against memory", axes)], legend)

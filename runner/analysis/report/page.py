@@ -1,4 +1,4 @@
-"""Filling in templates/report.html. A section is a template there, and what it needs from `render`."""
+"""Fills in templates/report.html. Each section has a template there, and gets its values from `render`."""
 
 import re
 import time
@@ -11,7 +11,7 @@ import jinja2
 from runner.analysis import columns, machines, notes, reproduction_tables
 from runner.analysis.classes import ClassScore, class_scores
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.findings import findings, what_ran
+from runner.analysis.findings import findings, shared_settings
 from runner.analysis.report import drawing
 from runner.analysis.report.front_chart import front_chart
 from runner.analysis.report.setting_charts import setting_charts
@@ -43,37 +43,37 @@ def render(comparison: Comparison) -> str:
     """The page of one sweep."""
     (stored,) = comparison.sweeps
     sweep = stored.record
-    # The folder that the user chose is taken by now.
+    # Leave the output folder out of the command to run again, because it now holds this sweep.
     arguments = [
         word for word in sweep.arguments if not word.startswith(("hydra.sweep.dir=", "hydra.run.dir="))
     ]
     with drawing.styled():
-        pictures = _pictures(comparison)
+        charts = _charts(comparison)
     return _template().render(
-        **pictures,
+        **charts,
         comparison=comparison,
         sweep=sweep,
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(sweep.started)),
-        what_ran=what_ran(comparison),
+        shared_settings=shared_settings(comparison),
         findings=findings(comparison),
         cautions=notes.cautions(comparison),
         recipe_headline=sweep.recipe and reproduction_tables.headline(sweep.recipe),
         recipe_blocks=sweep.recipe and reproduction_tables.blocks(sweep.recipe, comparison),
         labels=columns.row_labels(comparison),
         settings=columns.setting_columns(comparison),
-        figures=columns.figure_columns(comparison),
+        figures=columns.metric_columns(comparison),
         efficiency=columns.efficiency_columns(comparison),
         captions=columns.captions(comparison),
         failures=notes.by_sentence(comparison, lambda trial: filter(None, [trial.result.reason])),
         profiles=list(_profiles(comparison)),
-        warnings=notes.trial_warnings(comparison),  # Last, once all files have been read.
+        warnings=notes.trial_warnings(comparison),  # After `_charts`, which can find damaged files.
         machine=machines.gather(comparison, lambda e: machines.hardware(e) | machines.software(e)),
         memory_methods=sorted({method for t in comparison.trials if (method := t.result.memory_method)}),
         command=format_command(arguments),
     )
 
 
-def _pictures(comparison: Comparison) -> dict[str, object]:
+def _charts(comparison: Comparison) -> dict[str, object]:
     if tuning := comparison.tuning:  # Probes are too short to have learned anything.
         return {
             "setting_charts": front_chart(comparison, tuning),
@@ -106,9 +106,10 @@ def _template() -> jinja2.Template:
 
 
 def _classes(comparison: Comparison) -> Iterator[_Classes]:
-    """Of the most accurate rows; of the best alone where the classes are many."""
-    accuracies = {row: found.mean for row in comparison.rows if (found := row.metric("val_accuracy"))}
-    for row in sorted(accuracies, key=accuracies.__getitem__, reverse=True)[:_MAX_ROWS_WITH_CLASSES]:
+    """Per-class scores of the most accurate rows, or of the best row alone if there are many classes."""
+    rows = [row for row in comparison.rows if row.ok_trials]
+    rows.sort(key=lambda row: -found.mean if (found := row.metric("val_accuracy")) else 0)
+    for row in rows[:_MAX_ROWS_WITH_CLASSES]:
         if (confusion := row.ok_trials[0].read_confusion()) is None:
             continue
         scores = class_scores(confusion)

@@ -1,8 +1,8 @@
-"""What shows while `tune` runs: a line for each trial."""
+"""The progress of `tune`, as one line per trial."""
 
 from contextlib import nullcontext
 
-from runner.cli.progress import Screen
+from runner.cli.progress import ProgressDisplay
 from runner.common.text import format_bytes, format_number
 from runner.records.outputs import TrialFolder
 from runner.records.result import Event, Result
@@ -10,13 +10,13 @@ from runner.records.result import Event, Result
 _EXPECTED = {"oom": "does not fit", "timeout": "too slow, stopped"}
 
 
-class ProbeScreen(Screen):
+class TuneProgressDisplay(ProgressDisplay):
     def started(self, trial: TrialFolder) -> None:
-        with nullcontext() if self._live else self._console.capture():  # A pipe needs only the outcome.
+        with nullcontext() if self._live else self._console.capture():  # In a pipe, print only the outcome.
             super().started(trial)
 
     def progressed(self, trial: TrialFolder, events: list[Event]) -> None:
-        """A probe ends by the clock, so its steps say nothing of how far it is."""
+        """A probe ends after a fixed time, so its step count does not show its progress."""
 
     def finished(self, trial: TrialFolder, result: Result) -> None:
         metrics = result.metrics
