@@ -1,5 +1,6 @@
 """The shipped recipes, and a user's own, from their YAML to the verdict wherever it is shown."""
 
+import functools
 import json
 import os
 import re
@@ -19,24 +20,32 @@ from runner.errors import RequestError
 from runner.records.outputs import TrialFolder
 from runner.trial.trial import Trial
 from tests.data.sources.test_published import MNIST, cifar_files, put
-from tests.support import ROOT, command, mlflow_runs, spec_of, sweep_folder
+from tests.support import ROOT, command, mlflow_runs, require, sweep_folder
 
 RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))
+# Even one step of these takes many seconds, so CI only composes them.
 HEAVY = {"m1_air_five_models", "metal_resnet50", "nanogpt_gpu", "raschka_vgg16", "timm_throughput"}
+
+
+@functools.cache
+def composed(name):
+    """A built-in recipe's protocol, and the settings of its trials."""
+    composer = Composer([f"recipe={name}"])
+    return read_protocol(composer), Plan(composer).specs
 
 
 def stand_ins(dataset, data_dir):
     """Small files in the place of the dataset's own, and its description with their checksums."""
-    text = {"input.txt": b"To be, or not to be: that is the question.\n" * 100}
-    files = (
-        cifar_files(dataset.name) if "cifar" in dataset.name else text if dataset.task == "text" else MNIST
-    )
+    if dataset.name == "shakespeare":
+        files = {"input.txt": b"To be, or not to be: that is the question.\n" * 100}
+    else:
+        files = cifar_files(dataset.name) if "cifar" in dataset.name else MNIST
     put(data_dir / dataset.download.folder, files)
     return dataset.download.model_copy(update={"files": {name: md5(files[name]) for name in files}})
 
 
 def shortened(spec, data_dir, download):
-    """One step, with two samples to a pass. All else is the recipe's own."""
+    """One step with two samples per pass. Every other setting stays as the recipe has it."""
     dataset = {"limit": 2 * spec.accumulation, "val_limit": 2, "download": download}
     changes = {"steps": 1, "batch": 2, "workers": 0, "compile": False, "device": "cpu"}
     if spec.dataset.name == "synthetic":
@@ -46,13 +55,20 @@ def shortened(spec, data_dir, download):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_composes_and_has_a_setting_that_needs_no_gpu(name):
+    protocol, specs = composed(name)
+    assert (protocol is None) == (name == "quickstart")
+    assert {"auto", "cpu"} & {spec.device for spec in specs}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in RECIPES]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in HEAVY)) for name in RECIPES]
 )
 def test_every_recipe_trains(tmp_path, name):
-    composer = Composer([f"recipe={name}"])
-    assert (read_protocol(composer) is None) == (name == "quickstart")
-    own = Plan(composer).specs
+    _, own = composed(name)
     download = own[0].dataset.download and stand_ins(own[0].dataset, tmp_path)
     specs = [shortened(spec, tmp_path, download) for spec in own]
     for number, spec in enumerate({repr(spec): spec for spec in specs}.values()):
@@ -62,11 +78,6 @@ def test_every_recipe_trains(tmp_path, name):
         assert (result.status, result.metrics.steps) == ("ok", 1), result.reason
         assert result.metrics.samples_seen == 2 * spec.accumulation
         folder.checkpoint_file.unlink()
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_has_a_setting_that_asks_for_no_gpu(name):
-    assert {"auto", "cpu"} & {spec.device for spec in Plan(Composer([f"recipe={name}"])).specs}
 
 
 def test_no_code_knows_a_recipes_name():
@@ -100,11 +111,13 @@ def test_a_held_out_split_leaves_the_test_set_for_the_end(train):
     assert (held.test_accuracy, held.test_loss) == (whole.val_accuracy, whole.val_loss)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_raschkas_lenet_gives_his_accuracy_and_losses(tmp_path):
-    spec = spec_of("dataset=mnist")
-    if missing_files(spec.dataset.download, spec.data_dir):
-        pytest.skip("needs MNIST: run `python -m runner recipe=raschka_lenet` once, or set RUNNER_DATA")
+    (spec,) = composed("raschka_lenet")[1]
+    require(
+        not missing_files(spec.dataset.download, spec.data_dir),
+        "MNIST: run `python -m runner recipe=raschka_lenet` once, or set RUNNER_DATA",
+    )
     done = command(tmp_path, "recipe=raschka_lenet", "device=cpu", env={"RUNNER_DATA": str(spec.data_dir)})
     assert done.returncode == 0, done.stdout + done.stderr
     sweep = json.loads((sweep_folder(tmp_path) / "sweep.json").read_text())
