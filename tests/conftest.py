@@ -6,7 +6,10 @@ import signal
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ.pop("MLFLOW_TRACKING_URI", None)
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"):
+    os.environ.pop(name, None)
+# A sweep sets this for each trial's process. Trials that run in pytest's own need heaps that fit any limit.
+os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "1e-6")
 
 import pytest
 import torch
@@ -19,6 +22,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "mac: depends on the operating system, so also runs on the simulated Mac"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -95,7 +96,7 @@ class _Child(Process):
 def start(arguments, cwd, env):
     reading, writing = zip(*(os.pipe() for _ in range(3)), strict=True)
     request = json.dumps({"arguments": list(map(str, arguments)), "cwd": str(cwd), "env": env})
-    socket.send_fds(_server()[0], [request.encode()], writing)
+    socket.send_fds(_server(), [request.encode()], writing)
     for end in writing:
         os.close(end)
     status, stdout, stderr = os.fdopen(reading[0], "rb", 0), os.fdopen(reading[1]), os.fdopen(reading[2])
@@ -107,7 +108,14 @@ def _server():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         process = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, env=_SERVER_ENVIRONMENT)
-    return ours, process
+
+    @atexit.register
+    def stop():
+        with ours:
+            ours.shutdown(socket.SHUT_RDWR)  # Closing is not enough while a DataLoader's worker has a copy.
+        process.wait()
+
+    return ours
 
 
 _ROOT = str(Path(__file__).parents[2])
@@ -115,6 +123,12 @@ _SERVER_ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _ROOT])),
     "PYTORCH_ENABLE_MPS_FALLBACK": "0",
 }
+
+
+def _fork():
+    # From 3.12 on, Python warns of any fork beside other threads. The warning would reach the command's stderr.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return os.fork()
 
 
 def _serve(scratch):
@@ -131,7 +145,7 @@ def _serve(scratch):
         request, ends, _, _ = socket.recv_fds(requests, 2**20, 3)
         if not request:
             return
-        if os.fork() == 0:
+        if _fork() == 0:
             _run_and_report(json.loads(request), *ends)
         for end in ends:
             os.close(end)
@@ -156,7 +170,7 @@ def _copy_new_databases_from(template):
 
 def _run_and_report(request, status, stdout, stderr):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if (pid := os.fork()) == 0:
+    if (pid := _fork()) == 0:
         streams = (os.open(os.devnull, os.O_RDONLY), stdout, stderr)
         _become("runner", request["arguments"], request["cwd"], request["env"], streams)
     os.close(stdout)
@@ -169,16 +183,18 @@ def _run_and_report(request, status, stdout, stderr):
 
 def _fork_worker(args, *, stderr, cwd, env, **options):
     """Stands in for Popen where the product starts the process that imports torch."""
-    if "--fork" not in args:
+    # torch has already read this variable, so another value needs a new process.
+    if env["PYTORCH_ENABLE_MPS_FALLBACK"] != _SERVER_ENVIRONMENT["PYTORCH_ENABLE_MPS_FALLBACK"]:
         return subprocess.Popen(args, stderr=stderr, cwd=cwd, env=env, **options)
     (jobs, to_jobs), (from_answers, answers), (status, alive) = os.pipe(), os.pipe(), os.pipe()
-    if (pid := os.fork()) == 0:
+    if (pid := _fork()) == 0:
         os.setsid()
         del sys.path[0]  # as under `python -P`
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         os.register_at_fork(after_in_child=cache(lambda: os.close(3)))
-        _become(args[-2], args[-1:], cwd, env, (jobs, answers, stderr.fileno(), alive))
+        module, *arguments = args[args.index("-m") + 1 :]
+        _become(module, arguments, cwd, env, (jobs, answers, stderr.fileno(), alive))
     for end in (jobs, answers, alive):
         os.close(end)
     stdin, stdout = os.fdopen(to_jobs, "wb", 0), os.fdopen(from_answers, "rb", 0)
@@ -191,7 +207,7 @@ def _become(module, arguments, cwd, env, streams):
     try:
         gc.freeze()  # A collected file object would close a descriptor whose number has been reused.
         for number, stream in enumerate(streams):
-            os.dup2(stream, number)
+            os.dup2(stream, number, inheritable=number < 3)
         os.closerange(len(streams), 4096)
         sys.stdout, sys.stderr = os.fdopen(1, "w", closefd=False), os.fdopen(2, "w", 1, closefd=False)
         os.chdir(cwd)
