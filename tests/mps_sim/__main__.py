@@ -1,12 +1,17 @@
 import os
+import resource
 import shutil
 import sys
 
 from tests.mps_sim import environment
 
 if sys.platform != "linux":
-    print("Skipped: the simulated MPS device is for Linux. On a Mac the tests use the real one.")
+    print("Skipped: the simulated Mac is for Linux. On a Mac the tests use the real device.")
 elif not shutil.which("g++"):
-    print("Skipped: the simulated MPS device needs g++.")
+    print("Skipped: the simulated Mac needs g++.")
+    sys.exit("RUNNER_CI" in os.environ)
 else:
-    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | environment())
+    variables = os.environ | environment()
+    # As in macOS's Terminal. A process may raise its own limit.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], variables)
