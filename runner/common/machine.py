@@ -53,10 +53,14 @@ def total_memory() -> int | None:
 @reading
 def available_memory() -> int:
     """What this job can still take without swapping or passing its quota."""
-    room = [psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_memory() or ())]
-    if limit := _slurm_memory():  # Some clusters enforce it without control groups.
-        room.append(limit - (family_memory(os.getpid()) or 0))
-    return max(0, min(room))
+    groups = _cgroup_memory() or []
+    room = [limit - used for limit, used in groups]
+    # Not every cluster has a control group count the job's memory.
+    if (quota := _slurm_memory()) and all(quota < limit for limit, _ in groups):
+        # Forked workers share most of their pages, so adding them all up would leave too little.
+        largest = max(map(process_memory, _descendants(os.getpid())), key=lambda size: size or 0, default=0)
+        room.append(quota - (process_memory(os.getpid()) or 0) - (largest or 0))
+    return max(0, min([psutil.virtual_memory().available, *room]))
 
 
 @reading
@@ -71,7 +75,10 @@ def free_disk(folder: Path) -> int:
 
 @reading
 def on_battery() -> bool:
-    battery = psutil.sensors_battery()
+    try:
+        battery = psutil.sensors_battery()
+    except FileNotFoundError:  # Linux without any power supply in /sys, as in many containers.
+        return False
     return battery is not None and battery.power_plugged is False
 
 
@@ -87,10 +94,17 @@ def usable_cores() -> int:
     return min(filter(None, counts), default=1)
 
 
-def open_file_limit() -> int | None:
-    """How many files a process may have open; None if there is no limit."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
+def raise_open_file_limit(wanted: int) -> int:
+    """Let this process open this many files, as far as the system allows. Returns how many it may open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    except (OSError, ValueError):
+        return soft
+    return allowed
 
 
 # Processes
@@ -140,8 +154,11 @@ def process_memory(pid: int) -> int | None:
 @reading
 def family_memory(pid: int) -> int:
     """The RAM that a process and its descendants hold. Pages that they share count for each of them."""
-    family = [pid, *(process.pid for process in psutil.Process(pid).children(recursive=True))]
-    return sum(process_memory(member) or 0 for member in family)
+    return sum(process_memory(member) or 0 for member in (pid, *_descendants(pid)))
+
+
+def _descendants(pid: int) -> list[int]:
+    return [process.pid for process in psutil.Process(pid).children(recursive=True)]
 
 
 # Quotas
@@ -179,7 +196,7 @@ def _cgroup_cores() -> int | None:
 
 @reading
 def _cgroup_memory() -> list[tuple[int, int]]:
-    """Each limit that applies to this process, and the memory that counts against it."""
+    """Each limit below the machine's RAM that applies to this process, and the memory counted against it."""
     found = []
     for folder in _cgroups("memory"):
         for limit, usage, prefix in (
@@ -187,8 +204,8 @@ def _cgroup_memory() -> list[tuple[int, int]]:
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
             with suppress(OSError, ValueError):  # No limit is written "max".
-                size = int((folder / limit).read_text())
-                found.append((size, _cgroup_usage(folder / usage, prefix) or 0))
+                if (size := int((folder / limit).read_text())) < (installed_memory() or math.inf):
+                    found.append((size, _cgroup_usage(folder / usage, prefix) or 0))
     return found
 
 

@@ -1,20 +1,26 @@
 """The CPU."""
 
 import platform
+import sys
 
-import psutil
 import torch
 
+from runner.common import machine
 from runner.devices import process_memory
 from runner.devices.base import Device, Peak
 from runner.devices.environment import cpu_name
 from runner.errors import SetUpMemoryError, warn
-from runner.records.result import Status
+from runner.records.result import Environment, Status
 from runner.spec import Spec
 
 
 class _OverLimitError(MemoryError):
     pass
+
+
+def _held() -> int:
+    """Where RSS cannot be read, the peak so far is the closest figure, and is never too low."""
+    return process_memory.rss() or process_memory.recent_peak_rss()
 
 
 class Cpu(Device):
@@ -27,8 +33,8 @@ class Cpu(Device):
         if spec.memory_limit_bytes:
             # As on a GPU, the limit is for the data and the training, not for Python and torch themselves.
             process_memory.release_free_memory()
-            self.rss_limit = process_memory.rss() + spec.memory_limit_bytes
             process_memory.reset_peak_rss()
+            self.rss_limit = _held() + spec.memory_limit_bytes
         self._peak_before_loading: int | None = process_memory.recent_peak_rss()
 
     @classmethod
@@ -39,7 +45,11 @@ class Cpu(Device):
         return cpu_name()
 
     def total_memory(self) -> int:
-        return psutil.virtual_memory().total
+        return machine.total_memory() or sys.maxsize  # An unknown size limits nothing.
+
+    def describe(self, environment: Environment) -> None:
+        super().describe(environment)
+        environment.device_memory_bytes = machine.total_memory()
 
     def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
         return self._passed_limit() if isinstance(error, _OverLimitError) else None
@@ -49,7 +59,7 @@ class Cpu(Device):
 
     def fast_defaults(self) -> set[str]:
         defaults = super().fast_defaults() | {"keep_freed_memory", "flush_denormals"}
-        # The layout was measured to pay with oneDNN on x86, and nowhere else.
+        # channels_last was measured to be faster with oneDNN on x86, and nowhere else.
         with_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
         return defaults | {"channels_last"} if with_onednn else defaults
 
@@ -75,20 +85,20 @@ class Cpu(Device):
         return True  # It is in memory already.
 
     def start_peak(self) -> None:
-        # Not the second time: a resumed trial may pass the limit while it loads its state.
+        # Only the first call checks loading's peak: a resumed trial may pass the limit to load its state.
         before, self._peak_before_loading = self._peak_before_loading, None
         loading = process_memory.recent_peak_rss()
         self._loading_peak = loading if before is not None and loading > before else 0
         process_memory.release_free_memory()
         self._stale_peak = None if process_memory.reset_peak_rss() else process_memory.recent_peak_rss()
-        self._baseline = self._sampled = process_memory.rss()
+        self._baseline = self._sampled = _held()
 
     def sample_peak(self) -> None:
         if self._stale_peak is not None:
-            self._sampled = max(self._sampled, process_memory.rss())
+            self._sampled = max(self._sampled, process_memory.rss() or 0)
 
     def check_limit(self) -> None:
-        # The supervisor looks only so often, and can miss a brief peak.
+        # The supervisor only samples, so it can miss a brief peak.
         if self.rss_limit and self._loading_peak > self.rss_limit:
             raise SetUpMemoryError
         if self.rss_limit and self._baseline + self.peak().bytes > self.rss_limit:
@@ -100,7 +110,8 @@ class Cpu(Device):
     def peak(self) -> Peak:
         peak = process_memory.recent_peak_rss()
         if self._stale_peak is None or peak > self._stale_peak:
-            return Peak(peak - self._baseline, "the process's peak RSS above its RSS before the model")
+            method = "the process's peak RSS above its RSS before the model"
+            return Peak(peak - self._baseline, method, is_lower_bound=process_memory.rss() is None)
         # The system's peak cannot be reset, and dates from loading the data.
         method = "RSS after each forward pass, above the RSS before the model"
         return Peak(self._sampled - self._baseline, method, is_lower_bound=True)

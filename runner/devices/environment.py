@@ -4,11 +4,12 @@ import importlib.metadata
 import platform
 import re
 import subprocess
+import sys
 from pathlib import Path
 
-import psutil
 import torch
 
+from runner.common import machine
 from runner.records.result import Environment
 from runner.version import __version__
 
@@ -18,8 +19,8 @@ def describe_host() -> Environment:
     system = f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}"
     return Environment(
         cpu=cpu_name(),
-        cpu_count=psutil.cpu_count(),
-        memory_bytes=psutil.virtual_memory().total,
+        cpu_count=machine.installed_cores(),
+        memory_bytes=machine.installed_memory(),
         os=f"{system} {platform.machine()}",
         versions={
             "runner": __version__,
@@ -32,16 +33,20 @@ def describe_host() -> Environment:
 
 
 def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    if not info.exists():
-        return _output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
-    found = re.search(r"model name\s*: (.+)", info.read_text())
-    return found[1] if found else platform.machine()
+    name = (
+        _output("sysctl", "-n", "machdep.cpu.brand_string") if sys.platform == "darwin" else _linux_cpu_name()
+    )
+    return name or platform.machine()
 
 
+@machine.reading
+def _linux_cpu_name() -> str | None:
+    found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else None
+
+
+@machine.reading
 def _output(*command: str) -> str | None:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip() or None
+    return (
+        subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip() or None
+    )

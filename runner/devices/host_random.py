@@ -8,7 +8,7 @@ import torch
 
 
 class HostRandomness:
-    """Their state at the moment of its making."""
+    """A snapshot of their states."""
 
     def __init__(self) -> None:
         self._python = random.getstate()

@@ -1,5 +1,6 @@
 """Apple's GPU, through Metal Performance Shaders. docs/mps.md gives the reason for each choice."""
 
+import os
 import platform
 import re
 import sys
@@ -10,12 +11,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from runner.common import machine
 from runner.common.text import first_line, format_bytes
 from runner.devices.base import Device, Peak
 from runner.devices.environment import cpu_name
-from runner.errors import RequestError, UnsupportedError
+from runner.errors import RequestError, UnsupportedError, warn
 from runner.records.result import Status
 from runner.spec import Spec
+
+# These make torch choose other kernels, and so change both speed and results.
+_KERNEL_VARIABLES = ("PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")
 
 
 class Mps(Device):
@@ -29,7 +34,7 @@ class Mps(Device):
         torch.mps.set_per_process_memory_fraction(self._cap / self.total_memory())
         self._keeps_peak = torch.__version__ >= "2.13"
         self._baseline = self._sampled = 0
-        # Or only the first operator that falls back would be reported.
+        # Otherwise torch would report only the first operator that falls back.
         torch.set_warn_always(spec.mps.fallback)
         try:
             ones = torch.ones(2, 2, device=self.torch)
@@ -63,13 +68,15 @@ class Mps(Device):
         return "Metal offers no usable GPU here, as in many virtual machines."
 
     def chip(self) -> str:
-        return str(torch.backends.mps.get_name())
+        return machine.reading(torch.backends.mps.get_name)() or cpu_name()
 
     def gpu_cores(self) -> int | None:
-        try:
-            return max(0, int(torch.backends.mps.get_core_count())) or None
-        except RuntimeError:  # It is only a label, which must not cost a trial.
-            return None
+        cores = machine.reading(torch.backends.mps.get_core_count)()
+        return cores if cores and cores > 0 else None
+
+    def versions(self) -> dict[str, str]:
+        changed = [f"{name}={os.environ[name]}" for name in _KERNEL_VARIABLES if name in os.environ]
+        return {"MPS kernels": " ".join(changed) or "default"}
 
     def total_memory(self) -> int:
         return torch.mps.recommended_max_memory()
@@ -80,6 +87,15 @@ class Mps(Device):
             if self._cap == self.spec.memory_limit_bytes:
                 return self._passed_limit()
             return "oom", f"Out of memory: MPS is capped at {format_bytes(self._cap)} (mps.memory_fraction)."
+        if isinstance(error, torch.OutOfMemoryError) or re.search(
+            "Insufficient Memory|ErrorOutOfMemory", text
+        ):
+            return "oom", "Out of memory: Metal ran out below the cap. Close other programs that use the GPU."
+        if re.search("Impacting Interactivity|victim of GPU error", text):
+            return "killed", (
+                "macOS cancelled the GPU's work, as it does when a step holds up the display or another "
+                "program's work fails. Try a smaller batch, or let the display sleep."
+            )
         if "Invalid buffer size" in text:
             return "oom", "Out of memory: one tensor is larger than Metal's largest buffer."
         if "not currently implemented for the MPS device" in text:
@@ -90,8 +106,9 @@ class Mps(Device):
             )
         if re.search(r"Adaptive pool MPS.*divisible", text):
             return "unsupported", (
-                "MPS can pool adaptively only where one size divides the other, and mps.fallback cannot "
-                "help. Choose another dataset.size (224 suits torchvision's models), or use device=cpu."
+                "In this torch, MPS can pool adaptively only where one size divides the other, and "
+                "mps.fallback cannot help. Upgrade to torch 2.16, choose another dataset.size (224 suits "
+                "torchvision's models), or use device=cpu."
             )
         if "doesn't support float64" in text:
             return "unsupported", "MPS has no float64. Convert the tensor to float32, or use device=cpu."
@@ -115,14 +132,23 @@ class Mps(Device):
 
     def refused_speedups(self) -> dict[str, str]:
         refused = super().refused_speedups()
-        if self.dtype == torch.float16:
+        if self.dtype == torch.float16 and torch.__version__ < "2.14":
             refused["fused_optimizer"] = (
-                "on MPS it has ignored fp16's loss scale and applied overflowed steps"
+                "before torch 2.14, on MPS it can ignore fp16's loss scale and apply overflowed steps"
             )
         return refused
 
+    def apply_speedups(self, on: dict[str, bool]) -> None:
+        if on["channels_last"] and torch.__version__ < "2.14":
+            warn(
+                "Before torch 2.14, BatchNorm on MPS can give wrong gradients with channels_last. "
+                "Upgrade torch, or check the step with verify=true."
+            )
+
     def has_room_for(self, data_bytes: int) -> bool:
-        return data_bytes <= self._cap / 4
+        # Before torch 2.14, index_select can return zeros for rows past 2**31 elements.
+        can_index = data_bytes < 2**31 or torch.__version__ >= "2.14"
+        return can_index and data_bytes <= self._cap / 4
 
     def start_peak(self) -> None:
         self._baseline = self._sampled = torch.mps.current_allocated_memory()
@@ -177,7 +203,9 @@ class Mps(Device):
         return "The .gputrace in the profile's folder holds one step. Open it in Xcode."
 
     def advisable_speedups(self) -> set[str]:
-        return super().advisable_speedups() - {"compile"}  # Its Metal backend is a prototype.
+        advisable = super().advisable_speedups() - {"compile"}  # Its Metal backend is a prototype.
+        # In older versions, a convolution's backward pass is many times slower in this layout.
+        return advisable | {"channels_last"} if torch.__version__ >= "2.16" else advisable
 
     def memory_budget(self) -> int:
         return min(self._cap, self.total_memory())

@@ -1,30 +1,33 @@
-"""This process's memory, as the operating system counts it."""
+"""This process's memory, as the operating system counts it. On a Mac that includes Metal's buffers."""
 
 import ctypes
 import os
 import re
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from runner.common import machine
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 _peak_before_reset = 0
 
 
-def rss() -> int:
-    return psutil.Process().memory_info().rss
+def rss() -> int | None:
+    return machine.process_memory(os.getpid())
 
 
 def recent_peak_rss() -> int:
     """The peak since `reset_peak_rss` last worked."""
-    # Linux's getrusage would include the peak of the process that started this one.
-    status = Path("/proc/self/status")
-    if status.exists() and (found := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):
-        return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # On Linux, getrusage would include the peak of the process that started this one.
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    footprint = machine.footprint(os.getpid())
+    return max(peak, footprint.peak if footprint else 0)
 
 
 def peak_rss() -> int:
@@ -32,7 +35,7 @@ def peak_rss() -> int:
 
 
 def reset_peak_rss() -> bool:
-    """Whether it worked. Only Linux can."""
+    """Returns whether the peak could be reset, which only Linux allows."""
     global _peak_before_reset
     _peak_before_reset = peak_rss()
     try:
@@ -43,20 +46,20 @@ def reset_peak_rss() -> bool:
 
 
 def release_free_memory() -> None:
-    """glibc keeps freed memory, which training could then fill without the process growing."""
+    """Return glibc's free memory to the system. Training could otherwise fill it without RSS growing."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse a step's tensors. Memory that it gives back must be faulted in again."""
+    """Make glibc keep freed tensors for the next step, which saves faulting their pages in again."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
 
 
 def return_freed_memory() -> None:
-    """Have glibc map each tensor by itself. On its heap, a dropped activation would stay resident."""
+    """Make glibc map each tensor separately. On its heap, a freed activation would stay resident."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**20)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**16)

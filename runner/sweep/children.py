@@ -3,7 +3,6 @@
 import json
 import os
 import select
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -13,14 +12,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
+from runner.common import machine
+from runner.common.processes import kill_family
 from runner.errors import STOP_SIGNAL, RequestError
 from runner.spec import Spec
 from runner.sweep.slot import Slot
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
 _AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
+# Below its low watermark, MPS puts a tensor of 10 to 512 MiB in a 1 GiB heap, all of which counts against
+# the cap. So the watermark must leave room for one more heap and one such tensor.
+_HEAP_HEADROOM_BYTES = 1.5 * 2**30
+# Metal recommends at least this share of a Mac's RAM, and at most all of it.
+_MIN_RECOMMENDED_SHARE = 0.6
+# As good as zero, which would turn the watermark off.
+_MIN_WATERMARK = 1e-6
 
 
 class NoAnswerError(Exception):
@@ -32,11 +38,24 @@ def environment_for(spec: Spec) -> dict[str, str]:
     return {
         # Exactly "0" is off; "false" would turn it on.
         "PYTORCH_ENABLE_MPS_FALLBACK": "1" if spec.mps.fallback else "0",
-        # The low mark, where the cache is trimmed, must not lie above the cap.
         "PYTORCH_MPS_HIGH_WATERMARK_RATIO": str(spec.mps.memory_fraction),
-        "PYTORCH_MPS_LOW_WATERMARK_RATIO": str(spec.mps.memory_fraction * 0.8),
+        "PYTORCH_MPS_LOW_WATERMARK_RATIO": str(_low_watermark(spec)),
         **({"MTL_CAPTURE_ENABLED": "1"} if captures else {}),
     }
+
+
+def _low_watermark(spec: Spec) -> float:
+    """Past this share of Metal's recommended memory, MPS trims its cache and sizes heaps to fit.
+
+    torch reads it before it can be asked what Metal recommends, so that is estimated from the RAM.
+    """
+    fraction, ram = spec.mps.memory_fraction, machine.installed_memory()
+    if ram is None:
+        return _MIN_WATERMARK
+    ratios = [0.8 * fraction, fraction - _HEAP_HEADROOM_BYTES / (_MIN_RECOMMENDED_SHARE * ram)]
+    if spec.memory_limit_bytes:
+        ratios.append((spec.memory_limit_bytes - _HEAP_HEADROOM_BYTES) / ram)
+    return max(min(ratios), min(_MIN_WATERMARK, fraction))
 
 
 class _Worker:
@@ -84,7 +103,7 @@ class Child:
     def wait(self, seconds: float | None = None) -> int | None:
         """The exit code, negative for a signal; None if it still runs after `seconds`."""
         if self._interrupted and self._interrupted.is_set():
-            self._interrupted = None  # Once, as Ctrl-C is.
+            self._interrupted = None  # Raised only once, like Ctrl-C.
             raise KeyboardInterrupt
         worker = self._worker
         if self._code is None and not worker.forking:
@@ -100,14 +119,9 @@ class Child:
             os.kill(self.pid, STOP_SIGNAL)
 
     def kill(self) -> None:
-        """The child and all that it started."""
+        """Kill the child and every process that it started."""
         self._interrupted = None
-        with suppress(psutil.Error):  # torchrun's processes are not in the child's group.
-            for process in psutil.Process(self.pid).children(recursive=True) if self._code is None else ():
-                with suppress(psutil.Error):
-                    process.kill()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        kill_family(self.pid)
         self.wait()
 
 
@@ -121,11 +135,11 @@ class Children:
         self._server: _Worker | None = None
         self._others: list[Children] = []
         self.slot = Slot()
-        # Stands in for Ctrl-C where a thread waits for the child.
+        # Only the main thread receives Ctrl-C. This passes it on to a thread that waits for a child.
         self.interrupted = threading.Event()
 
     def lanes(self, count: int) -> list["Children"]:
-        """This one and others like it, since each runs one job at a time. They are closed with it."""
+        """One instance for each job that is to run at the same time. Closing this one closes them all."""
         self._others += [Children(self._forking) for _ in range(count - 1 - len(self._others))]
         for other in self._others:
             other.warm_up()
@@ -164,7 +178,7 @@ class Children:
         environment: Mapping[str, str],
         seconds: float | None,
     ) -> str:
-        """What a function of the worker module writes to the file that it is given first."""
+        """Call a function of the worker module, and return what it writes to the path given to it first."""
         with tempfile.TemporaryDirectory() as scratch:
             answer, log = Path(scratch) / "answer.json", Path(scratch) / "log"
             log.touch()

@@ -1,4 +1,4 @@
-"""From what a trial's process left behind to its result.json."""
+"""Writes a trial's result.json from what its process left behind."""
 
 import re
 from contextlib import suppress
@@ -23,7 +23,7 @@ def conclude(
     conditions: Conditions | None = None,
     check: StepCheck | None = None,
 ) -> Result:
-    """`ending` holds unless the process recorded one of its own."""
+    """`ending` gives the status and reason, unless the process recorded its own."""
     result = Result(status="killed", config=without_secrets(config))
     with suppress(DamagedError):
         result = read_record(folder.draft_file, Result) or result
@@ -32,7 +32,7 @@ def conclude(
     log = read_log(folder)
     # The log of a resumed trial also holds what ended the attempts before.
     _add_what_only_the_log_shows(result, log.rpartition(RESUMED_MARK)[2].partition(LOG_MARK)[0])
-    if (hidden := hide_secrets(log)) != log:  # Libraries in C write past the child's own filter.
+    if (hidden := hide_secrets(log)) != log:  # Output from C libraries bypasses the child's redaction.
         with replacing(folder.log_file) as scratch:
             scratch.write_text(hidden, encoding="utf-8")
     if check:
@@ -60,8 +60,11 @@ def _add_check(result: Result, check: StepCheck) -> None:
 
 def _add_what_only_the_log_shows(result: Result, log: str) -> None:
     """Metal reports some failures, and torch its CPU fallback, only on standard error."""
-    if "command buffer exited with error status" in log and result.status in ("ok", "diverged"):
-        result.status = "oom" if "OutOfMemory" in log else "error"
+    ran_out = "OutOfMemory" in log or "Insufficient Memory" in log
+    # After one command buffer has run out of memory, later ones fail with errors that do not say so.
+    unsound = ("ok", "diverged", "error") if ran_out else ("ok", "diverged")
+    if "command buffer exited with error status" in log and result.status in unsound:
+        result.status = "oom" if ran_out else "error"
         result.reason = (
             "Metal reported a failed command buffer, so the numbers are unsound. Try a smaller batch."
         )

@@ -10,12 +10,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-import psutil
-
+from runner.common import machine
 from runner.common.locks import HeldError, holding, is_held
 from runner.common.text import format_bytes
 from runner.sweep.slot import Slot
+
+T = TypeVar("T")
 
 _PROBE_EVERY_SECONDS = 30
 _SLEEP_SECONDS = 5
@@ -26,7 +28,7 @@ _SHARED_DEVICE = (
     "It shared its device with another trial, which slows both. Lower parallel to compare speeds."
 )
 
-# A Mac's own commands, the output that is a bad sign, and what to tell the user.
+# Each of macOS's commands, a pattern for a bad sign in its output, and the warning for it.
 _PROBES = (
     (
         ("notifyutil", "-g", "com.apple.system.thermalpressurelevel"),
@@ -48,21 +50,28 @@ _PROBES = (
 
 
 class Conditions:
+    """Sampled by the parent while a trial runs."""
+
     def __init__(self, sweep: Path, slot: Slot | None = None) -> None:
         self.slot = slot or Slot()
-        self.swap_growth = 0
-        self._own = _notice(sweep)
+        self.swap_growth: int | None = None
+        self._own_marker = _marker(sweep)
+        # Both are sets that keep their order.
         self._found: dict[str, None] = {}
-        self._swap_at_start = psutil.swap_memory().used
-        # The monotonic clock stands still while the machine sleeps; the calendar does not.
+        self._unreadable: dict[str, None] = {}
+        self._swap_at_start = self._read("swap", machine.swap_used())
+        # The monotonic clock stands still while the machine sleeps; the wall clock does not.
         self._clock_gap = time.time() - time.monotonic()
         self._probe()
         self.sample()
 
     def sample(self) -> None:
-        if any(notice != self._own and is_held(notice) for notice in self._own.parent.glob("*")):
+        if _another_sweep_runs(self._own_marker):
             self._found[_SHARED] = None
-        self.swap_growth = max(self.swap_growth, psutil.swap_memory().used - self._swap_at_start)
+        self._read("free memory", machine.available_memory())
+        swap = self._read("swap", machine.swap_used())
+        if swap is not None and self._swap_at_start is not None:
+            self.swap_growth = max(self.swap_growth or 0, swap - self._swap_at_start)
         if time.monotonic() - self._probed > _PROBE_EVERY_SECONDS:
             self._probe()
 
@@ -72,37 +81,58 @@ class Conditions:
         found = [*self._found, *[_SHARED_DEVICE] * self.slot.is_shared]
         if (slept := time.time() - time.monotonic() - self._clock_gap) > _SLEEP_SECONDS:
             found.append(f"The machine slept for {slept:,.0f} s, so timings may be off. Keep the lid open.")
-        if self.swap_growth > _NOTABLE_SWAP_BYTES:
+        if self.swap_growth and self.swap_growth > _NOTABLE_SWAP_BYTES:
             found.append(
                 f"The machine swapped {format_bytes(self.swap_growth)}, which slows training. "
                 "Lower batch, or close other programs."
+            )
+        if self._unreadable:
+            names = ", ".join(sorted(self._unreadable))
+            found.append(
+                f"The system would not report: {names}. Figures and checks that need this are left out."
             )
         return found
 
     def _probe(self) -> None:
         self._probed = time.monotonic()
         for command, bad_sign, sentence in _PROBES:
-            if re.search(bad_sign, _output(command)):
+            if shutil.which(command[0]) and re.search(
+                bad_sign, self._read(command[0], _output(command)) or ""
+            ):
                 self._found[sentence] = None
-        if _on_battery():
+        if self._read("battery", machine.on_battery()):
             self._found[_ON_BATTERY] = None
+        self._read("total memory", machine.installed_memory())
+        self._read("core count", machine.installed_cores())
+        self._read("process memory", machine.process_memory(os.getpid()))
+
+    def _read(self, name: str, value: T | None) -> T | None:
+        if value is None:
+            self._unreadable[name] = None
+        return value
+
+
+@machine.reading
+def _another_sweep_runs(own_marker: Path) -> bool:
+    return any(marker != own_marker and is_held(marker) for marker in own_marker.parent.glob("*"))
 
 
 @contextmanager
 def announcing(sweep: Path) -> Iterator[None]:
     """Let this user's other sweeps see this one, whichever folder they run in."""
-    notice = _notice(sweep)
+    marker = _marker(sweep)
     with ExitStack() as stack:
         with suppress(OSError):
-            notice.parent.mkdir(mode=0o700, exist_ok=True)
-            for stale in notice.parent.glob("*"):
+            marker.parent.mkdir(mode=0o700, exist_ok=True)
+            for stale in marker.parent.glob("*"):
+                # Taking and releasing a marker removes one that a killed sweep left behind.
                 with suppress(HeldError), holding(stale, wait_seconds=0):
                     pass
-            stack.enter_context(holding(notice))
+            stack.enter_context(holding(marker))
         yield
 
 
-def _notice(sweep: Path) -> Path:
+def _marker(sweep: Path) -> Path:
     return Path(tempfile.gettempdir(), f"runner-sweeps-{os.getuid()}", f"{zlib.crc32(bytes(sweep)):08x}")
 
 
@@ -119,18 +149,6 @@ def staying_awake() -> Iterator[None]:
             helper.terminate()
 
 
-def _on_battery() -> bool:
-    try:
-        battery = psutil.sensors_battery()
-    except OSError:
-        return False
-    return battery is not None and battery.power_plugged is False
-
-
+@machine.reading
 def _output(command: tuple[str, ...]) -> str:
-    if not shutil.which(command[0]):
-        return ""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=2).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=2).stdout

@@ -1,10 +1,10 @@
-"""Seeing one trial through, so that it ends in a result.json however its process ends."""
+"""Runs one trial in a child process, and writes a result.json however that process ends."""
 
 import math
-import shutil
 import signal
 import time
 
+from runner.common import machine
 from runner.common.locks import holding
 from runner.errors import RequestError
 from runner.records.checkup import StepCheck
@@ -18,6 +18,8 @@ from runner.sweep.memory_guard import MemoryGuard
 
 _JOBS = {"torch": "train", "keras": "train_in_keras"}
 _CHECK_EVERY_SECONDS = 1.0
+# A longer gap between two checks means that the whole job was suspended, which timeouts leave out.
+_MAX_GAP_SECONDS = 5.0
 # How long an interrupted trial gets to finish its step and save its state.
 _GRACE_SECONDS = 5.0
 _FULL_DISK_BYTES = 1_000_000
@@ -40,7 +42,7 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
         if check and check.disagreement:
             ending: Ending = ("error", f"{check.verdict} Try engine=plain, precision=fp32 or device=cpu.")
         else:
-            # Afresh: the check's swapping is not the trial's.
+            # Start again, so that swapping during the check does not count for the trial.
             conditions = Conditions(folder.path.parent, children.slot)
             ending = _train(spec, folder, children, conditions)
     except RequestError as error:
@@ -65,7 +67,7 @@ def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Cond
 
 
 def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
-    """In a process of its own, which leaves the trial no warm cache and no high-water mark."""
+    """The check has its own process, so that it neither warms the trial's caches nor raises its peak."""
     file = folder.path / "check.json"
     file.unlink(missing_ok=True)
     arguments = [str(file), spec.as_config(), False]
@@ -76,25 +78,26 @@ def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
 
 def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions) -> Ending:
     """How the process ended. It is the trial's ending unless the child recorded one of its own."""
-    started = last_sign = time.monotonic()
+    checked, elapsed, last_sign = time.monotonic(), 0.0, 0.0
     signs, guard = None, MemoryGuard(spec, child.pid, folder)
     while (code := guard.watch(child.wait, min(_CHECK_EVERY_SECONDS, spec.timeout or math.inf))) is None:
         if guard.breach:
             return "oom", guard.breach
         conditions.sample()
-        now = time.monotonic()
+        before, checked = checked, time.monotonic()
+        elapsed += min(checked - before, _MAX_GAP_SECONDS)
         if (latest := [file.stat().st_mtime_ns for file in (folder.metrics_file, folder.log_file)]) != signs:
-            signs, last_sign = latest, now
-        if spec.timeout and now - started >= spec.timeout:
+            signs, last_sign = latest, elapsed
+        if spec.timeout and elapsed >= spec.timeout:
             return "timeout", f"Stopped after timeout={spec.timeout:g} seconds. Raise it, or train less."
-        if spec.stall_timeout and now - last_sign >= spec.stall_timeout:
+        if spec.stall_timeout and elapsed - last_sign >= spec.stall_timeout:
             return "timeout", (
                 f"No sign of life for {spec.stall_timeout:g} seconds. "
                 "If it was only slow, raise stall_timeout."
             )
     if code == -signal.SIGKILL:
         return "killed", "Killed by SIGKILL, which is how the system reclaims memory. Try a smaller batch."
-    if code > 0 and shutil.disk_usage(folder.path).free < _FULL_DISK_BYTES:
+    if code > 0 and (free := machine.free_disk(folder.path)) is not None and free < _FULL_DISK_BYTES:
         return "interrupted", "The disk is full. Free some space."
     last_line = read_log(folder).strip().rpartition("\n")[2][:300]
     last_words = f" The last line of trial.log: {last_line}" if last_line else ""

@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-import psutil
-
+from runner.common import machine
 from runner.common.redaction import hide_secrets
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
@@ -17,7 +16,6 @@ from runner.spec import Spec
 from runner.sweep import preflight, recovery
 from runner.sweep.children import Children, NoAnswerError, environment_for
 from runner.sweep.execute import Display, Outcome, Work, preparing, run_sweep
-from runner.sweep.memory_guard import group_quota
 from runner.tracking.locations import chosen_uri, stored_uri
 from runner.tune.probing import Probing
 
@@ -88,8 +86,9 @@ def _supported(space: Space, survey: Survey) -> Space:
 
 def _memory(spec: Spec, survey: Survey) -> int:
     """The user's limit, unless the machine has less."""
-    machine, ram = survey.environment, psutil.virtual_memory()
-    own = machine.device_memory_bytes or ram.total
-    shared = _RAM_SHARE * min(ram.available, group_quota() or ram.total)
-    room = {"cuda": own, "mps": min(own * spec.mps.memory_fraction, shared)}.get(str(machine.device), shared)
+    environment, total = survey.environment, machine.total_memory() or 0
+    own, available = environment.device_memory_bytes or total, machine.available_memory()
+    shared = _RAM_SHARE * (total / 2 if available is None else available)
+    on_gpu = {"cuda": own, "mps": min(own * spec.mps.memory_fraction, shared)}
+    room = on_gpu.get(str(environment.device), shared)
     return int(min(room, spec.memory_limit_bytes or room))

@@ -9,6 +9,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from runner.records.outputs import TrialFolder, write_record
+from runner.records.result import Result
+from runner.sweep.conclusion import conclude
 from runner.sweep.conditions import Conditions, staying_awake
 
 CALM = {
@@ -25,6 +28,7 @@ def install(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where other sweeps would show
     monkeypatch.setattr(psutil, "sensors_battery", lambda: None)
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(used=900e6))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8e9))
 
     def install(name, script):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -63,6 +67,47 @@ def test_a_probe_that_fails_is_passed_over(install):
     install("pmset", "printf '\\377'; exit 1")
     install("notifyutil", "kill -9 $$")
     assert Conditions(Path("sweep")).warnings() == []
+
+
+@pytest.mark.parametrize("error", [RuntimeError, OSError, NotImplementedError, psutil.AccessDenied])
+@pytest.mark.parametrize(
+    ("query", "name"),
+    [
+        ("swap_memory", "swap"),
+        ("virtual_memory", "free memory"),
+        ("sensors_battery", "battery"),
+        ("cpu_count", "core count"),
+    ],
+)
+def test_a_reading_that_fails_is_named_and_costs_no_result(
+    install, monkeypatch, tmp_path, query, name, error
+):
+    def fail():
+        raise error
+
+    answering(install, {})
+    monkeypatch.setattr(psutil, query, fail)
+    folder = TrialFolder(tmp_path)
+    write_record(folder.draft_file, Result(status="ok", config={}))
+    result = conclude(folder, {}, ("killed", ""), Conditions(Path("sweep")))
+    (warning,) = result.warnings
+    assert f"would not report: {name}." in warning
+    assert (result.status, result.metrics.swap_growth_bytes) == ("ok", None if name == "swap" else 0)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause", "concluded"),
+    [
+        ("ok", "Caused GPU Hang Error", "error"),
+        ("ok", "Insufficient Memory", "oom"),
+        ("error", "Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)", "oom"),
+    ],
+)
+def test_a_command_buffer_that_failed_in_the_log(tmp_path, status, cause, concluded):
+    folder = TrialFolder(tmp_path)
+    write_record(folder.draft_file, Result(status=status, config={}))
+    folder.log_file.write_text(f"Error: command buffer exited with error status.\n\tError: {cause}\n")
+    assert conclude(folder, {}, ("killed", "")).status == concluded
 
 
 def test_sleep_and_swap_are_noticed(install, monkeypatch):

@@ -1,17 +1,16 @@
 """`memory_limit`, and the guard against a runaway trial."""
 
 import gc
-import os
 import re
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runner import devices
+from runner.common import machine
 from runner.data import builtin
 from runner.errors import RequestError
 from runner.records.outputs import TrialFolder, write_record
@@ -19,9 +18,10 @@ from runner.records.result import Applied, Result
 from runner.spec.advice import less_memory
 from runner.spec.memory import parse_size
 from runner.sweep import memory_guard
-from runner.sweep.memory_guard import MemoryGuard, group_quota
+from runner.sweep.memory_guard import MemoryGuard
 from runner.trial.metrics_log import MetricsLog
-from tests.support import ROOT, command, planted, small, spec_of, stored_results, sweep_folder
+from tests.support import command, planted, small, spec_of, stored_results, sweep_folder
+from tests.support.peak import at_its_peak
 from tests.support.planted_models import MB
 from tests.support.stacks import ON_DISK
 
@@ -75,58 +75,76 @@ def test_advice_names_what_is_not_yet_tried():
 def uncapped(device):
     """A GPU's cap belongs to the process, and counts what earlier tests left in its cache."""
     held = 0
+    gc.collect()
     if device == "cuda":
-        gc.collect()
         torch.cuda.empty_cache()
         held = torch.cuda.memory_reserved()
     elif device == "mps":
-        held = torch.mps.driver_allocated_memory() if torch.backends.mps.get_core_count() else 0
+        torch.mps.empty_cache()
+        held = torch.mps.driver_allocated_memory()
     yield held
     devices.select(spec_of(f"device={device}"))
 
 
+@pytest.mark.mac
 def test_a_brief_peak_above_the_limit_is_oom_and_below_it_is_not(train, device, uncapped):
     common = (*planted("spikes"), f"device={device}", "speedups.cuda_graph=false", "steps=2")
     tight, roomy = (f"memory_limit={(uncapped + size) // MB}MB" for size in (150 * MB, 600 * MB))
-    over = train(*common, tight).result
+    with at_its_peak(device):
+        over = train(*common, tight).result
     assert over.status == "oom"
     assert tight in over.reason
     assert "activations=recompute" in over.reason
-    under = train(*common, roomy)
+    with at_its_peak(device):
+        under = train(*common, roomy)
     assert under.result.status == "ok", under.result.reason
-    assert 150 * MB < under.metrics.peak_memory_bytes < 600 * MB
+    if device != "mps" or torch.__version__ >= "2.13":  # Before that, MPS keeps no peak.
+        assert 150 * MB < under.metrics.peak_memory_bytes < 600 * MB
 
 
+@pytest.mark.mac
 def test_a_brief_peak_while_loading_always_counts_and_is_named(train, monkeypatch):
     def digits(real=builtin.digits):
         bytearray(b"x") * (200 * MB)
         return real()
 
     monkeypatch.setattr(builtin, "digits", digits)
-    over, under = (train("steps=2", f"memory_limit={size}MB").result for size in (150, 400))
+    with at_its_peak():
+        over = train("steps=2", "memory_limit=150MB").result
+    with at_its_peak():
+        under = train("steps=2", "memory_limit=400MB").result
     assert (over.status, under.status) == ("oom", "ok")
     assert "while it loaded the data" in over.reason
     assert "batch" not in over.reason
 
 
 class Machine:
-    """16 GB, and a trial that grows while the guard waits."""
+    """16 GB, and a trial that grows while the guard waits. Rates are in bytes per second."""
 
-    def __init__(self, monkeypatch, free=12 * GB, growth=0, others=0, workers=0, swaps_below=0):
+    def __init__(self, monkeypatch, free=12 * GB, growth=0, others=0, workers=0, metal=0, swaps_below=0):
         self.now, self.waits = 0.0, []
         self._free, self._swaps_below = free, swaps_below
-        self._growth, self._others, self._workers = growth, others, workers
-        worker = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=workers * self.now))
-        process = SimpleNamespace(memory_info=lambda: self, children=lambda recursive: [worker])
-        fake = SimpleNamespace(Error=psutil.Error, Process=lambda pid=None: process)
-        fake.virtual_memory = fake.swap_memory = lambda: self
-        monkeypatch.setattr(memory_guard, "psutil", fake)
-        monkeypatch.setattr(memory_guard, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(memory_guard, "group_quota", lambda: None)
+        self._growth, self._rate = growth, growth + others + workers + metal
 
-    total = 16 * GB
+        def footprint(pid):
+            return machine.Footprint(200 * MB + metal * self.now, 0) if metal and pid == 0 else None
+
+        def process(pid):
+            return SimpleNamespace(
+                memory_info=lambda: SimpleNamespace(rss=workers * self.now if pid else self.rss),
+                children=lambda recursive: [SimpleNamespace(pid=1)],
+            )
+
+        self.psutil = SimpleNamespace(Process=process, virtual_memory=lambda: self, swap_memory=lambda: self)
+        monkeypatch.setattr(machine, "psutil", self.psutil)
+        monkeypatch.setattr(machine, "footprint", footprint)
+        monkeypatch.setattr(machine, "installed_memory", lambda: 16 * GB)
+        monkeypatch.setattr(machine, "_cgroup_memory", list)
+        monkeypatch.setattr(machine, "_slurm_memory", lambda: None)
+        monkeypatch.setattr(memory_guard, "time", SimpleNamespace(monotonic=lambda: self.now))
+
     rss = property(lambda self: 300 * MB + self._growth * self.now)
-    unused = property(lambda self: self._free - (self._growth + self._others + self._workers) * self.now)
+    unused = property(lambda self: self._free - self._rate * self.now)
     available = property(lambda self: max(self.unused, self._swaps_below))
     used = property(lambda self: self.available - self.unused if self._swaps_below else 0)
 
@@ -175,7 +193,7 @@ def test_a_gpus_limit_is_not_held_against_main_memory(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [None, 100 * GB])
-@pytest.mark.parametrize("runaway", [{"growth": GB}, {"growth": 8 * GB}, {"workers": 2 * GB}])
+@pytest.mark.parametrize("runaway", [{"growth": GB}, {"growth": 8 * GB}, {"workers": 2 * GB}, {"metal": GB}])
 def test_a_runaway_is_stopped_while_memory_is_left(monkeypatch, tmp_path, runaway, limit):
     machine = Machine(monkeypatch, **runaway)
     breach = machine.guard(tmp_path, f"memory_limit={'100GB' if limit else 'null'}", rss_limit=limit)
@@ -183,10 +201,28 @@ def test_a_runaway_is_stopped_while_memory_is_left(monkeypatch, tmp_path, runawa
     assert 500 * MB < machine.available < 800 * MB
 
 
-def test_a_machine_that_swaps_instead_of_running_out(monkeypatch, tmp_path):
-    machine = Machine(monkeypatch, growth=GB, swaps_below=3 * GB)
+@pytest.mark.parametrize("runaway", ["growth", "metal"])
+def test_a_machine_that_swaps_instead_of_running_out(monkeypatch, tmp_path, runaway):
+    machine = Machine(monkeypatch, swaps_below=3 * GB, **{runaway: GB})
     assert "had swapped" in machine.guard(tmp_path)
     assert machine.used < 1.3 * GB
+
+
+def test_workers_count_against_a_jobs_quota(monkeypatch, tmp_path):
+    host = Machine(monkeypatch, workers=GB)
+    monkeypatch.setattr(machine, "_cgroup_memory", lambda: [(4 * GB, 500 * MB + GB * host.now)])
+    assert "the job's quota was down to" in host.guard(tmp_path)
+    assert 3 <= host.now < 3.5
+
+
+@pytest.mark.parametrize("query", ["virtual_memory", "swap_memory"])
+def test_the_limit_holds_where_the_machine_cannot_be_read(monkeypatch, tmp_path, query):
+    def fail():
+        raise RuntimeError("host_statistics64(HOST_VM_INFO64) syscall failed")
+
+    host = Machine(monkeypatch, growth=GB)
+    setattr(host.psutil, query, fail)
+    assert "passed memory_limit=2GB" in host.guard(tmp_path, "memory_limit=2GB", rss_limit=2300 * MB)
 
 
 @pytest.mark.parametrize("state", [{"others": 590 * MB}, {"free": 400 * MB}])
@@ -206,29 +242,13 @@ def test_a_child_that_is_gone_gives_its_code(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("group", "files", "quota"),
-    [
-        ("0::/job/step", {"job/memory.max": "2000000", "job/step/memory.max": "max"}, 2 * MB),
-        ("4:memory:/hidden/name\n1:cpu:/", {"memory/memory.limit_in_bytes": "3000000"}, 3 * MB),
-        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, None),
-    ],
-)
-def test_a_containers_quota_is_found(tmp_path, group, files, quota):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": group}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert group_quota(tmp_path) == quota
-    assert group_quota(tmp_path / "macos") is None
-
-
 def most_held(folder):
     log = (sweep_folder(folder) / "0" / "trial.log").read_text()
     return int(re.findall(r"^holding (\d+) MB", log, re.MULTILINE)[-1]) * MB
 
 
 @pytest.mark.slow
+@pytest.mark.mac
 def test_the_real_command_stops_a_trial_at_its_limit(tmp_path, device):
     command(tmp_path, *small(*GROWS, f"device={device}", "memory_limit=500MB"))
     (result,) = stored_results(tmp_path)
@@ -256,32 +276,13 @@ def test_a_trial_that_fitted_still_fits_when_it_is_resumed(tmp_path):
     assert (result["status"], result["resumed_at_steps"]) == ("ok", [2]), result["reason"]
 
 
-# The parent is shown a machine with 1.5 GB free, less what the trial takes.
-SMALL_MACHINE = """
-import contextlib
-import psutil
-
-real = psutil.virtual_memory
-
-
-def virtual_memory():
-    taken = 0
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            taken = max(taken, child.memory_info().rss)
-    return real()._replace(total=4 * 10**9, available=15 * 10**8 - taken)
-
-
-psutil.virtual_memory = virtual_memory
-"""
-
-
 @pytest.mark.slow
-def test_the_real_command_stops_a_runaway_without_a_limit(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SMALL_MACHINE)
-    paths = os.pathsep.join([str(tmp_path), str(ROOT)])
-    command(tmp_path, *small(*GROWS), env={"PYTHONPATH": paths})
+@pytest.mark.parametrize("device", ["cpu", pytest.param("mps", marks=pytest.mark.mps)])
+def test_the_real_command_stops_a_runaway_at_its_jobs_quota(tmp_path, device):
+    """On a Mac, the memory that runs away is Metal's, which RSS does not show."""
+    quota = {"SLURM_MEM_PER_NODE": "2000", "MPS_SIM_MACOS": "15"}
+    command(tmp_path, *small(*GROWS, f"device={device}"), env=quota)
     (result,) = stored_results(tmp_path)
     assert result["status"] == "oom"
-    assert "when the machine was down to" in result["reason"]
+    assert "the job's quota was down to" in result["reason"]
     assert most_held(tmp_path) < 1500 * MB

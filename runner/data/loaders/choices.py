@@ -1,10 +1,10 @@
-"""What the settings and the machine decide about any dataset: its order, its loader, its normalisation."""
+"""Chooses a dataset's sampler, loader options and normalisation from the settings and the machine."""
 
 from statistics import fmean
 
-import psutil
 import torch
 
+from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data.loaders.loaders import LoaderOptions
 from runner.data.loaders.sampler import Sampler
@@ -15,22 +15,34 @@ from runner.errors import RequestError, warn
 from runner.models.published import trained_on
 from runner.spec import Spec
 
-_MAX_WORKERS = 8
-# ImageNet's, for colour and for any other number of channels.
-_USUAL = {"mean": ((0.485, 0.456, 0.406), (0.449,)), "std": ((0.229, 0.224, 0.225), (0.226,))}
+_MAX_DEFAULT_WORKERS = 8
+# Open files for a worker's pipes, locks and batches in flight, in each of the train, val and test loaders.
+_FILES_PER_WORKER = 3 * 12
+_OTHER_FILES = 64
+# ImageNet's statistics: for three channels, and for any other number.
+_IMAGENET = {"mean": ((0.485, 0.456, 0.406), (0.449,)), "std": ((0.229, 0.224, 0.225), (0.226,))}
 
 
 def choose_loader_options(spec: Spec, device: Device, flags: SpeedupFlags, data_bytes: int) -> LoaderOptions:
     if not flags["batched_transforms"]:
         flags.leave_out("resident_data", "it needs batched_transforms", cure="batched_transforms")
     if not device.has_room_for(data_bytes):
-        flags.leave_out("resident_data", f"{format_bytes(data_bytes)} would crowd the device, so it streams")
+        reason = f"{format_bytes(data_bytes)} is too much to keep on the device, so it streams"
+        flags.leave_out("resident_data", reason)
     if flags["resident_data"]:
         return LoaderOptions(0, False, False)
-    streaming, cores = flags["batched_transforms"], psutil.cpu_count() or 1
+    streaming, cores = flags["batched_transforms"], machine.usable_cores()
     workers = cores if spec.workers == "all" else spec.workers
     if workers is None:
-        workers = min(_MAX_WORKERS, max(1, cores // 2)) if streaming else 0
+        workers = min(_MAX_DEFAULT_WORKERS, max(1, cores // 2)) if streaming else 0
+    # macOS starts a process with a limit of 256, which a dozen workers use up.
+    files = machine.raise_open_file_limit(_OTHER_FILES + workers * _FILES_PER_WORKER)
+    if (allowed := max(0, (files - _OTHER_FILES) // _FILES_PER_WORKER)) < workers:
+        warn(
+            f"Loaded with {allowed} workers instead of {workers}, since a process may open only {files} "
+            "files here. `ulimit -Hn` shows that limit."
+        )
+        workers = allowed
     return LoaderOptions(workers, spec.persistent_workers and workers > 0, streaming and device.pins_memory)
 
 
@@ -50,7 +62,7 @@ def training_sampler(spec: Spec, samples: int) -> Sampler:
 def choose_transform(
     spec: Spec, channels: int, size: int, white: int = 255, published: bool = True
 ) -> SampleTransform:
-    """Published weights bring their own normalisation. Floats have none unless the settings give one."""
+    """Pretrained weights bring their own normalisation. Floats get none unless the settings give one."""
     given = {"mean": spec.dataset.mean, "std": spec.dataset.std}
     if published and (source := trained_on(spec.model)):
         channels = len(source.mean) if channels == 1 else channels
@@ -64,7 +76,7 @@ def choose_transform(
             )
 
     def per_channel(key: str, neutral: float) -> torch.Tensor:
-        values = given[key] or (_USUAL[key][channels != 3] if white == 255 else (neutral,))
+        values = given[key] or (_IMAGENET[key][channels != 3] if white == 255 else (neutral,))
         if len(values) not in (1, channels):
             raise RequestError(
                 f"dataset.{key} has {len(values)} values. Give one, or one per channel: {channels}."
