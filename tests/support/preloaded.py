@@ -126,7 +126,7 @@ _SERVER_ENVIRONMENT = os.environ | {
 
 
 def _fork():
-    # From 3.12 on, Python warns of any fork beside other threads. The warning would reach the command's stderr.
+    # From 3.12 on, Python warns of a fork beside other threads, and that would reach the command's stderr.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return os.fork()
 
