@@ -20,6 +20,7 @@ from runner.sweep.slot import Slot
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
 _AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
+_LOW_WATERMARK = "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 # Below its low watermark, MPS puts a tensor of 10 to 512 MiB in a 1 GiB heap, all of which counts against
 # the cap. So the watermark must leave room for one more heap and one such tensor.
 _HEAP_HEADROOM_BYTES = 1.5 * 2**30
@@ -39,7 +40,7 @@ def environment_for(spec: Spec) -> dict[str, str]:
         # Exactly "0" is off; "false" would turn it on.
         "PYTORCH_ENABLE_MPS_FALLBACK": "1" if spec.mps.fallback else "0",
         "PYTORCH_MPS_HIGH_WATERMARK_RATIO": str(spec.mps.memory_fraction),
-        "PYTORCH_MPS_LOW_WATERMARK_RATIO": str(_low_watermark(spec)),
+        _LOW_WATERMARK: str(_low_watermark(spec)),
         **({"MTL_CAPTURE_ENABLED": "1"} if captures else {}),
     }
 
@@ -53,6 +54,8 @@ def _low_watermark(spec: Spec) -> float:
     if ram is None:
         return _MIN_WATERMARK
     ratios = [0.8 * fraction, fraction - _HEAP_HEADROOM_BYTES / (_MIN_RECOMMENDED_SHARE * ram)]
+    with suppress(KeyError, ValueError):  # A virtual Mac may need a lower one, as it cannot open such a heap.
+        ratios.append(float(os.environ[_LOW_WATERMARK]) or fraction)
     if spec.memory_limit_bytes:
         ratios.append((spec.memory_limit_bytes - _HEAP_HEADROOM_BYTES) / ram)
     return max(min(ratios), min(_MIN_WATERMARK, fraction))

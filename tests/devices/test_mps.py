@@ -42,6 +42,7 @@ def holds_then_needs_small_tensors():
 
 
 @pytest.mark.mps
+@pytest.mark.slow
 def test_a_limit_below_the_size_of_a_heap_counts_tensors(tmp_path):
     model = f"model._target_={__name__}.holds_then_needs_small_tensors"
     done = command(tmp_path, *small("model=lenet", model, "device=mps", "steps=2", "memory_limit=120MB,1GB"))
@@ -73,9 +74,13 @@ def test_no_heap_of_a_gibibyte_is_opened_without_room_for_it(ram, share, fractio
     assert ratio * recommended < 2**20 or ratio * recommended + 1.49 * GiB <= cap
 
 
-@pytest.mark.parametrize(("limit", "ratio"), [("null", 0.8), ("64GB", 0.8), ("8GB", 0.37)])
-def test_with_room_to_spare_the_watermark_stays_high(monkeypatch, limit, ratio):
+@pytest.mark.parametrize(
+    ("limit", "users", "ratio"),
+    [("null", "", 0.8), ("64GB", "1.4", 0.8), ("8GB", "0", 0.37), ("null", "0.1", 0.1)],
+)
+def test_with_room_to_spare_the_watermark_stays_high_unless_lowered(monkeypatch, limit, users, ratio):
     """Past it, MPS commits its work more often, which would slow the trial for nothing."""
+    monkeypatch.setenv("PYTORCH_MPS_LOW_WATERMARK_RATIO", users)
     monkeypatch.setattr(machine, "installed_memory", lambda: 16 * GiB)
     variables = environment_for(spec_of(f"memory_limit={limit}"))
     assert float(variables["PYTORCH_MPS_LOW_WATERMARK_RATIO"]) == pytest.approx(ratio, abs=0.01)
@@ -219,7 +224,7 @@ def test_safe_defaults(train, monkeypatch, precision):
 @pytest.mark.mps
 def test_before_torch_2_13_the_peak_is_a_labelled_lower_bound(train, on_torch):
     on_torch("2.11.0")
-    result = train(*planted("holds"), "device=mps").result
+    result = train(*planted("holds"), "device=mps", "steps=1", "dataset.val_limit=8").result
     assert result.memory_is_lower_bound
     assert "lower bound" in result.memory_method
     assert result.metrics.peak_memory_bytes == pytest.approx(200 * MB, rel=0.05)
@@ -245,6 +250,7 @@ def test_why_a_mac_lacks_mps(monkeypatch, processor, chip, built, release, cause
     assert cause in Mps.why_missing(0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs a machine without MPS")
 def test_without_mps_the_first_command_stops_and_offers_another(tmp_path):
     done = command(tmp_path, *FIRST_COMMAND)
