@@ -2,11 +2,13 @@
 BIN := .venv/bin
 TENSORFLOW := .venv/tensorflow
 PYTEST := -m pytest -q -n 2
+# Takes an environment and a selection of tests. macOS 27 is the hardest host: psutil cannot read its memory.
+on_simulated_mac = MPS_SIM_MACOS=27 $(1)/python -m tests.mps_sim $(PYTEST) -m "(mps or mac) and $(2)"
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
 CANDIDATES := $(if $(PYTHON),$(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 \
 	/opt/homebrew/bin/python3 /usr/local/bin/python3)
 
-.PHONY: run install tensorflow test test-slow test-long lint format bench
+.PHONY: run install tensorflow test test-slow test-long test-newest test-oldest lint format bench
 
 # The first sweep, on the best device here.
 run: .venv/with-core
@@ -19,16 +21,27 @@ tensorflow: $(TENSORFLOW)/ready
 
 test: .venv/with-test
 	$(BIN)/python $(PYTEST)
-	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and not slow and not long"
+	$(call on_simulated_mac,$(BIN),not slow and not long)
 
 test-slow: .venv/with-dev $(TENSORFLOW)/ready
 	$(BIN)/python $(PYTEST) -m "slow and not long"
-	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and slow and not long"
+	$(call on_simulated_mac,$(BIN),slow and not long)
 
 # Full recipes and long kill runs, which CI leaves out.
 test-long: .venv/with-dev $(TENSORFLOW)/ready
 	$(BIN)/python $(PYTEST) -m long --timeout 0
-	$(BIN)/python -m tests.mps_sim $(PYTEST) -m "mps and long" --timeout 0
+	$(call on_simulated_mac,$(BIN),long) --timeout 0
+
+# The tests again, in an environment with the newest torch released, or with the oldest one supported.
+# ExecuTorch is left out because it fixes torch's version. pip's own constraints could hold torch back.
+test-newest: TORCH := torch torchvision
+test-oldest: TORCH := "torch==2.11.*" "torchvision==0.26.*"
+test-newest test-oldest: test-%: | $(BIN)/pip
+	$(BIN)/python -m venv .venv/$*
+	PIP_CONSTRAINT=/dev/null .venv/$*/bin/python -m pip install $(TORCH) -e ".[test,heic,keras,search,slurm,timm]"
+	PIP_CONSTRAINT=/dev/null .venv/$*/bin/python -m pip install --upgrade $(TORCH)
+	.venv/$*/bin/python $(PYTEST) -m "not long"
+	$(call on_simulated_mac,.venv/$*/bin,not long)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import itertools
 import logging
 import os
+import re
 import signal
+from unittest import mock
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,8 +11,6 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
 os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
-# A sweep sets this for each trial's process. Trials that run in pytest's own need heaps that fit any limit.
-os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "1e-6")
 
 import pytest
 import torch
@@ -21,14 +21,33 @@ from tests.support import train_here
 # A job in the background inherits an ignored Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Trials that run in pytest's own process need heaps that fit any memory limit. MPS reads the variable once,
+# and the commands that tests start must choose it themselves.
+if torch.backends.mps.is_available():
+    with mock.patch.dict(os.environ, PYTORCH_MPS_LOW_WATERMARK_RATIO="1e-6"):
+        torch.empty(1, device="mps")
+
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "mac: depends on the operating system, so also runs on the simulated Mac"
-    )
+def _fail_in_ci_if_a_tool_is_missing(report):
+    """CI installs every tool and package, so only hardware and the network may be missing there."""
+    if report.skipped and os.environ.get("RUNNER_CI") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason.startswith(("needs ", "could not import")) and not re.search("MPS|GPU|network", reason):
+            report.outcome, report.longrepr = "failed", f"CI may not skip this: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_in_ci_if_a_tool_is_missing((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_in_ci_if_a_tool_is_missing((yield))
 
 
 def pytest_runtest_setup(item):
