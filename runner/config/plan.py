@@ -1,35 +1,33 @@
-"""The trials that a request asks for, checked before any starts, and their launch through Hydra."""
+"""The trials that a request asks for, all validated before the first one starts."""
 
 import importlib.util
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override
-from hydra.core.plugins import Plugins
-from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
-from runner.config.composer import Composer, explaining, to_spec
-from runner.config.overrides import quote
+from runner.config.composer import Composer, explaining
 from runner.errors import RequestError
 from runner.spec import GROUPS, Spec
 
 MAX_TRIALS = 10_000
 
-# They hold for a sweep as a whole.
-_ONE_VALUE = ("objective", "parallel", "launcher", "slurm")
+# These apply to a sweep as a whole, so they cannot be swept.
+_SWEEP_WIDE = ("objective", "parallel", "launcher", "slurm")
 
-# Runs the trial of this number, and returns its cost by the objective.
-Task = Callable[[int, Spec], float]
+
+class PlannedTrial(NamedTuple):
+    number: int
+    spec: Spec
+    # Only Hydra's launchers need these, since they compose each job's config themselves.
+    overrides: Sequence[str] = ()
 
 
 class Plan:
@@ -40,34 +38,44 @@ class Plan:
         # A searching sweeper picks each trial from the results so far.
         self.is_search = not hydra.sweeper._target_.endswith(".BasicSweeper")
         self.has_plugin_launcher = not hydra.launcher._target_.endswith(".BasicLauncher")
-        self.needs_hydras_launcher = self.has_plugin_launcher or bool(hydra.callbacks)
+        self.has_callbacks = bool(hydra.callbacks)
+        self.needs_hydra_launcher = self.has_plugin_launcher or self.has_callbacks
         if hydra.job.env_set:
             raise RequestError("hydra.job.env_set does not reach a trial's process. Set them in your shell.")
         self._hydra_overrides: list[str] = list(hydra.overrides.hydra)
         with explaining():
             declared = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
             parser = OverridesParser.create(config_loader=composer.hydra.config_loader)
-            # Unresolved: `seed=${batch}` must follow each trial's batch, not the default one.
+            # These stay unresolved, because `seed=${batch}` must follow each trial's own batch.
             given = cast(list[str], OmegaConf.to_container(hydra.overrides.task))
             parsed = parser.parse_overrides([*declared, *given])
             axes = list({override.key_or_group: override for override in parsed}.values())
             self.keys = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
             self.jobs = _samples(axes) if self.is_search else _grid(axes)
         settings = [composer.spec(overrides) for overrides in self.trial_overrides()]
-        if len({spec.tracking for spec in settings}) > 1:
+        self._check_launch(settings)
+        self.is_local = settings[0].launcher == "local" and not self.has_plugin_launcher
+        order = interleave(len(settings), self._repeats(settings))
+        # In the order in which they run. For a search, these are only samples that try each value or bound.
+        self.trials = [PlannedTrial(n, settings[index], self.jobs[index]) for n, index in enumerate(order)]
+        self.specs = [trial.spec for trial in self.trials]
+
+    def _check_launch(self, settings: list[Spec]) -> None:
+        first = settings[0]
+        if any(spec.tracking != first.tracking for spec in settings):
             raise RequestError("A sweep is tracked in one place. Give tracking.* one value each.")
-        for key in _ONE_VALUE:
-            if any(getattr(spec, key) != getattr(settings[0], key) for spec in settings):
+        for key in _SWEEP_WIDE:
+            if any(getattr(spec, key) != getattr(first, key) for spec in settings):
                 raise RequestError(f"{key} holds for the whole sweep. Give it one value.")
-        on_slurm = settings[0].launcher == "slurm"
-        self.is_local = not (on_slurm or self.has_plugin_launcher)
-        if self.has_plugin_launcher and (on_slurm or settings[0].parallel > 1):
-            raise RequestError("hydra/launcher takes the place of launcher and parallel. Keep one of them.")
-        if hydra.callbacks and (on_slurm or settings[0].parallel > 1):
-            raise RequestError("Hydra's callbacks are not run with launcher=slurm or parallel. Use hooks.")
-        self._order = interleave(len(settings), self._repeats(settings))
-        # One per trial, in the order they run. For a search, samples that try each value or bound.
-        self.specs = [settings[index] for index in self._order]
+        if first.launcher == "slurm" or first.parallel > 1:
+            if self.has_plugin_launcher:
+                raise RequestError(
+                    "hydra/launcher takes the place of launcher and parallel. Keep one of them."
+                )
+            if self.has_callbacks:
+                raise RequestError(
+                    "Hydra's callbacks are not run with launcher=slurm or parallel. Use hooks."
+                )
 
     def _repeats(self, settings: list[Spec]) -> int:
         repeats = settings[0].repeats
@@ -95,7 +103,7 @@ class Plan:
         return self.composer.spec([*self._hydra_overrides, *job])
 
     def unchecked_config(self, job: Sequence[str]) -> dict[str, Any]:
-        """For the record of a trial whose settings are refused: a sample, with the job's values put in."""
+        """A config to store for a trial whose settings are invalid: a valid one with the job's values."""
         config = self.specs[0].as_config()
         for override in OverridesParser.create().parse_overrides(list(job)):
             if (key := override.key_or_group) in self.keys:
@@ -112,50 +120,6 @@ class Plan:
                     return Path(self.composer.master.hydra[name].dir)
         return None
 
-    def launch_overrides(self, folder: Path) -> list[str]:
-        return [
-            *self.composer.overrides,
-            "hydra.mode=MULTIRUN",
-            f"hydra.sweep.dir={quote(str(folder))}",
-            "hydra.sweep.subdir=${hydra.job.num}",
-        ]
-
-    def launch(self, folder: Path, task: Task) -> None:
-        name = self.composer.config_name
-        config, callbacks, launcher = self._launcher(folder, task)
-        callbacks.on_multirun_start(config=config, config_name=name)
-        _run(launcher, [self.jobs[index] for index in self._order], 0)
-        callbacks.on_multirun_end(config=config, config_name=name)
-
-    def launch_picks(self, folder: Path, task: Task, picks: Mapping[int, Sequence[str]]) -> None:
-        *_, launcher = self._launcher(folder, task)
-        # A launcher numbers its jobs without gaps.
-        for _, unbroken in groupby(enumerate(picks), lambda pair: pair[1] - pair[0]):
-            numbers = [number for _, number in unbroken]
-            _run(launcher, [picks[number] for number in numbers], numbers[0])
-
-    def _launcher(self, folder: Path, task: Task) -> tuple[DictConfig, Callbacks, Launcher]:
-        config = self.composer.compose(self.launch_overrides(folder), RunMode.MULTIRUN)
-        with explaining():
-            callbacks = Callbacks(config)
-            context = HydraContext(config_loader=self.composer.hydra.config_loader, callbacks=callbacks)
-            return config, callbacks, Plugins.instance().instantiate_launcher(context, _Job(task), config)
-
-
-def _run(launcher: Launcher, jobs: Sequence[Sequence[str]], first: int) -> None:
-    for outcome in launcher.launch(jobs, initial_job_idx=first):
-        _ = outcome.return_value  # raises if the job did
-
-
-class _Job:
-    """Hydra's task function. A class, so that launchers can pickle it."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-
-    def __call__(self, config: DictConfig) -> float:
-        return self._task(int(HydraConfig.get().job.num), to_spec(config))
-
 
 def interleave(settings: int, repeats: int) -> list[int]:
     """Which setting each trial runs: rounds of all settings, so that a steady drift favours none.
@@ -165,7 +129,7 @@ def interleave(settings: int, repeats: int) -> list[int]:
     forward = list(range(settings))
     rounds = [forward]
     if repeats % 2 and repeats > 1:
-        # A round and its reverse cancel. An odd count needs three that do: the last undoes the first two.
+        # A round and its reverse balance each other. An odd count starts with three that balance.
         half = settings // 2
         rounds.append(forward[half:] + forward[:half])
         rounds.append(sorted(forward, key=lambda index: index + (index - half) % settings, reverse=True))
@@ -191,7 +155,7 @@ def _grid(axes: list[Override]) -> list[list[str]]:
 
 def _samples(axes: list[Override]) -> list[list[str]]:
     """The first value of every axis, and then each other value in the place of one of them."""
-    values = [_telling_values(axis) for axis in axes]
+    values = [_values_to_check(axis) for axis in axes]
     first = [options[0] for options in values]
     others = (
         [*first[:place], option, *first[place + 1 :]]
@@ -201,7 +165,7 @@ def _samples(axes: list[Override]) -> list[list[str]]:
     return [first, *others]
 
 
-def _telling_values(axis: Override) -> list[str]:
+def _values_to_check(axis: Override) -> list[str]:
     if not axis.is_sweep_override():
         return [str(axis.input_line)]
     sweep = axis.value()
@@ -210,7 +174,7 @@ def _telling_values(axis: Override) -> list[str]:
     if isinstance(sweep, IntervalSweep):
         assert sweep.start is not None and sweep.end is not None  # noqa: PT018
         values: list[object] = [sweep.start, sweep.end]
-        if isinstance(sweep.start, float):  # It gives fractions, which not every setting takes.
+        if isinstance(sweep.start, float):  # The sweeper will pick fractions, which some settings refuse.
             values.append(round(sweep.start + (sweep.end - sweep.start) / math.pi, 9))
     else:
         values = list(islice(axis.sweep_string_iterator(), MAX_TRIALS))

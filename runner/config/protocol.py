@@ -15,7 +15,7 @@ from runner.spec import Spec
 
 
 class _Recipe(BaseModel):
-    """Gives a mistake in the block its full key."""
+    """Wraps the block, so that a validation error names the full key."""
 
     published: Published
 
@@ -31,7 +31,7 @@ def read_protocol(composer: Composer) -> Protocol | None:
     with composer.locating([]), explaining():
         block = OmegaConf.to_container(OmegaConf.masked_copy(composer.master, "published"))
         published = _Recipe.model_validate(block).published
-    # A recipe with figures for a framework is a protocol in that one too.
+    # If the recipe has figures for another framework, running it in that one also follows the protocol.
     named = [reference.where.get("framework") for reference in published.references]
     frameworks = [each for each in get_args(Spec.model_fields["framework"].annotation) if each in named]
     variants = [[], *([f"framework={framework}"] for framework in frameworks)]
@@ -61,12 +61,12 @@ def _check(name: str, reference: Reference, trials: list[dict[str, Any]]) -> Non
     if reference.step and any(trial["log_every"] != 1 for trial in trials):
         raise RequestError(f"{name}: the loss of a single step needs `log_every: 1`. Add that.")
     for trial in meant if reference.has_tolerance else []:
-        if lack := _lack(reference, trial):
-            raise RequestError(f"{name}: {reference.metric} cannot be measured without {lack}.")
+        if missing := _missing_for(reference, trial):
+            raise RequestError(f"{name}: {reference.metric} cannot be measured without {missing}.")
 
 
-def _lack(reference: Reference, trial: dict[str, Any]) -> str | None:
-    """What the figure needs and the trial has not, as far as the settings tell."""
+def _missing_for(reference: Reference, trial: dict[str, Any]) -> str | None:
+    """What the trial lacks to measure this figure, as far as its settings show."""
     metric, is_text = reference.metric, trial["dataset.task"] == "text"
     if "to_target" in metric and trial["target_accuracy"] is None:
         return "a target. Add `target_accuracy`"

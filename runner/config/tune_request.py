@@ -21,14 +21,14 @@ from runner.records.tuning import Setting, Space
 from runner.spec import Count, Settings, Spec
 from runner.spec.values import Positive
 
-# In the order in which they are tried.
+# Each key's values, in the order in which they are tried.
 _CHOICES: dict[str, list[Any]] = {
     "batch": sorted(factor * 2**power for factor in (1, 3) for power in range(20)),
     "accumulation": [1, 4],
     "precision": ["fp32", "bf16", "fp16"],
     "activations": ["keep", "recompute", "disk", "both"],
 }
-_LARGEST_EFFECTIVE_BATCH = 2**24
+_MAX_EFFECTIVE_BATCH = 2**24
 
 
 class Goal(Settings):
@@ -42,12 +42,12 @@ class TuneRequest:
     def __init__(self, overrides: Sequence[str], config_name: str | None, config_dir: str | None) -> None:
         self.goal = _read_goal(overrides)
         self.plan = _plan(_without(overrides, *Goal.model_fields), config_name, config_dir)
-        # All but the tuned keys are as in this one.
+        # Every probe has these settings, apart from the tuned keys.
         self.spec = self.plan.specs[0]
         self._set_keys = {*map(_key, self.plan.jobs[0]), *_keys_in_files(self.plan)}
         self.space = self._space()
         flags = {"--config-name": config_name, "--config-dir": config_dir}
-        self._lasting = [
+        self._command_words = [
             *(word for flag, value in flags.items() if value for word in (flag, value)),
             *_without(overrides, *Goal.model_fields, *Setting._fields, "hydra.sweep.dir", "hydra.run.dir"),
         ]
@@ -58,7 +58,7 @@ class TuneRequest:
         return self.plan.composer.spec([*fixed, *setting.overrides])
 
     def command(self, setting: Setting) -> str:
-        return hide_secrets(format_command([*self._lasting, *setting.overrides]))
+        return hide_secrets(format_command([*self._command_words, *setting.overrides]))
 
     def _space(self) -> Space:
         given = {key: self._given(key) for key in Setting._fields}
@@ -94,8 +94,8 @@ def _read_goal(overrides: Sequence[str]) -> Goal:
         goal = Goal.model_validate(
             {key: typed[key] for key in Goal.model_fields if typed.get(key, "null") != "null"}
         )
-    if (goal.effective_batch or 0) > _LARGEST_EFFECTIVE_BATCH:
-        raise RequestError(f"effective_batch counts samples. Give at most {_LARGEST_EFFECTIVE_BATCH:,}.")
+    if (goal.effective_batch or 0) > _MAX_EFFECTIVE_BATCH:
+        raise RequestError(f"effective_batch counts samples. Give at most {_MAX_EFFECTIVE_BATCH:,}.")
     return goal
 
 
@@ -138,7 +138,7 @@ def _key(override: str) -> str:
 def _without(overrides: Sequence[str], *keys: str) -> list[str]:
     kept, is_dropped = [], False
     for word in overrides:
-        if "=" in word or word.startswith("~"):  # Otherwise the shell has split `batch=32, 64`.
+        if "=" in word or word.startswith("~"):  # Any other word continues the last, as in `batch=32, 64`.
             is_dropped = _key(word) in keys
         if not is_dropped:
             kept.append(word)

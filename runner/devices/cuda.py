@@ -1,19 +1,27 @@
 """NVIDIA's GPUs."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from runner.common.text import format_bytes
+from runner.common.text import first_line, format_bytes
 from runner.devices.base import Device, Peak, Replayer
 from runner.devices.cuda_graphs import Graphs
-from runner.errors import UnsupportedError
+from runner.errors import UnsupportedError, warn
 from runner.records.result import Status
 from runner.spec import Spec
+
+T = TypeVar("T")
+
+# How the CUDA runtime, its libraries and Triton word it. The second is for torch's two allocators.
+_OUT_OF_MEMORY = re.compile(r"(?i:cuda).{0,20}out of memory|_ALLOC_FAILED")
+_ALLOCATOR_FULL = re.compile(r"CUDA out of memory|Allocation on device|would exceed allowed memory")
+_OTHER_BUILD = "install a build of torch for an older CUDA from pytorch.org"
 
 
 class Cuda(Device):
@@ -26,13 +34,14 @@ class Cuda(Device):
         self._ampere_or_later = torch.cuda.get_device_capability() >= (8, 0)
         if self.dtype == torch.bfloat16 and not self._ampere_or_later:
             raise UnsupportedError(f"{self.chip()} has no bf16 arithmetic. Use precision=fp16.")
-        # Set either way: torch's default quietly rounds fp32 convolutions to TF32.
+        # This is set even when off, because torch's default rounds fp32 convolutions to TF32.
         self.tf32 = spec.tf32 and self._ampere_or_later
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
         self._baseline = self._peak = self._first_run_peak = 0
         self._repeated = False
+        self._failed_readings: set[str] = set()
         self._is_capped = self.memory_budget() < self.total_memory()
-        # Set either way: the cap belongs to the process.
+        # This is set even without a limit, because the cap outlives a trial in the same process.
         torch.cuda.set_per_process_memory_fraction(self.memory_budget() / self.total_memory())
 
     @classmethod
@@ -41,12 +50,39 @@ class Cuda(Device):
             return (
                 "This build of torch has no CUDA. With an NVIDIA GPU, install a CUDA build from pytorch.org."
             )
-        if not torch.cuda.is_available():
-            return "torch finds no NVIDIA GPU. Check that nvidia-smi shows one, and CUDA_VISIBLE_DEVICES."
         count = torch.cuda.device_count()
+        if count == 0:
+            return "torch finds no NVIDIA GPU. Check that nvidia-smi shows one, and CUDA_VISIBLE_DEVICES."
         if index >= count:
             return f"There is no cuda:{index}. This machine's last GPU is cuda:{count - 1}."
-        return None
+        return cls.why_unusable(index)
+
+    @staticmethod
+    def why_unusable(index: int) -> str | None:
+        """Why torch cannot compute on a GPU that is there. None if it can, or if there is no such GPU."""
+        # torch counts GPUs through NVML, which works even where CUDA cannot start.
+        if index >= torch.cuda.device_count():
+            return None
+        try:
+            capability = torch.cuda.get_device_capability(index)
+        except (RuntimeError, AssertionError) as error:
+            if "too old" in str(error):
+                return (
+                    f"The NVIDIA driver is too old for this torch, which needs CUDA {torch.version.cuda}. "
+                    f"Update the driver, or {_OTHER_BUILD}."
+                )
+            return f"CUDA could not start: {first_line(error).rstrip('.')}. Check the NVIDIA driver."
+        built_for = _built_for()
+        # A kernel runs on later GPUs of its own generation, and PTX ("compute") runs on any later GPU.
+        if not built_for or any(
+            arch <= capability and (kind == "compute" or arch[0] == capability[0]) for kind, arch in built_for
+        ):
+            return None
+        is_older = capability < max(arch for _, arch in built_for)
+        return (
+            f"This torch has no kernels for {torch.cuda.get_device_name(index)}, whose compute capability is "
+            f"{capability[0]}.{capability[1]}. To use it, {_OTHER_BUILD if is_older else 'upgrade torch'}."
+        )
 
     def chip(self) -> str:
         return torch.cuda.get_device_name()
@@ -58,16 +94,17 @@ class Cuda(Device):
         return {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
 
     def diagnose(self, error: BaseException) -> tuple[Status, str] | None:
-        if self._is_capped and "CUDA out of memory" in str(error) and self._has_free(self.memory_budget()):
+        allocator_is_full = _ALLOCATOR_FULL.search(str(error))
+        if allocator_is_full and self._is_capped and not self._others_took_the_budget():
             return self._passed_limit()
-        signs = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-        if any(sign in str(error) for sign in signs):
+        if allocator_is_full or _OUT_OF_MEMORY.search(str(error)):
             return "oom", f"Out of memory on the GPU, which has {format_bytes(self.total_memory())}."
         return None
 
-    def _has_free(self, size: int) -> bool:
-        """Whether other programs leave this process so much."""
-        return torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0] >= size
+    def _others_took_the_budget(self) -> bool:
+        """Whether other programs leave this process less than its `memory_limit`."""
+        room = self._read("free memory", lambda: torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0])
+        return room is not None and room < self.memory_budget()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -99,11 +136,12 @@ class Cuda(Device):
         return Graphs(self.torch, on_failure)
 
     def has_room_for(self, data_bytes: int) -> bool:
-        return data_bytes <= min(torch.cuda.mem_get_info()[0], self.memory_budget()) / 4
+        free = self._read("free memory", lambda: torch.cuda.mem_get_info()[0])
+        return free is not None and data_bytes <= min(free, self.memory_budget()) / 4
 
     def start_peak(self) -> None:
-        self._baseline = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
+        self._baseline = self._read("memory use", torch.cuda.memory_allocated) or 0
+        self._read("memory use", torch.cuda.reset_peak_memory_stats)
 
     def sample_peak(self) -> None:
         self._repeated = True
@@ -114,45 +152,70 @@ class Cuda(Device):
         if not (torch.backends.cudnn.benchmark or self.spec.compile):
             yield
             return
-        self._peak, repeated = max(self._peak, torch.cuda.max_memory_allocated()), self._repeated
+        self._peak, repeated = max(self._peak, self._max_allocated()), self._repeated
         yield
-        self._first_run_peak = max(self._first_run_peak, torch.cuda.max_memory_allocated())
+        self._first_run_peak = max(self._first_run_peak, self._max_allocated())
         self._repeated = repeated
-        torch.cuda.reset_peak_memory_stats()
+        self._read("memory use", torch.cuda.reset_peak_memory_stats)
 
-    def peak(self) -> Peak:
-        peak, method = max(self._peak, torch.cuda.max_memory_allocated()), "torch.cuda.max_memory_allocated"
+    def peak(self) -> Peak | None:  # type: ignore[override]
+        peak, method = max(self._peak, self._max_allocated()), "torch.cuda.max_memory_allocated"
+        if "memory use" in self._failed_readings:
+            return None
         if not self._repeated:
             peak = max(peak, self._first_run_peak)
         elif self._first_run_peak:
             method += ", without the steps that tune kernels"
         return Peak(peak - self._baseline, method)
 
+    def _max_allocated(self) -> int:
+        return self._read("memory use", torch.cuda.max_memory_allocated) or 0
+
     def memory_now(self) -> dict[str, float]:
-        return {
-            "allocated_bytes": torch.cuda.memory_allocated(),
-            "reserved_bytes": torch.cuda.memory_reserved(),
+        counters = {
+            "allocated_bytes": torch.cuda.memory_allocated,
+            "reserved_bytes": torch.cuda.memory_reserved,
         }
+        readings = {name: self._read("memory use", counter) for name, counter in counters.items()}
+        return {name: value for name, value in readings.items() if value is not None}
 
     def joules(self) -> float | None:
-        return self._millijoules() / 1000 if self._millijoules else None
+        return self._read("energy use", lambda: self._millijoules() / 1000 if self._millijoules else None)
 
     @cached_property
     def _millijoules(self) -> Callable[[], Any] | None:
+        """NVML's energy counter. None without the package, or where the GPU is known to have no counter."""
         try:
             import pynvml
         except ImportError:
             return None
         try:
             pynvml.nvmlInit()
-            # By UUID, because NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES.
+            # NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES, so the UUID identifies this one.
             card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
             pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
-        except pynvml.NVMLError:
+        except pynvml.NVMLError_NotSupported:
             return None
         return lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
+
+    def _read(self, what: str, reading: Callable[[], T]) -> T | None:
+        """A failed reading must not end the trial. It warns once, and is None from then on."""
+        if what in self._failed_readings:
+            return None
+        try:
+            return reading()
+        except Exception as error:
+            self._failed_readings.add(what)
+            warn(f"The GPU's {what} could not be read: {first_line(error).rstrip('.')}.")
+            return None
 
     # Profiling
 
     def traced_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [torch.profiler.ProfilerActivity.CUDA]
+
+
+def _built_for() -> list[tuple[str, tuple[int, int]]]:
+    """The architectures in this build of torch, such as ("sm", (7, 5)). A ROCm build has none."""
+    found = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    return [(kind, divmod(int(number), 10)) for kind, number in found]

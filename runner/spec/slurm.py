@@ -7,6 +7,9 @@ from pydantic import AfterValidator, Field, field_validator
 
 from runner.spec.values import Count, Settings, Whole
 
+# The launcher sets these itself, or could not follow a job that had them.
+_RESERVED_OPTIONS = ("job-name", "array", "output", "error", "nodes", "ntasks", "clusters")
+
 
 def _one_line(text: str) -> str:
     if not text.isprintable():  # It goes into a line of the job's script.
@@ -29,32 +32,24 @@ class SlurmSpec(Settings):
 
     @field_validator("time")
     @classmethod
-    def _slurms_time(cls, time: str | None) -> str | None:
+    def _check_time(cls, time: str | None) -> str | None:
         if time is not None and not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", time):
             raise ValueError("should be minutes, as 90, or as Slurm writes it: 1:30:00, 2-00:00:00")
         return time
 
     @field_validator("memory")
     @classmethod
-    def _slurms_size(cls, memory: str | None) -> str | None:
+    def _check_memory(cls, memory: str | None) -> str | None:
         if memory is not None and not re.fullmatch(r"0|[0-9]+[KMGT]B?", memory.upper()):
             raise ValueError("should be a whole number with a unit, as 32G")
         return memory
 
     @field_validator("options")
     @classmethod
-    def _sbatchs_flags(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         for name in options:
             if not re.fullmatch(r"[a-z][a-z_-]*", name):
                 raise ValueError("should name sbatch's long options, without the dashes")
-            if name.replace("_", "-") in (
-                "job-name",
-                "array",
-                "output",
-                "error",
-                "nodes",
-                "ntasks",
-                "clusters",
-            ):
+            if name.replace("_", "-") in _RESERVED_OPTIONS:
                 raise ValueError(f"should leave {name} to runner")
         return options

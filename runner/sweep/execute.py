@@ -14,6 +14,7 @@ from runner.analysis.reproduction import reproduce
 from runner.analysis.stored import read_sweep
 from runner.common.redaction import hide_secrets
 from runner.common.text import first_line, format_command
+from runner.config.multirun import Multirun
 from runner.config.plan import Plan
 from runner.config.protocol import read_protocol
 from runner.config.sweeper import Sweeper
@@ -33,17 +34,17 @@ from runner.sweep import preflight, recovery
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.launchers import torchrun
-from runner.sweep.launchers.dispatch import own_dispatch
-from runner.sweep.launchers.slurm import queue, submission
+from runner.sweep.launchers.choice import choose_launcher
+from runner.sweep.launchers.slurm import queue, request
 from runner.sweep.search import Search
-from runner.sweep.task import TrialTask, in_turn
+from runner.sweep.trial_runner import TrialRunner
 from runner.sweep.watcher import Observer, Watcher
 from runner.tracking.locations import chosen_uri
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
 
-# Seldom enough that the parent takes no CPU time to speak of from a trial.
+# The files are polled rarely, so that this process takes almost no CPU time from a trial.
 _DISPLAY_SECONDS = 0.5
 _TRACKING_SECONDS = 4.0
 
@@ -63,7 +64,7 @@ class Outcome:
     folder: SweepFolder
     sweep: Sweep
     comparison: Comparison
-    # What went wrong or was put right around the trials.
+    # Messages about the report, MLflow and Slurm, which belong to no single trial.
     notes: list[str]
 
     @property
@@ -72,15 +73,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """The trials that are to run in a sweep's folder."""
 
-    launch: Callable[[TrialTask], None]
-    uri: str | None
-    # None where a launcher of Hydra's sends the trials elsewhere.
+    launch: Callable[[TrialRunner], None]
+    tracking_uri: str | None
+    # None if one of Hydra's plugin launchers runs the trials in other processes.
     children: Children | None
-    # Trials that hold the files of an earlier attempt.
-    again: Collection[int] = ()
+    # The trials whose folders hold the files of an earlier attempt.
+    resumed: Collection[int] = ()
 
 
 def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
@@ -89,74 +90,84 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
     torchrun.check_one_trial(plan.specs, plan.is_local and not plan.is_search)
     protocol = read_protocol(plan.composer)
     if plan.is_search:
-        Sweeper(plan).rehearse()
+        Sweeper(plan).dry_run()
     with preparing(plan.specs, display, plan.is_local) as children:
         if plan.is_local:
             preflight.check_devices(plan.specs, arguments, children)
             preflight.check_signatures(plan.specs, children)
         uri = chosen_uri(plan.specs[0].tracking)
-        sweep = Sweep(
-            name=new_sweep_name(),
-            arguments=[hide_secrets(argument) for argument in arguments],
-            started=time.time(),
-            keys=plan.keys,
-            trials=None if plan.is_search else len(plan.specs),
-            tracking_uri=uri and hide_secrets(uri),
-            experiment=plan.specs[0].tracking.experiment,
-            search=SearchRecord(objective=plan.specs[0].objective) if plan.is_search else None,
-        )
+        sweep = new_sweep(arguments, plan.keys, uri, plan.specs[0].tracking.experiment)
+        if plan.is_search:
+            sweep.search = SearchRecord(objective=plan.specs[0].objective)
+        else:
+            sweep.trials = len(plan.specs)
         folder = SweepFolder.create(plan.chosen_folder() or OUTPUTS / sweep.name)
         with recovery.claiming(folder):
             for number, spec in enumerate([] if plan.is_search else plan.specs):
                 folder.trial(number).write_config(spec.as_config())
             if protocol:
                 write_record(folder.protocol_file, protocol)
-            work = Work(partial(_launch, plan, sweep), uri, None if plan.has_plugin_launcher else children)
+            launch = partial(_launch, plan, sweep, display)
+            work = Workload(launch, uri, None if plan.has_plugin_launcher else children)
             return run_sweep(folder, sweep, work, display, started)
 
 
-def _launch(plan: Plan, sweep: Sweep, task: TrialTask) -> None:
-    dispatch = own_dispatch(plan.specs[0])
-    if plan.is_search:
-        Search(plan, task.folder, sweep, dispatch, {}).run(task)
-    elif plan.needs_hydras_launcher and not dispatch:
-        plan.launch(task.folder.path, task)
-    else:  # As they were checked. Hydra would compose each again, from files that may since have changed.
-        (dispatch or in_turn)(task, dict(enumerate(plan.specs)))
+def _launch(plan: Plan, sweep: Sweep, display: Display, trial_runner: TrialRunner) -> None:
+    with Multirun(plan, trial_runner.folder.path) as multirun:
+        launcher = choose_launcher(plan.specs[0], trial_runner, display.warn, multirun)
+        if plan.is_search:
+            Search(multirun, trial_runner.folder, sweep, launcher, {}).run(display.warn)
+        else:
+            launcher.launch(plan.trials)
+
+
+def new_sweep(arguments: Sequence[str], keys: list[str], tracking_uri: str | None, experiment: str) -> Sweep:
+    return Sweep(
+        name=new_sweep_name(),
+        arguments=[hide_secrets(argument) for argument in arguments],
+        started=time.time(),
+        keys=keys,
+        trials=None,
+        tracking_uri=tracking_uri and hide_secrets(tracking_uri),
+        experiment=experiment,
+    )
 
 
 @contextmanager
 def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterator[Children]:
+    """Fetch the data and import the slow libraries, while a child process imports torch."""
     if any(spec.launcher == "slurm" for spec in specs):
-        submission.check(specs)
+        request.check(specs)
     with closing(Children(reuse_imports=is_local)) as children, staying_awake():
         children.warm_up()
         for sentence in preflight.fetch_data(specs, display.downloading, display.decoding):
             display.warn(sentence)
-        importlib.import_module("runner.tracking.mirror")  # Takes seconds, so it loads while torch does.
-        with suppress(Exception):  # So does matplotlib. If it is broken, writing the report says so.
+        importlib.import_module("runner.tracking.mirror")
+        with suppress(Exception):  # If matplotlib is broken, writing the report will say so.
             importlib.import_module("runner.analysis.report.page")
         yield children
 
 
-def run_sweep(folder: SweepFolder, sweep: Sweep, work: Work, display: Display, started: float) -> Outcome:
-    """Run the work in a folder that this process has claimed, and sum up all that the folder then holds."""
+def run_sweep(folder: SweepFolder, sweep: Sweep, work: Workload, display: Display, started: float) -> Outcome:
+    """Run the work in a folder that this process has claimed, and summarise all the trials in it."""
     from runner.tracking.mirror import Mirror
 
     sweep.status = "running"
     folder.write(sweep)  # From here on, `resume` can take over.
-    mirror = Mirror(folder, sweep, work.uri)
+    mirror = Mirror(folder, sweep, work.tracking_uri)
     try:
         _run_trials(folder, sweep, work, display, mirror)
-        return _sum_up(folder, sweep, mirror, started)
+        return _summarise(folder, sweep, mirror, started)
     except StorageError as error:
         error.add_note(f"Finished trials are whole. To go on: {format_command(['resume', folder.argument])}")
         raise
 
 
-def _run_trials(folder: SweepFolder, sweep: Sweep, work: Work, display: Display, mirror: "Mirror") -> None:
+def _run_trials(
+    folder: SweepFolder, sweep: Sweep, work: Workload, display: Display, mirror: "Mirror"
+) -> None:
     old = {trial.number for trial in folder.trials() if trial.has_started or trial.result_file.exists()}
-    tracker = Watcher(folder, mirror, _TRACKING_SECONDS, ignored=work.again)
+    tracker = Watcher(folder, mirror, _TRACKING_SECONDS, ignored=work.resumed)
     try:
         if mirror.connect_if_local():
             tracker.catch_up()
@@ -166,21 +177,21 @@ def _run_trials(folder: SweepFolder, sweep: Sweep, work: Work, display: Display,
             display.following(sweep) as screen,
             Watcher(folder, screen, _DISPLAY_SECONDS, ignored=old) as viewer,
         ):
-            work.launch(TrialTask(folder, work.children, [tracker, viewer] if work.children else []))
+            work.launch(TrialRunner(folder, work.children, [tracker, viewer] if work.children else []))
         sweep.status = "finished"
     except KeyboardInterrupt:
         sweep.status = "interrupted"
         recovery.finalize(folder, "The sweep was interrupted.")
-        tracker.follow(*work.again)
+        tracker.follow(*work.resumed)
         tracker.catch_up()
     except RequestError:
         sweep.status = "interrupted"
         folder.write(sweep)
         raise
-    folder.write(sweep)  # The record is whole before the report is tried.
+    folder.write(sweep)  # The record must be complete even if the report fails.
 
 
-def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float) -> Outcome:
+def _summarise(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float) -> Outcome:
     notes = []
     comparison = compare([read_sweep(folder)])
     try:
@@ -193,14 +204,14 @@ def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float)
     except DamagedError as error:
         notes.append(f"There is no verdict: {error}")
     mirror.log_tuning()
-    # So far, for the report, which cannot count its own writing.
+    # The report shows the time so far, since it cannot include the time to write it.
     comparison.sweeps[0].record.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     try:
         from runner.analysis.report.page import write_report
 
         write_report(comparison, folder.report_file)
         mirror.log_report()
-    except (Exception, KeyboardInterrupt) as error:  # which must not cost the sweep
+    except (Exception, KeyboardInterrupt) as error:
         notes.append(f"The report could not be finished, but the results are whole: {first_line(error)}")
     sweep.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     folder.write(sweep)
@@ -210,5 +221,5 @@ def _sum_up(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: float)
 def _jobs_left(folder: SweepFolder, sweep: Sweep) -> Iterator[str]:
     with suppress(queue.QueueError):
         if sweep.status == "interrupted" and (jobs := queue.queued(folder).values()):
-            arrays = " ".join(sorted({job.partition("_")[0] for job in jobs}))
+            arrays = " ".join(sorted({job.id.partition("_")[0] for job in jobs}))
             yield f"Slurm goes on with the jobs, and `resume` collects them. To end them: scancel {arrays}"

@@ -23,7 +23,7 @@ _TEXT_FILE = "runner.data.text.from_file"
 
 
 def missing_devices(names: Sequence[str], children: Children) -> dict[str, str]:
-    """Why each of these that cannot be used is missing."""
+    """Those of these devices that cannot be used, each with the reason."""
     return dict(json.loads(children.ask("find_missing_devices", names, {}, PROBE_SECONDS)))
 
 
@@ -46,7 +46,7 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
 
 
 def check_signatures(specs: Sequence[Spec], children: Children) -> None:
-    """Where trials differ in what they build, a wrong argument must not wait for its trial's turn."""
+    """If trials build different components, check all their arguments before the first trial runs."""
     built = {repr([*(getattr(s, group) for group in GROUPS), s.hooks]): s for s in specs}
     configs = [spec.as_config() for spec in built.values() if spec.framework == "torch"]
     with suppress(NoAnswerError):  # Each trial will say what is wrong.
@@ -57,7 +57,7 @@ def check_signatures(specs: Sequence[Spec], children: Children) -> None:
 def fetch_data(
     specs: Sequence[Spec], progress: Progress, decoding: Callable[[int, int], None] = lambda done, total: None
 ) -> list[str]:
-    """Find all that the settings name, then download and decode it. Returns what was odd about the data."""
+    """Check that the named modules and files exist, then download and decode the data. Returns warnings."""
     check_names(specs)
     with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
         for spec in {(repr(spec.dataset.published), spec.data_dir): spec for spec in specs}.values():
@@ -66,7 +66,7 @@ def fetch_data(
                 read_files(download, spec.data_dir)
         for spec in {(repr(spec.dataset), spec.data_dir): spec for spec in specs}.values():
             if spec.dataset.is_own_files:
-                # Late: other datasets need neither NumPy nor Pillow here.
+                # These load NumPy and Pillow, which other datasets do not need in this process.
                 from runner.data.sources.cache import Cache
                 from runner.data.sources.read import read_own_files
 
@@ -77,9 +77,8 @@ def fetch_data(
 def check_names(specs: Sequence[Spec]) -> None:
     """Modules and files are only looked for. None of the user's code runs in this process."""
     components = [getattr(spec, group) for spec in specs for group in GROUPS if group != "model"]
-    components += [
-        spec.model for spec in specs if spec.framework == "torch"
-    ]  # Keras has a Python of its own.
+    # A Keras model may live in another Python environment, so it cannot be looked for here.
+    components += [spec.model for spec in specs if spec.framework == "torch"]
     components += [hook for spec in specs for hook in spec.hooks.values()]
     for target in dict.fromkeys(component.target for component in components):
         targets.check_module(target)

@@ -1,11 +1,12 @@
-"""Taking up a sweep where it stopped."""
+"""Continuing a sweep from where it stopped."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from runner.common.locks import is_held
 from runner.common.redaction import hide_secrets, with_secrets
-from runner.config.plan import MAX_TRIALS, Plan
+from runner.config.multirun import Multirun
+from runner.config.plan import MAX_TRIALS, Plan, PlannedTrial
 from runner.config.stored import stored_spec
 from runner.errors import RequestError
 from runner.records.outputs import SweepFolder
@@ -13,12 +14,12 @@ from runner.records.result import Sweep
 from runner.spec import Spec
 from runner.sweep import recovery
 from runner.sweep.conclusion import is_unfinished
-from runner.sweep.execute import Display, Outcome, Work, preparing, run_sweep
+from runner.sweep.execute import Display, Outcome, Workload, preparing, run_sweep
 from runner.sweep.launchers import torchrun
-from runner.sweep.launchers.dispatch import own_dispatch
+from runner.sweep.launchers.choice import choose_launcher
 from runner.sweep.launchers.slurm import queue
-from runner.sweep.search import Search, changed
-from runner.sweep.task import TrialTask, in_turn
+from runner.sweep.search import Search, with_changes
+from runner.sweep.trial_runner import TrialRunner
 from runner.tracking.locations import stored_uri
 
 MORE_TRIALS = "hydra.sweeper.n_trials"
@@ -37,7 +38,7 @@ def resume(
     """
     sweep, changes = folder.read(), dict(changes)
     if MORE_TRIALS in changes:
-        _lengthen(sweep, folder, changes.pop(MORE_TRIALS))
+        _set_trial_count(sweep, folder, changes.pop(MORE_TRIALS))
     plan = plan_of(sweep.arguments) if sweep.search else None
     uri = stored_uri(sweep, changes.get("tracking.uri"))
     sweep.tracking_uri = uri and hide_secrets(uri)
@@ -47,12 +48,12 @@ def resume(
         left = [trial for trial in folder.trials() if is_unfinished(trial)]
         earlier = with_secrets(sweep.changes)
         if "dataset.path" in changes:
-            _keep_apart([stored_spec(trial, earlier) for trial in left])
+            _check_one_dataset([stored_spec(trial, earlier) for trial in left])
         changes = earlier | changes
         sweep.changes = {key: value for key, value in changes.items() if key != "tracking.uri"}
-        specs = {trial.number: stored_spec(trial, changes) for trial in left}
-        to_come = [changed(spec, changes) for spec in plan.specs] if plan else []
-        needed = [*specs.values(), *to_come]
+        trials = [PlannedTrial(trial.number, stored_spec(trial, changes)) for trial in left]
+        samples = [with_changes(spec, changes) for spec in plan.specs] if plan else []
+        needed = [*(trial.spec for trial in trials), *samples]
         is_local = all(spec.launcher == "local" for spec in needed)
         for trial in left:
             if is_local if trial.number in on_slurm else is_held(trial.marker):
@@ -60,19 +61,22 @@ def resume(
                     f"Trial {trial.number} of {folder.argument} is still running. Wait for it to end."
                 )
         torchrun.check_one_trial(needed, is_local and plan is None)
-        dispatch = (own_dispatch(needed[0]) if needed else None) or in_turn
 
-        def launch(task: TrialTask) -> None:
-            dispatch(task, specs)
+        def launch(trial_runner: TrialRunner) -> None:
+            if not needed:
+                return
+            launcher = choose_launcher(needed[0], trial_runner, display.warn)
+            launcher.launch(trials)
             if plan:
-                Search(plan, folder, sweep, dispatch, changes).run(task)
+                with Multirun(plan, folder.path) as multirun:
+                    Search(multirun, folder, sweep, launcher, changes).run(display.warn)
 
         with preparing(needed, display, is_local) as children:
-            work = Work(launch, uri, children, again=specs.keys())
+            work = Workload(launch, uri, children, resumed=[trial.number for trial in trials])
             return run_sweep(folder, sweep, work, display, started)
 
 
-def _keep_apart(specs: Sequence[Spec]) -> None:
+def _check_one_dataset(specs: Sequence[Spec]) -> None:
     if len({spec.dataset.path for spec in specs} - {None}) > 1:
         raise RequestError(
             "The unfinished trials read different data, so one dataset.path cannot serve them. "
@@ -80,7 +84,7 @@ def _keep_apart(specs: Sequence[Spec]) -> None:
         )
 
 
-def _lengthen(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
+def _set_trial_count(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
     if sweep.search is None:
         raise RequestError(f"{folder.argument} is not a search. Leave out {MORE_TRIALS}.")
     least = max(1, len(folder.numbers()))

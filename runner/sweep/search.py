@@ -1,49 +1,61 @@
 """Running the trials that a sweeper picks.
 
-A search is resumed by starting its sweeper afresh and answering from the stored trials. With the same seed
-and the same answers it picks the same trials again, and then goes on to new ones.
+A search is resumed by starting its sweeper again and replaying the stored results. With the same seed
+and the same results it picks the same trials again, and then goes on to new ones.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from runner.analysis.searched import cost
 from runner.common.redaction import without_secrets
-from runner.config.plan import Plan
+from runner.config.multirun import Multirun
+from runner.config.plan import PlannedTrial
 from runner.config.stored import changed_spec
-from runner.config.sweeper import Picks, Sweeper
+from runner.config.sweeper import Picks, Rounds, Sweeper
 from runner.errors import RequestError
-from runner.records.outputs import SweepFolder, TrialFolder
+from runner.records.outputs import SweepFolder, TrialFolder, read_record, write_record
 from runner.records.result import RESUMABLE, Sweep, flatten, spell
 from runner.spec import Spec
 from runner.spec.trial import CHANGEABLE
 from runner.sweep.conclusion import conclude
-from runner.sweep.task import Dispatch, TrialTask
+from runner.sweep.launchers import Launcher
 
 
 class Search:
     def __init__(
         self,
-        plan: Plan,
+        multirun: Multirun,
         folder: SweepFolder,
         sweep: Sweep,
-        dispatch: Dispatch | None,
+        launcher: Launcher,
         changes: Mapping[str, Any],
     ) -> None:
-        """Without `dispatch`, Hydra's launcher runs the trials. `changes` are those given to `resume`."""
+        """`changes` are the settings that `resume` was given."""
         assert sweep.search
-        self._plan, self._folder, self._sweep, self._record = plan, folder, sweep, sweep.search
-        self._dispatch, self._changes = dispatch, changes
+        self._multirun, self._plan, self._sweeper = multirun, multirun.plan, Sweeper(multirun.plan)
+        self._folder, self._sweep, self._record = folder, sweep, sweep.search
+        self._launcher, self._changes = launcher, changes
 
-    def run(self, task: TrialTask) -> None:
-        Sweeper(self._plan).run(self._folder.path, lambda picks: self._try(task, picks), self._record.trials)
+    def run(self, warn: Callable[[str], None]) -> None:
+        rounds = self._rounds()
+        if warning := self._sweeper.why_mostly_random(rounds, self._record.trials):
+            warn(warning)
+        self._sweeper.run(self._multirun, rounds, self._record.trials, self._run_round)
         if all(self._cost(number) == math.inf for number in self._folder.numbers()):
-            # It would name a failed trial as the best.
+            # Optuna's summary would name a failed trial as the best.
             (self._folder.path / "optimization_results.yaml").unlink(missing_ok=True)
 
-    def _try(self, task: TrialTask, picks: Picks) -> list[float]:
-        specs = {}
+    def _rounds(self) -> Rounds:
+        file = self._folder.path / "search.json"
+        if not self._folder.numbers():
+            write_record(file, self._sweeper.fitted_rounds())
+        # A search from an earlier release has no such file.
+        return read_record(file, Rounds) or self._sweeper.plain_rounds()
+
+    def _run_round(self, picks: Picks) -> list[float]:
+        new = []
         for number, overrides in picks.items():
             trial = self._folder.trial(number)
             try:
@@ -54,12 +66,10 @@ class Search:
             if trial.config_file.exists():
                 self._check_same(trial, spec)
             else:
-                specs[number] = changed(spec, self._changes)
-                trial.write_config(specs[number].as_config())
-        if self._dispatch:
-            self._dispatch(task, specs)
-        else:
-            self._plan.launch_picks(self._folder.path, task, {number: picks[number] for number in specs})
+                spec = with_changes(spec, self._changes)
+                trial.write_config(spec.as_config())
+                new.append(PlannedTrial(number, spec, overrides))
+        self._launcher.launch(new)
         for number in picks:
             result = self._folder.trial(number).read_result()
             if (result is None or result.status in RESUMABLE) and number not in self._record.written_off:
@@ -68,7 +78,7 @@ class Search:
         return [math.inf if number in self._record.written_off else self._cost(number) for number in picks]
 
     def _refuse(self, trial: TrialFolder, overrides: Sequence[str], reason: str) -> None:
-        """Values that are each valid may not be so together. That is a row, not the end of the search."""
+        """Values that are valid alone can clash. The trial is then `unsupported`, and the search goes on."""
         if not trial.result_file.exists():
             config = self._plan.unchecked_config(overrides)
             trial.write_config(config)
@@ -87,5 +97,5 @@ class Search:
         return cost(self._folder.trial(number).read_result(), self._record.objective)
 
 
-def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
+def with_changes(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     return changed_spec(spec.as_config(), changes)

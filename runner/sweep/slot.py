@@ -1,13 +1,11 @@
-"""Which device each trial gets while several run at once, and whether it has that to itself."""
+"""Assigning devices to trials that run at the same time, and noting which of them share one."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from runner.spec import Spec
-
-# The CPU, and MPS, which is on the same chip and in the same memory.
+# The CPU and MPS count as one device, since they share a chip and its memory.
 _HOST = "host"
 
 
@@ -30,9 +28,9 @@ class Slots:
         self._lock = threading.Lock()
 
     @contextmanager
-    def take(self, spec: Spec) -> Iterator[Slot]:
+    def take(self, device: str, processes: int) -> Iterator[Slot]:
         with self._lock:
-            slot = self._choose(spec)
+            slot = self._choose(device, processes)
             for other in self._taken:
                 if set(other.devices) & set(slot.devices):
                     other.is_shared = slot.is_shared = True
@@ -43,11 +41,11 @@ class Slots:
             with self._lock:
                 self._taken.remove(slot)
 
-    def _choose(self, spec: Spec) -> Slot:
-        kind, _, index = spec.device.partition(":")
+    def _choose(self, device: str, processes: int) -> Slot:
+        kind, _, index = device.partition(":")
         if index:
             return Slot(self._gpus[int(index) : int(index) + 1])
         if kind in ("cpu", "mps") or not self._gpus:
             return Slot([] if kind == "cuda" else [_HOST])
-        idlest = sorted(self._gpus, key=lambda gpu: sum(gpu in slot.devices for slot in self._taken))
-        return Slot(idlest[: spec.processes], gpus=idlest[: spec.processes])
+        by_load = sorted(self._gpus, key=lambda gpu: sum(gpu in slot.devices for slot in self._taken))
+        return Slot(by_load[:processes], gpus=by_load[:processes])

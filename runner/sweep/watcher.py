@@ -1,7 +1,6 @@
 """Following a sweep's files as they grow.
 
-The terminal and MLflow learn of a trial only this way, so it is all the same to them which launcher
-runs it, and where.
+The terminal and MLflow learn about trials only from these files, so they work the same with every launcher.
 """
 
 import threading
@@ -23,7 +22,7 @@ class Observer(Protocol):
 
 
 class Watcher:
-    """Tells an observer what is new: every so often from a thread, and once more at the end."""
+    """Polls the files in a thread, and once more on exit, and tells an observer what is new."""
 
     def __init__(
         self, folder: SweepFolder, observer: Observer, every_seconds: float = 1, ignored: Iterable[int] = ()
@@ -35,7 +34,7 @@ class Watcher:
         self._finished: set[int] = set()
         self._wake = threading.Event()
         self._stopping = False
-        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread = threading.Thread(target=self._poll, daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -54,7 +53,7 @@ class Watcher:
     def wake(self) -> None:
         self._wake.set()
 
-    def _follow(self) -> None:
+    def _poll(self) -> None:
         while not self._stopping:
             self._wake.wait(self._every_seconds)
             self._wake.clear()
@@ -69,7 +68,7 @@ class Watcher:
                     self.unreadable[number] = str(error)
 
     def _catch_up_on(self, trial: TrialFolder) -> None:
-        # The result first: once it is there, the events are complete.
+        # The result is read first, because the events are complete once it exists.
         result = trial.read_result()
         if not (result or trial.has_started):
             return

@@ -1,4 +1,4 @@
-"""The probes so far."""
+"""The results of `tune`'s short trials, called probes, and what follows from them."""
 
 import math
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ class Probe:
     status: str
     number: int | None = None
     is_confirmation: bool = False
-    # The rest is known only if it fits.
+    # The fields below are known only if the setting fits.
     speed: float = 0
     memory: float = 0
-    # What `memory` could have reached, since the data and the libraries count against the limit too.
+    # The most that `memory` could have been. The data and the libraries count against the limit too.
     room: float = 0
     train_samples: int = 0
     # The time that it took besides its timed steps.
@@ -33,7 +33,7 @@ class Evidence:
         self.probes: dict[Setting, Probe] = {}
 
     def fitting(self, mode: Mode | None = None) -> list[Probe]:
-        """By batch. Of a mode, one for each batch: that with the least accumulation."""
+        """The probes that fitted, by batch. Given a mode, each batch's probe with the least accumulation."""
         found = sorted((probe for probe in self.probes.values() if probe.fits), key=lambda p: p.setting)
         if mode is None:
             return found
@@ -57,14 +57,14 @@ class Evidence:
         return max(self.fitting(), key=lambda probe: (probe.setting.batch, probe.speed), default=None)
 
     def too_large(self, batches: list[int]) -> Probe | None:
-        """What shows that the batch after the largest does not fit. Nothing, if time ran out on it."""
+        """The probe that shows the next larger batch not to fit. None if time ran out before that."""
         top = self.largest.setting.batch if self.largest else math.inf
         following = next((batch for batch in batches if batch > top), None)
         tried = [probe for probe in self.probes.values() if probe.setting.batch == following]
         return tried[-1] if tried and all(probe.status == "oom" for probe in tried) else None
 
     def front(self) -> list[Probe]:
-        """Those that no other beats in both speed and memory, the smallest first."""
+        """The Pareto front of speed and memory, smallest first."""
         front: list[Probe] = []
         for probe in sorted(self.fitting(), key=lambda probe: (probe.memory, -probe.speed)):
             if not front or probe.speed > front[-1].speed:
@@ -72,17 +72,17 @@ class Evidence:
         return front
 
     def ceiling(self, mode: Mode) -> float:
-        """The least batch that failed, above all that fitted."""
+        """The smallest batch that failed and is larger than all that fitted."""
         top = max((probe.setting.batch for probe in self.fitting(mode)), default=0)
         failed = (probe.setting.batch for probe in self.failures(mode))
         return min((batch for batch in failed if batch > top), default=math.inf)
 
     def step_seconds(self, setting: Setting) -> float:
-        """A guess, from the nearest batch of its mode or else from the leader."""
+        """An estimate, from the nearest batch of its mode or else from the leader."""
         nearest = min(
             self.fitting(setting.mode) or [self.leader],
             key=lambda probe: abs(math.log(probe.setting.batch / setting.batch)),
         )
         samples = min(setting.batch * setting.accumulation, nearest.train_samples)
-        # A smaller batch is slower by the sample, though seldom in full proportion.
+        # A smaller batch takes longer per sample, though rarely in full proportion.
         return samples * math.sqrt(max(1, nearest.setting.batch / setting.batch)) / nearest.speed

@@ -1,25 +1,24 @@
 """`tune` from its request to its outcome."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from runner.common import machine
 from runner.common.redaction import hide_secrets
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
 from runner.records.checkup import Survey
-from runner.records.outputs import OUTPUTS, SweepFolder, new_sweep_name, read_record, write_record
-from runner.records.result import Sweep
+from runner.records.outputs import OUTPUTS, SweepFolder, read_record, write_record
 from runner.records.tuning import Space, Tuning
 from runner.spec import Spec
 from runner.sweep import preflight, recovery
 from runner.sweep.children import Children, NoAnswerError, environment_for
-from runner.sweep.execute import Display, Outcome, Work, preparing, run_sweep
+from runner.sweep.execute import Display, Outcome, Workload, new_sweep, preparing, run_sweep
 from runner.tracking.locations import chosen_uri, stored_uri
 from runner.tune.probing import Probing
 
-# Of the RAM that is free. The rest is for Python, torch and the user's other programs.
+# The share of the free RAM that trials may fill. The rest is for Python, torch and other programs.
 _RAM_SHARE = 0.8
 
 
@@ -28,21 +27,13 @@ def tune(request: TuneRequest, arguments: Sequence[str], display: Display, start
     with preparing([spec], display, is_local=True) as children:
         survey = _survey(spec, arguments, children)
         space, uri = _supported(request.space, survey), chosen_uri(spec.tracking)
-        sweep = Sweep(
-            name=new_sweep_name(),
-            arguments=[hide_secrets(argument) for argument in arguments],
-            started=time.time(),
-            keys=space.free_keys,
-            trials=None,
-            tracking_uri=uri and hide_secrets(uri),
-            experiment=spec.tracking.experiment,
-        )
-        tuning = Tuning(**goal.model_dump(), memory_bytes=_memory(spec, survey))
+        sweep = new_sweep(arguments, space.free_keys, uri, spec.tracking.experiment)
+        tuning = Tuning(**goal.model_dump(), memory_bytes=_memory(spec, survey, display.warn))
         folder = SweepFolder.create(request.plan.chosen_folder() or OUTPUTS / sweep.name)
         with recovery.claiming(folder):
             write_record(folder.tuning_file, tuning)
             probing = Probing(request, space, folder, tuning)
-            work = Work(lambda task: probing.search(task, started), uri, children)
+            work = Workload(partial(probing.search, started=started), uri, children)
             return run_sweep(folder, sweep, work, display, started)
 
 
@@ -58,7 +49,7 @@ def resume(request: TuneRequest, folder: SweepFolder, display: Display, started:
         recovery.finalize(folder)
         space = _supported(request.space, _survey(spec, sweep.arguments, children))
         probing = Probing(request, space, folder, tuning)
-        work = Work(lambda task: probing.search(task, started), uri, children)
+        work = Workload(partial(probing.search, started=started), uri, children)
         return run_sweep(folder, sweep, work, display, started)
 
 
@@ -84,11 +75,17 @@ def _supported(space: Space, survey: Survey) -> Space:
     raise RequestError(f"precision={first} cannot be used. {survey.refused[first]}")
 
 
-def _memory(spec: Spec, survey: Survey) -> int:
-    """The user's limit, unless the machine has less."""
-    environment, total = survey.environment, machine.total_memory() or 0
-    own, available = environment.device_memory_bytes or total, machine.available_memory()
-    shared = _RAM_SHARE * (total / 2 if available is None else available)
-    on_gpu = {"cuda": own, "mps": min(own * spec.mps.memory_fraction, shared)}
-    room = on_gpu.get(str(environment.device), shared)
-    return int(min(room, spec.memory_limit_bytes or room))
+def _memory(spec: Spec, survey: Survey, warn: Callable[[str], None]) -> int:
+    """The memory to search within: the user's limit, unless the machine has less."""
+    device, size = survey.environment.device, survey.environment.device_memory_bytes
+    limits: list[float | None] = [spec.memory_limit_bytes]
+    if device in ("cuda", "mps") and size:
+        limits.append(size * spec.mps.memory_fraction if device == "mps" else size)
+    if device != "cuda":  # The CPU and MPS use main memory, which other programs need too.
+        if (ram := machine.available_memory()) is None:
+            warn("The free memory could not be read, so half of the RAM is taken to be free.")
+            ram = (machine.total_memory() or 0) // 2 or None
+        limits.append(None if ram is None else _RAM_SHARE * ram)
+    if not (known := [limit for limit in limits if limit is not None]):
+        raise RequestError("This machine's memory could not be read. Give memory_limit, such as 8GB.")
+    return int(min(known))

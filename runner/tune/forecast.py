@@ -1,7 +1,7 @@
-"""The memory and speed of settings that have not run, from those that have.
+"""Predicting the memory and speed of untried settings from the probes so far.
 
-Memory is a fixed part and so much for each sample, and so is the time of a pass. A mode that has not run
-is taken to differ from its neighbours as they differ from one another.
+Memory and the time of a pass are both modelled as a fixed part plus a part per sample. An untried mode is
+estimated from the nearest tried one, scaled by the ratio that the same change made between other modes.
 """
 
 import math
@@ -12,7 +12,7 @@ from itertools import product
 from runner.records.tuning import Mode
 from runner.tune.evidence import Evidence, Probe
 
-# For want of anything measured. They are hopeful, so that a mode that could win gets its trial.
+# Defaults until a ratio has been measured. They are optimistic, so that a mode that could win is tried.
 _MEMORY_SHARES = {
     "fp32": 1,
     "bf16": 0.55,
@@ -38,7 +38,7 @@ class Forecast:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
 
-    def reach(self, mode: Mode) -> float:
+    def max_batch(self, mode: Mode) -> float:
         """The batch that would fill the memory."""
         nearest = (self._evidence.fitting(mode) or [self._evidence.leader])[-1]
         per_sample = min(self._estimates(mode, self._bytes_per_sample, _guess_memory))
@@ -46,8 +46,10 @@ class Forecast:
 
     @property
     def is_rough(self) -> bool:
-        """Until some mode has run at two batches, `reach` counts all memory as the samples'."""
-        return all(self._own_fixed_bytes(probe.setting.mode) is None for probe in self._evidence.fitting())
+        """Until some mode has run at two batches, `max_batch` assumes that no memory is fixed."""
+        return all(
+            self._measured_fixed_bytes(probe.setting.mode) is None for probe in self._evidence.fitting()
+        )
 
     def speed(self, mode: Mode, batch: int) -> float:
         def at_batch(probe: Probe) -> float:
@@ -72,7 +74,7 @@ class Forecast:
     def _estimates(
         self, mode: Mode, measure: Callable[[Probe], float], guess: Callable[[str, str], float]
     ) -> list[float]:
-        """`measure` of a mode's largest batch; or of each nearest mode's, times what sets the two apart."""
+        """`measure` at the mode's largest batch or, if it is untried, an estimate from each nearest mode."""
         modes = dict.fromkeys(probe.setting.mode for probe in self._evidence.fitting())
         known = {each: measure(self._evidence.fitting(each)[-1]) for each in modes}
 
@@ -97,13 +99,13 @@ class Forecast:
 
     def _fixed_bytes(self, probe: Probe) -> float:
         """Weights, gradients and the optimizer's state, which are much the same in every mode."""
-        if (own := self._own_fixed_bytes(probe.setting.mode)) is not None:
-            return own
-        others = (self._own_fixed_bytes(other.setting.mode) for other in self._evidence.fitting())
+        if (measured := self._measured_fixed_bytes(probe.setting.mode)) is not None:
+            return measured
+        others = (self._measured_fixed_bytes(other.setting.mode) for other in self._evidence.fitting())
         return min(max(filter(None, others), default=0), 0.9 * probe.memory)
 
-    def _own_fixed_bytes(self, mode: Mode) -> float | None:
-        """None until two batches show it."""
+    def _measured_fixed_bytes(self, mode: Mode) -> float | None:
+        """None until the mode has run at two batch sizes."""
         probes = self._evidence.fitting(mode)
         if not probes or probes[-1].memory <= probes[0].memory:
             return None

@@ -4,17 +4,17 @@ import math
 import time
 from typing import Any
 
-from runner.config.plan import Task
 from runner.config.tune_request import TuneRequest
 from runner.records.outputs import SweepFolder, write_record
 from runner.records.result import Result
 from runner.records.tuning import Setting, Space, Tuning
 from runner.spec import Spec
+from runner.sweep.trial_runner import TrialRunner
 from runner.tune.budget import Allowance, Budget
 from runner.tune.evidence import Evidence, Probe
 from runner.tune.search import Search
 
-# So many that only `stop_after` ends a probe.
+# More steps than a probe can take, so that `stop_after` is what ends it.
 _STEPS = 10**6
 _PROBE_VAL_SAMPLES = 8
 # Where a step is this slow, one is enough to warm up.
@@ -25,7 +25,7 @@ class Probing:
     def __init__(self, request: TuneRequest, space: Space, folder: SweepFolder, tuning: Tuning) -> None:
         self._request, self._space, self._folder, self._tuning = request, space, folder, tuning
         self._evidence = Evidence()
-        # A resumed search asks the same questions, and gets these answers without running anything.
+        # A resumed search asks for the same settings again, and these stored probes answer it.
         self._earlier = {
             (probe.setting, probe.is_confirmation): probe
             for trial in folder.trials()
@@ -33,7 +33,7 @@ class Probing:
             for probe in [self._as_probe(trial.number, result, result.metrics.total_seconds or 0)]
         }
 
-    def search(self, task: Task, started: float) -> None:
+    def search(self, trial_runner: TrialRunner, started: float) -> None:
         budget = Budget(self._tuning.time_budget, started, self._evidence)
         self._tuning.ran_out_of_time = False
 
@@ -41,7 +41,7 @@ class Probing:
             if earlier := self._earlier.get((setting, is_confirmation)):
                 return earlier
             if allowance := budget.allow(setting, is_confirmation, self._request.spec.compile):
-                return self._run(task, setting, is_confirmation, allowance)
+                return self._run(trial_runner, setting, is_confirmation, allowance)
             self._tuning.ran_out_of_time = True
             return Probe(setting, "skipped")
 
@@ -50,7 +50,9 @@ class Probing:
         finally:
             self._record()
 
-    def _run(self, task: Task, setting: Setting, is_confirmation: bool, allowance: Allowance) -> Probe:
+    def _run(
+        self, trial_runner: TrialRunner, setting: Setting, is_confirmation: bool, allowance: Allowance
+    ) -> Probe:
         trial = self._folder.trial(max(self._folder.numbers(), default=-1) + 1)
         spec = self._spec(setting, is_confirmation, allowance)
         if is_confirmation:
@@ -58,22 +60,21 @@ class Probing:
         self._record()
         started = time.monotonic()
         try:
-            task(trial.number, spec)
+            result = trial_runner.run(trial.number, spec)
         finally:
             for weights in (trial.checkpoint_file, trial.resume_file):
                 weights.unlink(missing_ok=True)  # They are large, and have learned nothing.
-        result = trial.read_result()
-        assert result
         return self._as_probe(trial.number, result, time.monotonic() - started)
 
     def _spec(self, setting: Setting, is_confirmation: bool, allowance: Allowance) -> Spec:
         spec, evidence = self._request.spec_of(setting), self._evidence
         scored = _PROBE_VAL_SAMPLES
-        if is_confirmation:  # A sample is scored about three times as fast as it is trained on.
+        if is_confirmation:
+            # Evaluation is about three times as fast as training, so this takes half as long.
             scored = max(setting.batch, round(1.5 * evidence.probes[setting].speed * allowance.timed_seconds))
         is_slow = bool(evidence.fitting()) and evidence.step_seconds(setting) > _SLOW_STEP_SECONDS
         changes: dict[str, Any] = {
-            # The limit itself then proves the headroom, whatever the device counts against it.
+            # Running under the lowered limit proves the headroom, however the device counts memory.
             "memory_limit": f"{self._tuning.allowed_bytes // 10**6}MB",
             "stop_after": round(allowance.timed_seconds, 2),
             "timeout": min(round(allowance.timeout, 1), spec.timeout or math.inf),

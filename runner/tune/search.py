@@ -17,15 +17,15 @@ from runner.tune.forecast import Forecast
 # Runs a setting, briefly or as a confirmation.
 Run = Callable[[Setting, bool], Probe]
 
-_FIRST_BATCH, _LEAP = 64, 4
-# Within the noise of a short run.
-_NEARLY = 0.9
+_FIRST_BATCH, _BATCH_STRIDE = 64, 4
+# Two short runs whose speeds have at least this ratio may differ only by noise.
+_WITHIN_NOISE = 0.9
 # A smaller gain is not worth a trial.
-_WORTHWHILE = 1.02
+_MIN_GAIN = 1.02
 # Accumulating changes what is learned, so it must promise more.
-_WORTH_ACCUMULATING = 1.05
+_MIN_ACCUMULATION_GAIN = 1.05
 # A precision that is this many times slower is emulated, and not worth the room that it saves.
-_EMULATED = 4
+_EMULATED_SLOWDOWN = 4
 # activations=disk writes up to ten times the memory that it fills. Above this, that is too much for a probe.
 _MAX_MEMORY_FOR_DISK = 1e9
 _MAX_CONFIRMED = 3
@@ -34,8 +34,8 @@ _MAX_CONFIRMED = 3
 def _may_rise(speeds: dict[int, float]) -> bool:
     """Short runs are noisy, so only a clear fall or a long plateau says that a larger batch is no faster."""
     top = max(speeds)
-    is_flat = any(8 * batch <= top and _WORTHWHILE * speed > speeds[top] for batch, speed in speeds.items())
-    return speeds[top] > _NEARLY * max(speeds.values()) and not is_flat
+    is_flat = any(8 * batch <= top and _MIN_GAIN * speed > speeds[top] for batch, speed in speeds.items())
+    return speeds[top] > _WITHIN_NOISE * max(speeds.values()) and not is_flat
 
 
 class Search:
@@ -44,7 +44,7 @@ class Search:
         self._forecast = Forecast(evidence)
 
     def run(self) -> None:
-        if not self._find_foothold():
+        if not self._find_first_fit():
             return
         first = self._evidence.leader.setting
         for precision in self._space.precisions:
@@ -57,15 +57,15 @@ class Search:
         self._find_largest()
         self._confirm()
 
-    # The stages
+    # Stages
 
-    def _find_foothold(self) -> bool:
-        for batch, mode in self._ever_smaller():
+    def _find_first_fit(self) -> bool:
+        for batch, mode in self._shrinking_settings():
             twin = self._evidence.probes.get(self._space.setting(batch, mode._replace(precision="bf16")))
             if mode.precision == "fp16" and twin and twin.status == "oom":
                 continue
             probe = self._try(batch, mode)
-            # What goes wrong in the plainest mode for another reason than its size does so in all.
+            # If the plainest mode fails for any reason but memory, every other mode will fail too.
             is_plainest = mode == self._modes[0] and (
                 mode.precision == "fp32" or len(self._space.precisions) == 1
             )
@@ -74,68 +74,68 @@ class Search:
                 return probe.fits
         return False
 
-    def _ever_smaller(self) -> Iterator[tuple[int, Mode]]:
+    def _shrinking_settings(self) -> Iterator[tuple[int, Mode]]:
         space, modes = self._space, self._modes
         # A batch of 1 is the last resort, since BatchNorm may refuse it.
         least = next((batch for batch in space.batches if batch > 1), 1)
         batch = self._at_most(_FIRST_BATCH)
         while batch > least:
             yield batch, modes[0]
-            batch = self._at_most(batch / _LEAP)
+            batch = self._at_most(batch / _BATCH_STRIDE)
         for batch in dict.fromkeys([least, space.batches[0]]):
             yield from ((batch, mode) for mode in modes)
 
     def _retry_half_precision(self, first: Setting) -> None:
-        """It gains most where the batch is large, so it may have lost only for the cost of its casts."""
+        """Half precision gains most at large batches, and may have lost at a small one for its casts."""
         for precision in self._space.precisions:
             leader, mode = self._evidence.leader.setting, first.mode._replace(precision=precision)
-            near = 0.7 if leader.precision == "fp32" else _NEARLY
+            near = 0.7 if leader.precision == "fp32" else _WITHIN_NOISE
             ours, theirs = (self._speed(first.batch, each) for each in (mode, leader.mode))
-            if precision != "fp32" and leader.batch >= _LEAP * first.batch and ours > near * theirs:
+            if precision != "fp32" and leader.batch >= _BATCH_STRIDE * first.batch and ours > near * theirs:
                 self._try(leader.batch, mode)
 
     def _challenger(self) -> tuple[int, Mode] | None:
         """The most promising batch of any mode, if it could beat the leader."""
         leader = self._evidence.leader
-        hopes = {
+        forecasts = {
             (batch, mode): self._forecast.speed(mode, batch)
             for mode in self._modes
-            if self._is_viable(mode) and (batch := self._larger(mode, _LEAP * leader.setting.batch))
+            if self._is_viable(mode) and (batch := self._larger(mode, _BATCH_STRIDE * leader.setting.batch))
         }
-        best = max(hopes, key=hopes.__getitem__, default=None)
-        return best if best and hopes[best] > _WORTHWHILE * leader.speed else None
+        best = max(forecasts, key=forecasts.__getitem__, default=None)
+        return best if best and forecasts[best] > _MIN_GAIN * leader.speed else None
 
     def _try_accumulation(self) -> None:
-        """More passes share one update of the weights, which matters only while the batch does."""
+        """Accumulation spreads the optimizer's cost, so it helps only where a larger batch would."""
         leader = self._evidence.leader
         for accumulation in [] if self._space.effective_batch else self._space.accumulations[:0:-1]:
             batch = leader.setting.batch
             gain = self._forecast.gain(leader.setting.mode, batch, batch * accumulation)
-            if gain > _WORTH_ACCUMULATING and batch * accumulation <= leader.train_samples:
+            if gain > _MIN_ACCUMULATION_GAIN and batch * accumulation <= leader.train_samples:
                 self._probe(leader.setting._replace(accumulation=accumulation))
 
     def _find_largest(self) -> None:
         evidence = self._evidence
         while evidence.largest and (above := self._above(top := evidence.largest.setting.batch)):
-            mode = self._roomiest()
+            mode = self._leanest_mode()
             if above[0] >= evidence.ceiling(mode):
                 return
-            # The last trial is one that fails, even if that was expected.
-            self._try(max(self._larger(mode, 4 * _LEAP * top) or 0, above[0]), mode)
+            # The next batch is tried even if it is expected to fail, since that failure is the proof.
+            self._try(max(self._larger(mode, 4 * _BATCH_STRIDE * top) or 0, above[0]), mode)
 
     def _confirm(self) -> None:
-        """The more that a longer run differs from its probe, the more of the runners-up get one too."""
-        evidence, doubt = self._evidence, 0.0
+        """Run the leader for longer. The more that changes its speed, the more runners-up are run too."""
+        evidence, noise = self._evidence, 0.0
         for probe in sorted(evidence.fitting(), key=lambda probe: -probe.speed):
             confirmed = [each.speed for each in evidence.fitting() if each.is_confirmation]
-            could_win = probe.speed * (1 + doubt) >= _WORTHWHILE * max(confirmed, default=0)
+            could_win = probe.speed * (1 + noise) >= _MIN_GAIN * max(confirmed, default=0)
             if len(confirmed) >= _MAX_CONFIRMED or not could_win:
                 return
             longer = self._run(probe.setting, True)
             if longer.status != "skipped":
                 evidence.probes[probe.setting] = longer
             if longer.fits:
-                doubt = max(doubt, abs(longer.speed / probe.speed - 1))
+                noise = max(noise, abs(longer.speed / probe.speed - 1))
 
     # Within a mode
 
@@ -148,7 +148,7 @@ class Search:
         best = max(speeds, key=speeds.__getitem__)
         below = max((batch for batch in speeds if batch < best), default=None)
         above = min((batch for batch in speeds if batch > best), default=None)
-        if _may_rise(speeds) and (larger := self._larger(mode, _LEAP * max(speeds))):
+        if _may_rise(speeds) and (larger := self._larger(mode, _BATCH_STRIDE * max(speeds))):
             return larger
         if above and above > 2 * best and (between := self._between(best, above, mode)):
             return between
@@ -162,27 +162,27 @@ class Search:
     def _larger(self, mode: Mode, most: float) -> int | None:
         """A batch above all that fitted in this mode, and likely to fit too."""
         fitting, ceiling = self._evidence.fitting(mode), self._evidence.ceiling(mode)
-        reach, top = self._forecast.reach(mode), fitting[-1].setting.batch if fitting else 0
+        max_batch, top = self._forecast.max_batch(mode), fitting[-1].setting.batch if fitting else 0
         untried = [batch for batch in self._above(top) if batch < ceiling]
-        if reach >= ceiling:  # The forecast has proved wrong.
-            reach = math.sqrt(top * ceiling) if top else ceiling / 2
-        if likely := [batch for batch in untried if batch <= min(reach, most)]:
+        if max_batch >= ceiling:  # The forecast has proved wrong.
+            max_batch = math.sqrt(top * ceiling) if top else ceiling / 2
+        if likely := [batch for batch in untried if batch <= min(max_batch, most)]:
             return likely[-1]
-        return untried[0] if untried and (self._forecast.is_rough or untried[0] <= 1.05 * reach) else None
+        return untried[0] if untried and (self._forecast.is_rough or untried[0] <= 1.05 * max_batch) else None
 
     def _between(self, low: int, high: int, mode: Mode) -> int | None:
         inside = (batch for batch in self._batches if low < batch < high)
         middle = min(inside, key=lambda batch: abs(math.log(batch**2 / (low * high))), default=None)
         return None if middle and self._space.setting(middle, mode) in self._evidence.probes else middle
 
-    # The modes
+    # Modes
 
     @property
     def _modes(self) -> list[Mode]:
         return [Mode(*pair[::-1]) for pair in product(self._space.activations, self._space.precisions)]
 
     def _is_viable(self, mode: Mode) -> bool:
-        """Not if its precision, or its way with activations, has always failed, and not for memory."""
+        """False if its precision or its `activations` has only ever failed, for reasons other than memory."""
         probes, leader = self._evidence.probes.values(), self._evidence.leader
         for axis in (0, 1):
             statuses = {probe.status for probe in probes if probe.setting.mode[axis] == mode[axis]}
@@ -193,23 +193,27 @@ class Search:
         # A large GPU makes activations far faster than any disk could take them.
         return leader.speed * leader.memory / leader.setting.batch < 2 * FASTEST_DISK_BYTES_PER_SECOND
 
-    def _roomiest(self) -> Mode:
-        """The leader's mode if every batch fits in it. Otherwise the thriftiest that is not far slower."""
+    def _leanest_mode(self) -> Mode:
+        """The leader's mode if every batch fits in it. Otherwise the smallest that is not far slower."""
         leader, forecast = self._evidence.leader, self._forecast
-        own = leader.setting.mode
-        if min(forecast.reach(own), self._evidence.ceiling(own) - 1) >= self._batches[-1]:
-            return own
+        leading = leader.setting.mode
+        if min(forecast.max_batch(leading), self._evidence.ceiling(leading) - 1) >= self._batches[-1]:
+            return leading
         speeds = {
             mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)
         }
-        usable = [mode for mode, speed in speeds.items() if _EMULATED * speed > leader.speed] or [own]
+        usable = [mode for mode, speed in speeds.items() if _EMULATED_SLOWDOWN * speed > leader.speed] or [
+            leading
+        ]
         # fp16 takes the same room as bf16, so the faster of the two stands for both.
-        half = max((mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=own)
+        half = max(
+            (mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=leading
+        )
         first = "disk" if leader.room <= _MAX_MEMORY_FOR_DISK else "both"
         order = (first, "both", "recompute", "disk", "keep")
-        return next((mode for way in order if (mode := Mode(half.precision, way)) in speeds), own)
+        return next((mode for way in order if (mode := Mode(half.precision, way)) in speeds), leading)
 
-    # The batches
+    # Batch sizes
 
     @property
     def _batches(self) -> list[int]:

@@ -12,8 +12,8 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support import wait_until
-from tests.support.servers import HOST, free_port, needs
+from tests.support import require, wait_until
+from tests.support.servers import HOST, free_port
 
 _SETTINGS = """
 ClusterName=tests
@@ -35,9 +35,12 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
+MaxArraySize=3
 NodeName={host} NodeAddr={address} CPUs=4 RealMemory=4096 State=UNKNOWN
 PartitionName=short Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 PartitionName=long Nodes=ALL MaxTime=INFINITE State=UP
+PartitionName=hour Nodes=ALL MaxTime=60 State=UP
+PartitionName=closed Nodes=ALL State=DOWN
 """
 
 
@@ -62,9 +65,9 @@ class Cluster:
 @contextmanager
 def local_cluster():
     path = f"{os.environ['PATH']}:/usr/sbin"
-    munged, slurmctld, slurmd, _ = (
-        needs(shutil.which(name, path=path), name) for name in ("munged", "slurmctld", "slurmd", "sbatch")
-    )
+    programs = [shutil.which(name, path=path) for name in ("munged", "slurmctld", "slurmd", "sbatch")]
+    require(all(programs), "Slurm and munge")
+    munged, slurmctld, slurmd, _ = programs
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)

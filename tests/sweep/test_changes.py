@@ -1,10 +1,11 @@
 """The user's files change under a sweep, or are wrong for one of its later trials."""
 
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
-from tests.support import command, mlflow_runs, small, stored_results, sweep_folder
+from tests.support import command, mlflow_runs, require, small, stored_results, sweep_folder
 from tests.support.pictures import make_folder, settings
 
 pytestmark = pytest.mark.slow
@@ -71,7 +72,7 @@ def test_files_left_out_are_named_first_and_resume_keeps_two_paths_apart(tmp_pat
 
 
 def test_what_resume_was_given_holds_for_the_trials_of_a_later_resume(tmp_path):
-    pytest.importorskip("optuna")
+    require(find_spec("optuna"), "hydra-optuna-sweeper")
     search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "lr=interval(0.001,0.01)", "timeout=0.001")
     command(tmp_path, *small(*search))
     command(tmp_path, "resume", "timeout=500")

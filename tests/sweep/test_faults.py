@@ -20,6 +20,7 @@ from tests.support import (
     is_running,
     mlflow_runs,
     planted,
+    require,
     small,
     start,
     stored_results,
@@ -27,13 +28,13 @@ from tests.support import (
     train_here,
     wait_until,
 )
+from tests.support.gated import gate
 
 pytestmark = pytest.mark.slow
 
 STEPS = 60
 WORK = (*planted("convnet"), f"steps={STEPS}", "batch=16", "augment=crop_flip", "eval_every=5")
 SLOWED = ("checkpoint_every=0.01", "+hooks.pause={_target_:tests.sweep.test_faults.Pause}")
-KILLS, SEEDS = 8, 4
 
 
 class Pause:
@@ -43,14 +44,14 @@ class Pause:
         time.sleep(0.04)
 
 
-class Gate:
+class WaitForFour:
     """Holds a trial until four have begun."""
 
     def start(self, trial):
         wait_until(lambda: len(list(trial.folder.parents[1].glob("*/0/metrics.jsonl"))) == 4)
 
 
-def journal_bytes(folder):
+def metrics_bytes(folder):
     return sum(file.stat().st_size for file in folder.glob("outputs/*/*/metrics.jsonl"))
 
 
@@ -77,22 +78,25 @@ def kill_child(process):
     return False
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "min_kills", "trials"),
+    [(0, 3, 2), *(pytest.param(n, 8, 4, marks=pytest.mark.long) for n in range(4))],
+)
+def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, seed, min_kills, trials):
     draw = random.Random(seed)
-    with start(tmp_path, *small(*WORK, *SLOWED), f"seed=range({SEEDS})") as process:
+    with start(tmp_path, *small(*WORK, *SLOWED), f"seed=range({trials})", fresh=True) as process:
         wait_until(lambda: any(tmp_path.glob("outputs/.mlflow.db.*")))
         time.sleep(draw.uniform(0, 0.3))
         kill_parent(process)
     assert not (tmp_path / "outputs/mlflow.db").exists(), "the kill missed the making of the database"
 
     kills, kept = 1, {}
-    while kills < KILLS:
+    while kills < min_kills:
         with start(tmp_path, "resume") as process:
             for victim in draw.choice(["P", "CP", "CCP"]):
-                before = journal_bytes(tmp_path)
+                before = metrics_bytes(tmp_path)
                 wait_until(
-                    lambda before=before: journal_bytes(tmp_path) != before or process.poll() is not None
+                    lambda before=before: metrics_bytes(tmp_path) != before or process.poll() is not None
                 )
                 time.sleep(draw.uniform(0, 1))
                 if process.poll() is None:
@@ -100,7 +104,7 @@ def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, se
         now = finished(tmp_path)
         assert kept.items() <= now.items()
         kept = now
-        assert kills >= KILLS or len(kept) < SEEDS, "the sweep ended before the kills did"
+        assert kills >= min_kills or len(kept) < trials, "the sweep ended before the kills did"
 
     done = command(tmp_path, "resume")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -108,7 +112,7 @@ def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, se
     assert any(result["resumed_at_steps"] for result in stored_results(tmp_path))
     client, runs = mlflow_runs(tmp_path)
     assert [(run.info.run_name, run.info.status) for run in runs] == [
-        (f"seed={number}", "FINISHED") for number in range(SEEDS)
+        (f"seed={number}", "FINISHED") for number in range(trials)
     ]
     for number, run in enumerate(runs):
         whole = train_here(tmp_path / f"whole/{number}", *WORK, f"seed={number}")
@@ -133,19 +137,30 @@ def test_the_next_command_closes_what_a_kill_left_running(tmp_path):
     assert command(tmp_path, "list").stderr == ""
 
 
-def test_a_spawned_trial_dies_with_its_parent_as_on_a_mac(tmp_path):
-    with start(tmp_path, *small("steps=100000000", "mps.fallback=true")) as process:  # which cannot fork
-        wait_until(lambda: journal_bytes(tmp_path))
-        assert any("--fork" not in child.cmdline() for child in psutil.Process(process.pid).children())
-        kill_parent(process)
+def test_a_spawned_trial_has_its_variables_and_dies_with_its_parent(tmp_path):
+    # torch reads the fallback variable as it loads, so this trial is spawned, as every trial on a Mac is.
+    with start(
+        tmp_path, *small(*planted("describes_its_process"), "steps=100000000", "mps.fallback=true")
+    ) as process:
+        try:
+            wait_until(lambda: metrics_bytes(tmp_path))
+        finally:
+            kill_parent(process)
+    log = (sweep_folder(tmp_path) / "0/trial.log").read_text()
+    assert ("FALLBACK': '1'" in log, f"parent={process.pid} " in log) == (True, True)
 
 
 def test_ctrl_c_then_resume_goes_on_in_the_same_run(tmp_path):
-    with start(tmp_path, *small(*WORK, SLOWED[1], "steps=200", "seed=0,1")) as process:
-        wait_until(lambda: journal_bytes(tmp_path) > 2000)
-        assert "still running" in command(tmp_path, "resume").stderr
-        process.send_signal(signal.SIGINT)
-        stdout, _ = process.communicate()
+    with start(tmp_path, *small("steps=200", "seed=0,1", *gate(tmp_path))) as process:
+        try:
+            wait_until((tmp_path / "reached-0").exists)
+            assert "still running" in command(tmp_path, "resume").stderr
+            process.send_signal(signal.SIGINT)
+            stdout, stderr = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert (process.returncode, stderr) == (130, "")
+    (tmp_path / "open").touch()
     before = [run.info.run_id for run in mlflow_runs(tmp_path)[1]]
     done = command(tmp_path, *re.search(r"To go on: python -m runner (.*)", stdout)[1].split())
     assert (done.returncode, done.stderr) == (0, "")
@@ -156,7 +171,7 @@ def test_ctrl_c_then_resume_goes_on_in_the_same_run(tmp_path):
 
 
 def test_four_sweeps_at_once_in_an_empty_folder(tmp_path):
-    overrides = small("seed=0,1", "+hooks.gate={_target_:tests.sweep.test_faults.Gate}")
+    overrides = small("seed=0,1", "+hooks.gate={_target_:tests.sweep.test_faults.WaitForFour}")
     with ExitStack() as stack:
         processes = [stack.enter_context(start(tmp_path, *overrides)) for _ in range(4)]
         outputs = [process.communicate() for process in processes]
@@ -186,8 +201,10 @@ def test_a_read_only_folder_refuses_training_and_still_compares(tmp_path):
     bound = (
         ("setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override") if os.getuid() == 0 else ()
     )
-    if bound and not (shutil.which("setpriv") and subprocess.run([*bound, "true"]).returncode == 0):
-        pytest.skip("root cannot be bound by permissions here")
+    require(
+        not bound or (shutil.which("setpriv") and subprocess.run([*bound, "true"]).returncode == 0),
+        "setpriv, to bind root by permissions",
+    )
     assert command(tmp_path, *small()).returncode == 0
     subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)
     try:

@@ -1,6 +1,7 @@
 """`repeats`, from the order of trials to one real sweep with its ending, report and MLflow runs."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from runner.config.composer import Composer
 from runner.config.plan import Plan, interleave
 from runner.errors import RequestError
 from runner.tracking.locations import sqlite_uri
-from tests.support import command, small, stored_results, sweep_folder
+from tests.support import command, require, small, stored_results, sweep_folder
 
 
 @given(st.integers(1, 30), st.integers(2, 9))
@@ -54,7 +55,7 @@ def test_an_interpolation_follows_the_swept_value():
 def test_repeats_that_cannot_work_are_refused(overrides, message, monkeypatch):
     monkeypatch.setattr("runner.config.plan.MAX_TRIALS", 10)
     if "hydra/sweeper=optuna" in overrides:
-        pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+        require(find_spec("optuna"), "hydra-optuna-sweeper")
     with pytest.raises(RequestError, match=message):
         Plan(Composer(["model=mlp", *overrides]))
 

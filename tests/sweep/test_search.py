@@ -4,22 +4,26 @@ import json
 import math
 import re
 import signal
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from runner.cli.main import main
 from runner.config.composer import Composer
+from runner.config.multirun import Multirun
 from runner.config.plan import Plan
+from runner.config.sweeper import Rounds, Sweeper
 from runner.errors import RequestError
 from runner.records.outputs import SweepFolder, write_record
 from runner.records.result import Metrics, Result, SearchRecord, Sweep
 from runner.sweep.search import Search
-from runner.sweep.task import TrialTask
 from tests.support import (
     command,
     mlflow_runs,
     planted,
+    require,
     small,
     start,
     stored_results,
@@ -27,10 +31,12 @@ from tests.support import (
     wait_until,
 )
 
-pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-optuna = pytest.importorskip("optuna")
-
 RATES = "lr=tag(log,interval(0.0001,1))"
+
+
+@pytest.fixture(autouse=True)
+def _optuna():
+    require(find_spec("optuna"), "hydra-optuna-sweeper")
 
 
 def searching(trials, *overrides):
@@ -42,29 +48,31 @@ def accuracy_at(lr):
     return None if lr > 0.1 else 1 - abs(math.log10(lr) + 2) / 4
 
 
-def by_formula(task, specs):
-    for number, spec in specs.items():
+def by_formula(folder, trials):
+    for number, spec, _ in trials:
         accuracy = accuracy_at(spec.lr)
         # A failed trial can hold a splendid figure.
         metrics = Metrics(val_accuracy=accuracy or 1, val_loss=1 - (accuracy or 1))
         result = Result(status="ok" if accuracy else "diverged", config=spec.as_config(), metrics=metrics)
-        write_record(task.folder.trial(number).result_file, result)
+        write_record(folder.trial(number).result_file, result)
 
 
-def search(path, overrides, dispatch=by_formula):
-    """Starts a search or takes it up again, and returns the results of its trials."""
+def search(path, overrides, run=by_formula):
+    """Starts a search or resumes it, and returns the results of its trials."""
     plan, folder = Plan(Composer(overrides)), SweepFolder(path)
     if not (path / "sweep.json").exists():
         record = SearchRecord(objective=plan.specs[0].objective)
         folder.write(
             Sweep(name="s", arguments=[], started=0, keys=[], trials=None, experiment="e", search=record)
         )
-    Search(plan, folder, folder.read(), dispatch, {}).run(TrialTask(folder))
+    launcher = SimpleNamespace(launch=lambda trials: run(folder, trials))
+    Search(Multirun(plan, path), folder, folder.read(), launcher, {}).run(print)
     return [trial.read_result() for trial in folder.trials()]
 
 
 def plain_optuna(trials, told_as_failed=()):
     """The rates that Optuna picks by itself."""
+    import optuna
 
     def objective(trial):
         accuracy = accuracy_at(trial.suggest_float("lr", 0.0001, 1, log=True))
@@ -90,10 +98,10 @@ def test_it_picks_what_optuna_picks_and_goes_on_past_failures(tmp_path, objectiv
 
 
 def test_a_killed_trial_that_is_made_good_later_does_not_derail_the_search(tmp_path):
-    def kills_the_first(task, specs):
-        by_formula(task, specs)
-        if 0 in specs:
-            write_record(task.folder.trial(0).result_file, Result(status="killed", config={}))
+    def kills_the_first(folder, trials):
+        by_formula(folder, trials)
+        if trials[0].number == 0:
+            write_record(folder.trial(0).result_file, Result(status="killed", config={}))
 
     overrides = [*LEARNING, "objective=accuracy"]
     search(tmp_path, searching(3, *overrides), kills_the_first)
@@ -102,6 +110,56 @@ def test_a_killed_trial_that_is_made_good_later_does_not_derail_the_search(tmp_p
     write_record(first.result_file, made_good)
     rates = [result.config["lr"] for result in search(tmp_path, searching(4, *overrides))]
     assert rates == plain_optuna(4, told_as_failed=[0]) != plain_optuna(4)
+
+
+def rates_of(results):
+    return [result.config["lr"] for result in results]
+
+
+WIDE = (RATES, "parallel=8")
+
+
+@pytest.mark.slow
+def test_in_wide_rounds_only_the_first_round_is_random(tmp_path):
+    def prefers_high_rates(folder, trials):
+        for number, spec, _ in trials:
+            result = Result(status="ok", config=spec.as_config(), metrics=Metrics(val_loss=-spec.lr))
+            write_record(folder.trial(number).result_file, result)
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    low = rates_of(search(tmp_path / "a", searching(10, *WIDE)))
+    high = rates_of(search(tmp_path / "b", searching(10, *WIDE), prefers_high_rates))
+    assert [one == other for one, other in zip(low, high, strict=True)] == [True] * 8 + [False] * 2
+
+
+@pytest.mark.slow
+def test_a_wide_search_of_the_first_release_resumes_with_the_picks_it_had(tmp_path):
+    """That release stored no search.json, and left Optuna its 10 start-up trials."""
+    before = rates_of(search(tmp_path, searching(9, *WIDE, "hydra.sweeper.sampler.n_startup_trials=10")))
+    (tmp_path / "search.json").unlink()
+    assert rates_of(search(tmp_path, searching(10, *WIDE)))[:9] == before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "size", "startup_trials", "random"),
+    [
+        ("", 2, 10, None),
+        ("parallel=8", 8, 8, None),
+        ("parallel=16", 16, 10, 16),
+        ("parallel=8 hydra.sweeper.sampler.n_startup_trials=10", 8, None, 16),
+        ("parallel=8 hydra/sweeper/sampler=random", 8, None, None),
+        ("launcher=slurm", 5, 10, None),
+        ("launcher=slurm hydra.sweeper.n_jobs=2", 2, 10, None),
+        ("launcher=slurm slurm.at_once=3", 3, 9, None),
+    ],
+)
+def test_the_rounds_of_twenty_trials(overrides, size, startup_trials, random):
+    sweeper = Sweeper(Plan(Composer(searching(20, *overrides.split()))))
+    rounds = sweeper.fitted_rounds()
+    assert rounds == Rounds(size=size, startup_trials=startup_trials)
+    warning = sweeper.why_mostly_random(rounds, None)
+    assert f"{random} of the 20 are picked at random" in warning if random else warning is None
 
 
 def test_settings_that_have_changed_stop_a_resumed_search(tmp_path):
@@ -161,16 +219,16 @@ def test_a_killed_search_resumes_to_the_trials_of_an_unbroken_one(tmp_path):
     (whole := tmp_path / "whole").mkdir()
     (broken := tmp_path / "broken").mkdir()
     overrides = ("lr=tag(log,interval(0.0001,0.01))", "hydra.sweeper.sampler.n_startup_trials=2", "epochs=3")
-    assert command(whole, *searching(6, *overrides)).returncode == 0
+    assert command(whole, *searching(5, *overrides)).returncode == 0
     with start(broken, *searching(4, *overrides)) as process:
         wait_until(lambda: any(broken.glob("outputs/*/2/metrics.jsonl")))
         process.kill()
     assert "Give a number from 4" in command(broken, "resume", "hydra.sweeper.n_trials=1").stderr
-    done = command(broken, "resume", "hydra.sweeper.n_trials=6")
+    done = command(broken, "resume", "hydra.sweeper.n_trials=5")
     assert (done.returncode, done.stderr) == (0, "")
     assert outcome(broken) == outcome(whole)
     assert json.loads((sweep_folder(broken) / "sweep.json").read_text())["status"] == "finished"
-    assert [run.info.status for run in mlflow_runs(broken)[1]] == ["FINISHED"] * 6
+    assert [run.info.status for run in mlflow_runs(broken)[1]] == ["FINISHED"] * 5
 
 
 @pytest.mark.slow

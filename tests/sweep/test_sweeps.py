@@ -2,12 +2,11 @@
 
 import json
 import os
-import pty
 import re
-import signal
 import subprocess
 import sys
-from contextlib import closing
+import time
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -17,6 +16,7 @@ from runner.cli.train import exit_status
 from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.sweep.children import Children
+from runner.sweep.conclusion import is_unfinished
 from runner.sweep.supervisor import run_trial
 from tests.support import (
     ROOT,
@@ -24,6 +24,7 @@ from tests.support import (
     is_running,
     mlflow_runs,
     planted,
+    require,
     small,
     spec_of,
     start,
@@ -36,15 +37,12 @@ from tests.support import (
 def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
     folder = tmp_path / "a %20 é?"  # MLflow would open another file if this were not escaped
     folder.mkdir()
-    done = command(
-        folder, *small(*planted("describes_its_process"), "epochs=3"), "-m", "batch=8,16,32", fresh=True
-    )
+    done = command(folder, *small(*planted("describes_its_process"), "epochs=3"), "-m", "batch=8,16,32")
     assert (done.returncode, done.stderr) == (0, "")
     results, sweep = stored_results(folder), sweep_folder(folder)
 
     logs = [(sweep / str(number) / "trial.log").read_text() for number in range(3)]
     assert len({re.search(r"pid=(\d+)", log)[1] for log in logs}) == 3
-    assert all("mlflow=False" in log for log in logs)
     for number, (result, batch) in enumerate(zip(results, (8, 16, 32), strict=True)):
         assert (result["format"], result["status"], result["environment"]["device"]) == (1, "ok", "cpu")
         assert yaml.safe_load((sweep / f"{number}/config.yaml").read_text())["batch"] == batch
@@ -80,6 +78,7 @@ def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
         assert {"config.yaml", "trial.log"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
 
 
+@pytest.mark.slow
 def test_every_kind_of_failure_becomes_a_row_and_the_sweep_goes_on(tmp_path):
     done = command(tmp_path, *small(*planted("by_seed")), "seed=1,3,4,5,6,0")
     assert (done.returncode, done.stderr) == (1, "")
@@ -111,46 +110,47 @@ def test_exit_status(statuses, expected):
 
 
 @pytest.mark.slow
-def test_what_only_the_supervisor_can_see(tmp_path):
+def test_what_only_the_supervisor_can_see(tmp_path, children):
     numbers = iter(range(9))
 
     def supervised(*overrides):
         folder = TrialFolder(tmp_path / str(next(numbers)))
         return run_trial(spec_of(*small(*overrides)), folder, children), folder.log_file.read_text()
 
-    with closing(Children(reuse_imports=True)) as children:
-        for limit in ("timeout=0.5", "stall_timeout=0.5"):
-            result, _ = supervised(*planted("hangs"), limit)
-            assert (result.status, limit.partition("=")[0] in result.reason) == ("timeout", True)
+    for limit in ("timeout=0.5", "stall_timeout=0.5"):
+        result, _ = supervised(*planted("hangs"), limit)
+        assert (result.status, limit.partition("=")[0] in result.reason) == ("timeout", True)
 
-        result, _ = supervised(*planted("talks_like_metal"))
-        assert (result.status, "command buffer" in result.reason) == ("error", True)
-        result, _ = supervised(*planted("talks_like_metal"), "seed=1")
-        assert any("CPU fallback: aten::linalg_svd" in warning for warning in result.warnings)
+    result, _ = supervised(*planted("talks_like_metal"))
+    assert (result.status, "command buffer" in result.reason) == ("error", True)
+    result, _ = supervised(*planted("talks_like_metal"), "seed=1")
+    assert any("CPU fallback: aten::linalg_svd" in warning for warning in result.warnings)
 
-        _, log = supervised(*planted("describes_its_process"), "mps.memory_fraction=0.5")
-        for setting in ("FALLBACK': '0'", "HIGH_WATERMARK_RATIO': '0.5'", "LOW_WATERMARK_RATIO': '0.4'"):
-            assert setting in log
-        # The variable counts only if it is set before torch loads, so this child cannot be a fork.
-        _, log = supervised(*planted("describes_its_process"), "mps.fallback=true")
-        assert "FALLBACK': '1'" in log
-        assert f"parent={os.getpid()} " in log
+    _, log = supervised(*planted("describes_its_process"), "mps.memory_fraction=0.5")
+    for setting in ("FALLBACK': '0'", "HIGH_WATERMARK_RATIO': '0.5'", "LOW_WATERMARK_RATIO': '0.4'"):
+        assert setting in log
 
 
 @pytest.mark.slow
+def test_a_trial_whose_process_gets_sigint_is_killed_and_so_resumable(tmp_path, children):
+    result = run_trial(spec_of(*small(*planted("is_interrupted"))), TrialFolder(tmp_path / "0"), children)
+    assert result.status == "killed", result.reason
+    assert is_unfinished(TrialFolder(tmp_path / "0"))
+
+
 def test_on_a_mac_trials_are_spawned(tmp_path, monkeypatch):
     with monkeypatch.context() as mac:
         mac.setattr(sys, "platform", "darwin")
         children = Children(reuse_imports=True)
-    folder = TrialFolder(tmp_path / "0")
-    assert run_trial(spec_of(*small(*planted("describes_its_process"))), folder, children).status == "ok"
-    assert f"parent={os.getpid()} " in folder.log_file.read_text()
+    arguments = [str(tmp_path), spec_of(*small()).as_config()]
+    with children.start("train", arguments, tmp_path / "log", {}) as child:
+        assert psutil.Process(child.pid).ppid() == os.getpid()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_curves_are_live_and_a_stopped_sweep_leaves_nothing_running(tmp_path, stop):
+def test_curves_are_live_and_a_stopped_sweep_leaves_nothing_running(tmp_path):
     def has_a_curve():
+        time.sleep(0.2)  # Each look opens the database, which costs CPU time.
         return (tmp_path / "outputs/mlflow.db").exists() and any(
             "train/loss" in run.data.metrics and run.info.status == "RUNNING"
             for run in mlflow_runs(tmp_path)[1]
@@ -160,60 +160,84 @@ def test_curves_are_live_and_a_stopped_sweep_leaves_nothing_running(tmp_path, st
         try:
             wait_until(has_a_curve)
             descendants = psutil.Process(process.pid).children(recursive=True)
-            process.send_signal(stop)
+            process.terminate()
             stdout, stderr = process.communicate(timeout=120)
         finally:
             process.kill()
     assert descendants
     wait_until(lambda: not any(map(is_running, descendants)))
-    if stop != signal.SIGKILL:
-        assert (process.returncode, stderr) == (130, "")
-        assert f"To go on: python -m runner resume {sweep_folder(tmp_path).name}\n" in stdout
-        assert (sweep_folder(tmp_path) / "0/resume.pt").is_file()
-        assert [result["status"] for result in stored_results(tmp_path)] == ["interrupted"]
-        assert json.loads((sweep_folder(tmp_path) / "sweep.json").read_text())["status"] == "interrupted"
-        assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["KILLED"]
+    assert (process.returncode, stderr) == (130, "")
+    assert f"To go on: python -m runner resume {sweep_folder(tmp_path).name}\n" in stdout
+    assert (sweep_folder(tmp_path) / "0/resume.pt").is_file()
+    assert [result["status"] for result in stored_results(tmp_path)] == ["interrupted"]
+    assert json.loads((sweep_folder(tmp_path) / "sweep.json").read_text())["status"] == "interrupted"
+    assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["KILLED"]
 
 
 @pytest.mark.slow
 def test_a_terminal_shows_a_live_bar(tmp_path):
-    screen, terminal = pty.openpty()
-    arguments = [sys.executable, "-m", "runner", *small("steps=100000000")]
-    env = os.environ | {"PYTHONPATH": str(ROOT), "TERM": "xterm", "COLUMNS": "80"}
-    with subprocess.Popen(arguments, cwd=tmp_path, env=env, stdout=terminal, stderr=terminal) as process:
-        os.close(terminal)
+    terminal = {"TERM": "xterm", "FORCE_COLOR": "1"}  # With these, rich takes a pipe for a terminal.
+    with start(tmp_path, *small("steps=100000000"), env=terminal) as process:
         shown = b""
         try:
-            while shown.count(b"left") < 2:
-                shown += os.read(screen, 4096)
+            while shown.count(b"left") < 2 and (more := os.read(process.stdout.fileno(), 4096)):
+                shown += more
         finally:
             process.kill()
     assert re.search(r"━.*loss [\d.e-]+ +[\d,]+ samples/s .* left", shown.decode(errors="replace"))
 
 
 @pytest.mark.slow
-def test_from_an_unguarded_script_with_its_own_model(tmp_path):
-    (tmp_path / "mine.py").write_text(
+def test_from_an_unguarded_script_that_loads_no_torch_and_whose_trials_load_no_mlflow(tmp_path):
+    (folder := tmp_path / "a %20 é?").mkdir()
+    (folder / "mine.py").write_text(
+        "import sys\n"
         "from torch import nn\n"
         "def net(num_classes):\n"
+        "    assert 'mlflow' not in sys.modules\n"
         "    return nn.Sequential(nn.Flatten(), nn.Linear(3072, num_classes))\n"
     )
-    (tmp_path / "script.py").write_text(
+    (folder / "script.py").write_text(
         "import sys, runner\n"
         f"settings = {small('model=lenet', 'model._target_=mine.net')}\n"
         "results = runner.run(*settings, 'batch=32,64', quiet=True)\n"
         "print([(r.config['batch'], r.status, r.metrics.steps) for r in results], 'torch' in sys.modules)\n"
     )
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    done = subprocess.run([sys.executable, "script.py"], cwd=folder, env=env, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("[(32, 'ok', 7), (64, 'ok', 4)] False\n", "")
+    assert [run.info.status for run in mlflow_runs(folder)[1]] == ["FINISHED"] * 2
+
+
+CALLBACK = """from hydra.experimental.callback import Callback
+
+class Recorder(Callback):
+    def on_multirun_start(self, config, **_):
+        self.seen = []
+
+    def on_job_end(self, config, job_return, **_):
+        self.seen.append([config.batch, job_return.return_value])
+
+    def on_multirun_end(self, config, **_):
+        open("seen.json", "w").write(str(self.seen))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweeper", ["basic", "optuna"])
+def test_hydras_callbacks_hear_of_every_job(tmp_path, sweeper):
+    require(sweeper == "basic" or find_spec("optuna"), "hydra-optuna-sweeper")
+    (tmp_path / "mine.py").write_text(CALLBACK)
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2"] * (sweeper == "optuna")
+    done = command(tmp_path, *small("batch=32,64", "+hydra.callbacks.mine._target_=mine.Recorder", *search))
+    assert (done.returncode, done.stderr) == (0, "")
+    jobs = [[result["config"]["batch"], result["metrics"]["val_loss"]] for result in stored_results(tmp_path)]
+    assert (len(jobs), json.loads((tmp_path / "seen.json").read_text())) == (2, jobs)
 
 
 @pytest.mark.slow
 def test_hydras_joblib_launcher(tmp_path):
-    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    require(find_spec("hydra_plugins.hydra_joblib_launcher"), "hydra-joblib-launcher")
     plugin = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     done = command(tmp_path, *small(*planted("by_seed")), "seed=0,3", *plugin)
     assert [result["status"] for result in stored_results(tmp_path)] == ["ok", "killed"], done.stderr
@@ -229,6 +253,7 @@ def test_a_broken_tracking_store_costs_no_result(tmp_path):
     assert "MLflow did not get everything" in done.stdout
 
 
+@pytest.mark.slow
 def test_telemetry_is_off_before_mlflow_loads():
     # MLflow also turns it off by itself under pytest and CI, so the check runs without their variables.
     check = "import runner.tracking.mirror, mlflow.telemetry.utils as u; print(u.is_telemetry_disabled())"

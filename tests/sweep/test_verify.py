@@ -1,33 +1,32 @@
+"""`verify=true`, which checks a step against the CPU before the trial."""
+
 import itertools
-import os
-from contextlib import closing
 
 import pytest
 import torch
 
 from runner.records.outputs import TrialFolder
-from runner.sweep.children import Children
 from runner.sweep.supervisor import run_trial
-from tests.support import ROOT, Trained, command, faulty, small, spec_of, stored_results
+from tests.support import Trained, command, faulty, small, spec_of, stored_results
 
 FEW = ("batch=8", "dataset=synthetic", "dataset.limit=32", "dataset.val_limit=8", "precision=bf16")
 
 
-@pytest.fixture(scope="module")
-def supervised(tmp_path_factory):
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def supervised(tmp_path, children):
     """Runs a trial in real child processes."""
-    folder, numbers = tmp_path_factory.mktemp("verify"), itertools.count()
+    numbers = itertools.count()
 
     def run(*overrides):
-        trial = TrialFolder(folder / str(next(numbers)))
+        trial = TrialFolder(tmp_path / str(next(numbers)))
         return Trained(run_trial(spec_of(*small(*FEW, *overrides)), trial, children), trial)
 
-    with pytest.MonkeyPatch.context() as patch, closing(Children(reuse_imports=True)) as children:
-        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])))
-        yield run
+    return run
 
 
-@pytest.mark.slow
 def test_a_verified_trial_is_the_same_trial(supervised, device):
     settings = ("model.dropout=0.3", f"device={device}")
     plain, verified = supervised(*settings), supervised(*settings, "verify=true")
@@ -45,14 +44,12 @@ def test_a_failing_trial_is_an_error_that_names_the_layer(supervised, device):
     assert not trained.folder.checkpoint_file.exists()
 
 
-@pytest.mark.slow
 def test_a_check_that_dies_leaves_the_trial_unverified(supervised):
     result = supervised(*faulty.model("dies_when_checked"), "verify=true").result
     assert (result.status, result.verified) == ("ok", None)
     assert any("could not be checked" in warning for warning in result.warnings)
 
 
-@pytest.mark.slow
 def test_a_sweep_goes_on_after_a_failed_check_and_exits_1(tmp_path):
     done = command(tmp_path, *small(*FEW, *faulty.model("stack", fault="output,none"), "verify=true"))
     assert done.returncode == 1, done.stdout + done.stderr

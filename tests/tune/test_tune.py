@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import signal
-import time
 
 import pytest
 from rich.console import Console
@@ -13,12 +12,15 @@ from runner.analysis import formats
 from runner.analysis.report.page import render
 from runner.analysis.tuned import conclusions
 from runner.cli.table import print_comparison
+from runner.common import machine
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
+from runner.records.checkup import Survey
 from runner.records.outputs import write_record
+from runner.records.result import Environment
 from runner.records.tuning import Setting, Tuning
-from tests.support import command, mlflow_runs, planted, start, stored_results, sweep_folder
-from tests.support.stacks import ON_DISK
+from runner.tune.execute import _memory
+from tests.support import command, mlflow_runs, planted, spec_of, start, stored_results, sweep_folder
 from tests.support.stored import HOSTILE, compared, store, trial
 
 DEEP = ("model=lenet", "model._target_=tests.support.stacks.deep", "dataset=synthetic", "dataset.limit=256")
@@ -103,12 +105,31 @@ def test_the_command_trains_with_what_was_probed():
         "tracking.experiment=it's mine",
         "hydra.run.dir=x",
     )
-    asked, setting = request(*typed), Setting(16, 2, "bf16", "both")
-    assert asked.spec_of(setting).lr == 16
+    asked, setting = request(*typed, "speedups.channels_last=true"), Setting(16, 2, "bf16", "both")
+    assert (asked.spec_of(setting).lr, asked.spec_of(setting).speedups.channels_last) == (16, True)
     assert shlex.split(asked.command(setting)) == [
         *("python", "-m", "runner", "model=mlp", "lr=${batch}", "tracking.experiment=it's mine"),
-        *("batch=16", "accumulation=2", "precision=bf16", "activations=both"),
+        *("speedups.channels_last=true", "batch=16", "accumulation=2", "precision=bf16", "activations=both"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("device", "limit", "free", "total", "expected", "warns"),
+    [
+        ("cpu", "null", 10e9, 32e9, 8e9, False),
+        ("cpu", "2GB", 10e9, 32e9, 2e9, False),
+        ("mps", "null", 30e9, 32e9, 20e9, False),
+        ("cuda", "null", None, None, 20e9, False),
+        ("mps", "null", None, 32e9, 12.8e9, True),
+        ("cpu", "2GB", None, None, 2e9, True),
+    ],
+)
+def test_the_memory_to_search_within(monkeypatch, device, limit, free, total, expected, warns):
+    monkeypatch.setattr(machine, "available_memory", lambda: free)
+    monkeypatch.setattr(machine, "total_memory", lambda: total)
+    survey, warnings = Survey(environment=Environment(device=device, device_memory_bytes=20 * 10**9)), []
+    assert _memory(spec_of(f"memory_limit={limit}"), survey, warnings.append) == expected
+    assert bool(warnings) == warns
 
 
 def test_stop_after_ends_by_the_clock_with_a_score(train):
@@ -209,18 +230,20 @@ def tuning_of(folder):
 
 @pytest.mark.slow
 def test_the_real_command_finds_what_fits_and_its_command_trains(tmp_path, device):
-    settings = (*DEEP, f"device={device}", f"offload.dir={ON_DISK}", "precision=fp32", "memory_limit=300MB")
-    done = command(tmp_path, "tune", *settings, "steps=3", "effective_batch=128", "time_budget=100")
+    settings = (*DEEP, f"device={device}", "precision=fp32", "memory_limit=300MB")
+    choices = ("effective_batch=128", "batch=64,128", "activations=keep,recompute")
+    done = command(tmp_path, "tune", *settings, *choices, "steps=1", "time_budget=90")
     assert done.returncode == 0, done.stdout + done.stderr
     results, tuning = stored_results(tmp_path), tuning_of(tmp_path)
     winner = results[tuning["winner"]]
     assert {result["config"]["batch"] * result["config"]["accumulation"] for result in results} == {128}
     assert {result["config"]["precision"] for result in results} == {"fp32"}
-    assert results[0]["status"] == "oom"
-    assert winner["status"] == "ok"
+    # Not even the smaller batch fits while its activations are kept, so the search has to recompute them.
+    outcomes = [(r["config"]["batch"], r["config"]["activations"], r["status"]) for r in results]
+    assert outcomes[:2] == [(64, "keep", "oom"), (64, "recompute", "ok")]
+    assert (winner["status"], winner["config"]["activations"]) == ("ok", "recompute")
     assert winner["metrics"]["peak_memory_bytes"] < 270e6
     assert winner["config"]["stop_after"] > 1.9 * results[0]["config"]["stop_after"]
-    assert any(result["config"]["activations"] != "keep" for result in results) or tuning["ran_out_of_time"]
     assert not list(sweep_folder(tmp_path).glob("*/*.pt"))
 
     client, runs = mlflow_runs(tmp_path)
@@ -237,16 +260,14 @@ def test_the_real_command_finds_what_fits_and_its_command_trains(tmp_path, devic
     assert [trained["config"][key] for key in Setting._fields] == [
         winner["config"][k] for k in Setting._fields
     ]
-    assert (trained["config"]["memory_limit"], trained["metrics"]["steps"]) == ("300MB", 3)
+    assert (trained["config"]["memory_limit"], trained["metrics"]["steps"]) == ("300MB", 1)
 
 
 @pytest.mark.slow
 def test_an_interrupted_search_goes_on_without_repeating_itself(tmp_path):
-    with start(
-        tmp_path, "tune", "model=mlp", "device=cpu", "batch=16,64", "accumulation=1", "precision=fp32"
-    ) as run:
+    choices = ("batch=16,64", "accumulation=1", "precision=fp32", "activations=keep", "time_budget=45")
+    with start(tmp_path, "tune", "model=mlp", "device=cpu", "dataset.limit=200", *choices) as run:
         assert any(line.startswith("#0 ") for line in run.stdout)
-        time.sleep(0.5)
         run.send_signal(signal.SIGINT)
         shown, _ = run.communicate(timeout=120)
     assert run.returncode == 130

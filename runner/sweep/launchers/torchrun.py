@@ -1,6 +1,6 @@
-"""A command that the user's own torchrun has started in every process of one trial.
+"""Running under the user's own torchrun, which starts this command once per rank of a single trial.
 
-The first process runs the command as usual, and its trial's process joins the others. Those only train.
+Rank 0 runs the command as usual, and its trial's process joins the process group. The other ranks only train.
 """
 
 import os
@@ -14,6 +14,7 @@ from runner.sweep.children import finding_runner
 
 
 def follow_unless_first() -> None:
+    """On any rank but 0, replace this process with one that only trains."""
     if is_follower():
         command = [sys.executable, "-P", "-u", "-m", "runner.trial.rank"]
         os.execve(sys.executable, command, os.environ | finding_runner())

@@ -1,1 +1,1 @@
-"""`launcher=slurm`: trials as the jobs of an array. They share nothing with the command but the files."""
+"""`launcher=slurm`: trials as the jobs of an array. Jobs and the command share only files."""

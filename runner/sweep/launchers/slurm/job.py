@@ -10,7 +10,7 @@ from runner.records.outputs import SweepFolder, TrialFolder, write_record
 from runner.spec import Spec
 from runner.sweep.children import Children
 from runner.sweep.conclusion import Ending
-from runner.sweep.launchers.slurm.queue import logs_of
+from runner.sweep.launchers.slurm.queue import log_folder
 from runner.sweep.supervisor import run_trial
 
 
@@ -22,15 +22,15 @@ def run(path: str) -> None:
         with closing(Children(reuse_imports=False)) as children:
             run_trial(spec, trial, children)
     except KeyboardInterrupt:
-        # Slurm signals every process of the job, so whatever the trial made of that is beside the point.
+        # Slurm signals every process of the job, so the failure that the trial recorded is only a symptom.
         if (result := trial.read_result()) and result.status != "ok":
-            result.status, result.reason = ending(trial, _own_id(), is_stopped=True)
+            result.status, result.reason = ending(trial, _job_id(), is_stopped=True)
             write_record(trial.result_file, result)
 
 
 def ending(trial: TrialFolder, job: str, is_stopped: bool = False) -> Ending:
-    """Why a job ended before its trial did, as far as its log tells."""
-    file, log = logs_of(SweepFolder(trial.path.parent)) / f"{job}_0_log.out", None
+    """The status and reason of a trial whose job ended early, going by the job's log."""
+    file, log = log_folder(SweepFolder(trial.path.parent)) / f"{job}_0_log.out", None
     with suppress(OSError):
         log = file.read_text(errors="replace")
     if log is None and not is_stopped:
@@ -43,7 +43,7 @@ def ending(trial: TrialFolder, job: str, is_stopped: bool = False) -> Ending:
     return "killed", f"Slurm job {job} left no result. The last line of slurm/{file.name}: {last_line}"
 
 
-def _own_id() -> str:
+def _job_id() -> str:
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]

@@ -1,11 +1,10 @@
-"""Running one trial of a sweep, and several in turn."""
+"""Running one trial of a sweep on this machine."""
 
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from runner.analysis.searched import cost
 from runner.records.outputs import DamagedError, SweepFolder
+from runner.records.result import Result
 from runner.spec import Spec
 from runner.sweep.children import Children
 from runner.sweep.slot import Slot
@@ -14,18 +13,18 @@ from runner.sweep.watcher import Watcher
 
 
 @dataclass(frozen=True)
-class TrialTask:
-    """Runs one trial. With only a folder, a launcher can send it to another process or machine."""
+class TrialRunner:
+    """With only a folder it can be pickled, so that a launcher can send it to another process."""
 
     folder: SweepFolder
     children: Children | None = None
     watchers: list[Watcher] = field(default_factory=list)
 
-    def __call__(self, number: int, spec: Spec) -> float:
+    def run(self, number: int, spec: Spec) -> Result:
         trial = self.folder.trial(number)
         children = self.children or Children(reuse_imports=False)
         with suppress(DamagedError):
-            # The timings of a trial that goes on include those of its earlier processes.
+            # A resumed trial's timings include its earlier runs, so it stays marked if they shared a device.
             if trial.resume_file.exists() and (earlier := trial.read_result()) and earlier.shared_device:
                 children.slot.is_shared = True
         trial.result_file.unlink(missing_ok=True)
@@ -33,19 +32,10 @@ class TrialTask:
         result = run_trial(spec, trial, children)
         children.slot = Slot()
         for watcher in self.watchers:
-            watcher.wake()  # Now, while nothing is being timed.
-        return cost(result, spec.objective)
+            watcher.wake()  # Between two trials, their work disturbs no timing.
+        return result
 
     def follow(self, *numbers: int) -> None:
-        """Have these trials shown and tracked, now that their files hold no stale result."""
+        """Start showing and tracking these trials. Any result of an earlier attempt must be gone by now."""
         for watcher in self.watchers:
             watcher.follow(*numbers)
-
-
-# Sees these trials, given by number, through to their results.
-Dispatch = Callable[[TrialTask, Mapping[int, Spec]], None]
-
-
-def in_turn(task: TrialTask, specs: Mapping[int, Spec]) -> None:
-    for number, spec in specs.items():
-        task(number, spec)

@@ -1,10 +1,9 @@
-"""Several trials at once on one machine."""
+"""The local launcher, with several trials at once."""
 
 import os
 import signal
 from collections import Counter
-from contextlib import ExitStack, closing
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -12,11 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.config.plan import PlannedTrial
 from runner.records.outputs import SweepFolder
-from runner.sweep.children import Children
-from runner.sweep.launchers import parallel
+from runner.sweep.launchers import local
 from runner.sweep.slot import Slots
-from runner.sweep.task import TrialTask
+from runner.sweep.trial_runner import TrialRunner
 from tests.support import (
     command,
     is_running,
@@ -32,21 +31,17 @@ from tests.support.gated import gate
 from tests.support.planted_models import Linear
 
 
-def wanting(device, processes=1):
-    return SimpleNamespace(device=device, processes=processes)
-
-
 @given(st.integers(1, 4), st.lists(st.integers(-3, 5), max_size=20))
 def test_no_gpu_is_shared_while_another_is_free_and_all_sharing_is_marked(count, moves):
     gpus = [f"GPU-{index}" for index in range(count)]
-    seating, running, slots, met = Slots(gpus), [], [], set()
+    pool, running, slots, met = Slots(gpus), [], [], set()
     for move in moves:
         if move < 0 and running:
             running.pop(move % len(running))[1].close()
             continue
         busy = {slot.gpus[0] for slot, _ in running}
         stay = ExitStack()
-        slots.append(slot := stay.enter_context(seating.take(wanting("auto"))))
+        slots.append(slot := stay.enter_context(pool.take("auto", 1)))
         assert slot.gpus[0] not in busy or busy == set(gpus)
         running.append((slot, stay))
         load = Counter(slot.gpus[0] for slot, _ in running)
@@ -55,12 +50,34 @@ def test_no_gpu_is_shared_while_another_is_free_and_all_sharing_is_marked(count,
 
 
 def test_named_devices_and_trials_of_several_processes():
-    seating = Slots(["4", "5", "6"])
-    wishes = (wanting("cuda:1"), wanting("cuda", processes=2), wanting("cpu"), wanting("cuda:1"))
+    pool = Slots(["4", "5", "6"])
+    wishes = (("cuda:1", 1), ("cuda", 2), ("cpu", 1), ("cuda:1", 1))
     with ExitStack() as stay:
-        slots = [stay.enter_context(seating.take(wish)) for wish in wishes]
+        slots = [stay.enter_context(pool.take(*wish)) for wish in wishes]
     assert [slot.environment for slot in slots] == [{}, {"CUDA_VISIBLE_DEVICES": "4,6"}, {}, {}]
     assert [slot.is_shared for slot in slots] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("visible", "seen_by_torch", "gpus"),
+    [
+        (None, [0, 1], ["0", "1"]),
+        (None, [1], ["1"]),
+        ("4, 7,99", [0, 1], ["4", "7"]),
+        ("MIG-a,MIG-b,MIG-c", [0], ["MIG-a", "MIG-b", "MIG-c"]),
+        ("MIG-a,MIG-b", [], []),
+    ],
+    ids=["all", "the first is too old", "one does not exist", "MIG slices", "no CUDA"],
+)
+def test_every_usable_gpu_or_mig_slice_is_found(monkeypatch, visible, seen_by_torch, gpus):
+    def missing(names, children):
+        return {name: "missing" for name in names if int(name.partition(":")[2]) not in seen_by_torch}
+
+    monkeypatch.setattr(local.preflight, "missing_devices", missing)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert local.find_gpus(None) == gpus
 
 
 def tells_its_gpu():
@@ -70,12 +87,11 @@ def tells_its_gpu():
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs are made up")
-def test_each_trials_process_sees_only_its_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "find_gpus", lambda children: ["4", "7"])
-    model = ("model=lenet", "model._target_=tests.sweep.launchers.test_parallel.tells_its_gpu")
+def test_each_trials_process_sees_only_its_gpu(tmp_path, monkeypatch, children):
+    monkeypatch.setattr(local, "find_gpus", lambda children: ["4", "7"])
+    model = ("model=lenet", "model._target_=tests.sweep.launchers.test_local.tells_its_gpu")
     spec, folder = spec_of(*small(*model, "device=auto", "parallel=2")), SweepFolder(tmp_path)
-    with closing(Children(reuse_imports=True)) as children:
-        parallel.side_by_side(TrialTask(folder, children), dict.fromkeys(range(3), spec))
+    local.LocalLauncher(2, TrialRunner(folder, children)).launch([PlannedTrial(n, spec) for n in range(3)])
     results = [trial.read_result() for trial in folder.trials()]
     assert sorted(result.gpus for result in results[:2]) == [["4"], ["7"]]
     for trial, result in zip(folder.trials(), results, strict=True):
