@@ -63,6 +63,8 @@ def _do(job: dict[str, Any]) -> NoReturn:
         os.dup2(log, 2)
         os.environ.update(job["environment"])
         os.environ[targets.IN_TRIAL] = "1"
+        # SIGINT then kills the trial, which `resume` runs again. A KeyboardInterrupt would make it an error.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         sys.stdout, sys.stderr = HidingStream(1), HidingStream(2)
         targets.search_own_folder(job.get("path", ()))
         _FUNCTIONS[job["function"]](*job["arguments"])
