@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from runner.backends.torch.activations.blocks import find_blocks, named_blocks
-from runner.backends.torch.activations.optimizer_state import RestingState
+from runner.backends.torch.activations.optimizer_state import OffloadedOptimizerState
 from runner.backends.torch.activations.recompute import Recomputation
 from runner.backends.torch.activations.saved import shapes_only
 from runner.backends.torch.activations.spill import Spill
@@ -28,7 +28,7 @@ _WEARING_BYTES = 300e9
 class Activations:
     def __init__(self, spec: Spec, recomputation: Recomputation | None, spill: Spill | None) -> None:
         self.recomputation, self.spill = recomputation, spill
-        self.resting = RestingState(spill, spec.offload.optimizer_state) if spill else None
+        self.resting = OffloadedOptimizerState(spill, spec.offload.optimizer_state) if spill else None
         self._most_seconds = spec.stop_after or math.inf
 
     def state_dict(self) -> dict[str, int]:
@@ -49,7 +49,7 @@ class Activations:
 
     def passes(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
         """Wraps all the forward and backward passes of a step."""
-        return self.resting.away(optimizer) if self.resting else nullcontext()
+        return self.resting.on_disk(optimizer) if self.resting else nullcontext()
 
     def counting(self) -> AbstractContextManager[object]:
         """Wraps a pass that is only counted: it recomputes nothing, yet fits where training does."""

@@ -18,7 +18,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 @dataclass(frozen=True)
 class Block:
-    """A module, or with `span` a run of the layers of an `nn.Sequential`."""
+    """A module to recompute. With `span`, only that segment of an `nn.Sequential`'s layers."""
 
     name: str
     module: nn.Module
@@ -26,26 +26,35 @@ class Block:
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
-    """The repeated units, such as residual blocks; where there are only layers in a row, runs of them."""
-    half = _size(model) / 2
+    """Find the repeated units, such as residual blocks, and split rows of plain layers into segments.
+
+    A module that is more than half of the model, or holds a stack of units, is searched instead of taken.
+    """
+    half = _module_count(model) / 2
 
     def inside(parent: nn.Module, path: str) -> Iterator[Block]:
         if isinstance(parent, torch.jit.ScriptModule):
             return
         if isinstance(parent, nn.Sequential) and type(parent).forward is nn.Sequential.forward:
-            yield from (Block(f"{path}[{run.start}:{run.stop}]", parent, run) for run in _runs(parent))
+            yield from (
+                Block(f"{path}[{span.start}:{span.stop}]", parent, span) for span in _segments(parent)
+            )
         for name, child in parent.named_children():
             name = f"{path}.{name}".lstrip(".")
-            if _size(child) > half or not _can_run_again(child) or any(map(_is_stack, child.modules())):
+            if (
+                _module_count(child) > half
+                or not _can_recompute(child)
+                or any(map(_is_stack, child.modules()))
+            ):
                 yield from inside(child, name)
-            elif _size(child) > 1:
+            elif _module_count(child) > 1:
                 yield Block(name, child)
 
     return list(inside(model, ""))
 
 
 def named_blocks(model: nn.Module, patterns: Sequence[str]) -> list[Block]:
-    """The outermost modules whose name or class fits a pattern. A list stands for its members."""
+    """The outermost modules whose name or class fits a pattern. A `ModuleList` stands for its members."""
     modules = {name: module for name, module in model.named_modules() if name}
     chosen: set[str] = set()
     for pattern in patterns:
@@ -62,43 +71,45 @@ def named_blocks(model: nn.Module, patterns: Sequence[str]) -> list[Block]:
             )
         chosen |= found
     blocks: list[Block] = []
-    for name, module in modules.items():  # Parents come first.
+    for name, module in modules.items():  # A parent comes before its children.
         if name not in chosen or any(name.startswith(f"{block.name}.") for block in blocks):
             continue
         if type(module).forward is nn.Module.forward:
             chosen |= {f"{name}.{member}" for member, _ in module.named_children()}
-        elif _can_run_again(module):
+        elif _can_recompute(module):
             blocks.append(Block(name, module))
         else:
             raise RequestError(f"offload.blocks: '{name}' holds TorchScript, which cannot be recomputed.")
     return blocks
 
 
-def _runs(sequence: nn.Sequential) -> Iterator[range]:
-    """n layers in a row need the least memory as about √n runs of √n."""
-    plain = [_size(layer) == 1 and _can_run_again(layer) for layer in sequence]
+def _segments(sequence: nn.Sequential) -> Iterator[range]:
+    """Split each row of n plain layers into about √n segments of √n, which needs the least memory."""
+    plain = [_module_count(layer) == 1 and _can_recompute(layer) for layer in sequence]
     for is_plain, group in groupby(range(len(plain)), key=plain.__getitem__):
-        places = list(group)
+        indices = list(group)
         if is_plain:
-            length = math.ceil(math.sqrt(len(places)))
-            row = range(places[0], places[-1] + 1)
-            runs = (row[start : start + length] for start in range(0, len(row), length))
-            yield from (run for run in runs if len(run) > 1)
+            length = math.ceil(math.sqrt(len(indices)))
+            row = range(indices[0], indices[-1] + 1)
+            segments = (row[start : start + length] for start in range(0, len(row), length))
+            yield from (segment for segment in segments if len(segment) > 1)
 
 
-def _size(module: nn.Module) -> int:
+def _module_count(module: nn.Module) -> int:
     return sum(1 for _ in module.modules())
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """Whether it lists several units of one class."""
+    """Whether the module is a container with several units of one class."""
     units = (
-        child for child in module.children() if _size(child) > 1 and not isinstance(child, nn.Sequential)
+        child
+        for child in module.children()
+        if _module_count(child) > 1 and not isinstance(child, nn.Sequential)
     )
     return isinstance(module, _CONTAINERS) and max(Counter(map(type, units)).values(), default=0) > 1
 
 
-def _can_run_again(module: nn.Module) -> bool:
-    # A list has no forward of its own. TorchScript optimises as it goes, and then saves other tensors.
+def _can_recompute(module: nn.Module) -> bool:
+    # A ModuleList has no forward. TorchScript optimises between calls, so a second call saves other tensors.
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     return not scripted and type(module).forward is not nn.Module.forward

@@ -1,7 +1,7 @@
 """Dropping a block's activations, and running the block again when the backward pass needs them.
 
-`torch.utils.checkpoint` does the bookkeeping. This adds what makes the second run equal the first and
-leave no trace: torch forgets MPS's random state, and updates BatchNorm's statistics twice.
+`torch.utils.checkpoint` does the bookkeeping. On its own it forgets MPS's random state and updates
+BatchNorm's statistics twice. This module makes the second run equal the first and leave no trace.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from runner.backends.torch.activations.blocks import Block
-from runner.backends.torch.activations.snapshot import Moment
+from runner.backends.torch.activations.snapshot import Snapshot
 from runner.devices import Device
 from runner.devices.torch_private import tensor_version, tree_flatten, tree_unflatten
 
@@ -24,11 +24,11 @@ Forward = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class _Habits:
-    """What a block did in its first call. Until then, it is taken to do all of it."""
+class _SideEffects:
+    """What a block did in its first call. Before that call, the worst is assumed."""
 
     overwrites_inputs: bool = True
-    draws: bool = True
+    uses_rng: bool = True
     changes_weights: bool = True
 
 
@@ -36,41 +36,41 @@ class Recomputation:
     def __init__(self, blocks: Sequence[Block], device: Device) -> None:
         self.names = [block.name for block in blocks]
         self._device = device
-        self._inside = False
-        self._habits: dict[str, _Habits] = {}
+        self._inside_block = False
+        self._side_effects: dict[str, _SideEffects] = {}
         self._forwards: dict[nn.Module, Forward] = {}
-        runs: dict[nn.Module, list[Block]] = defaultdict(list)
+        segments: dict[nn.Module, list[Block]] = defaultdict(list)
         for block in blocks:
             if block.span:
-                runs[block.module].append(block)
+                segments[block.module].append(block)
             else:
                 self._forwards[block.module] = self._wrap(block.name, block.module, block.module.forward)
-        for sequence, its_runs in runs.items():
-            self._forwards[sequence] = self._in_runs(sequence, its_runs)
+        for sequence, its_segments in segments.items():
+            self._forwards[sequence] = self._segmented_forward(sequence, its_segments)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         # Swapping `forward` rather than the module leaves names, hooks and the state_dict alone.
-        own = {module: vars(module).get("forward") for module in self._forwards}
+        originals = {module: vars(module).get("forward") for module in self._forwards}
         for module, forward in self._forwards.items():
             vars(module)["forward"] = forward
         try:
             yield
         finally:
-            for module, before in own.items():
+            for module, before in originals.items():
                 del vars(module)["forward"]
                 if before:
                     vars(module)["forward"] = before
 
-    def _in_runs(self, sequence: nn.Module, runs: Sequence[Block]) -> Forward:
+    def _segmented_forward(self, sequence: nn.Module, segments: Sequence[Block]) -> Forward:
         assert isinstance(sequence, nn.Sequential)
         layers = list(sequence)
         steps: list[Forward] = list(layers)
-        for block in reversed(runs):
+        for block in reversed(segments):
             assert block.span
-            places = slice(block.span.start, block.span.stop)
-            run = nn.Sequential(*layers[places])
-            steps[places] = [self._wrap(block.name, run, run.forward)]
+            span = slice(block.span.start, block.span.stop)
+            segment = nn.Sequential(*layers[span])
+            steps[span] = [self._wrap(block.name, segment, segment.forward)]
 
         def forward(input: Any) -> Any:
             for step in steps:
@@ -82,50 +82,54 @@ class Recomputation:
     def _wrap(self, name: str, module: nn.Module, forward: Forward) -> Forward:
         return partial(self._call, name, list(module.modules()), forward)
 
-    def _call(self, name: str, parts: list[nn.Module], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self._inside or not torch.is_grad_enabled():
+    def _call(
+        self, name: str, modules: list[nn.Module], forward: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._inside_block or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        call, inputs = _by_tensors(forward, args, kwargs)
+        call, inputs = _as_function_of_tensors(forward, args, kwargs)
         versions = [tensor_version(tensor) for tensor in inputs]
-        habits = self._habits.get(name, _Habits())
-        before = Moment(parts, self._device, with_weights=habits.changes_weights)
-        first = [inputs]  # Emptied by the first run, so that only the checkpoint holds the inputs.
+        effects = self._side_effects.get(name, _SideEffects())
+        snapshot = Snapshot(modules, self._device, with_weights=effects.changes_weights)
+        first = [inputs]  # The first run empties this, so that only the checkpoint holds the inputs.
 
         def run(*saved: Tensor) -> Any:
             if first:
                 return call(first.pop())
-            with before.again():
-                return call([_copy(tensor) for tensor in saved] if habits.overwrites_inputs else saved)
+            with snapshot.restored():
+                return call([_copy(tensor) for tensor in saved] if effects.overwrites_inputs else saved)
 
-        self._inside = True
+        self._inside_block = True
         try:
-            to_save = map(_copy, inputs) if habits.overwrites_inputs else inputs
-            # The second run can stop at the last saved tensor, but RReLU saves its noise before drawing it.
-            with set_checkpoint_early_stop(not habits.draws):
+            to_save = map(_copy, inputs) if effects.overwrites_inputs else inputs
+            # A block that uses the RNG must run to its end: RReLU saves its noise before filling it.
+            with set_checkpoint_early_stop(not effects.uses_rng):
                 outputs = checkpoint(run, *to_save, use_reentrant=False, preserve_rng_state=False)
         finally:
-            self._inside = False
-        before.forget_constants()
-        if name not in self._habits:
+            self._inside_block = False
+        snapshot.drop_unchanged()
+        if name not in self._side_effects:
             overwrote = versions != [tensor_version(tensor) for tensor in inputs]
-            self._habits[name] = _Habits(overwrote, before.has_drawn(), before.holds_weights)
+            self._side_effects[name] = _SideEffects(
+                overwrote, snapshot.rng_has_advanced(), snapshot.holds_weights
+            )
         return outputs
 
 
-def _by_tensors(forward: Forward, args: Any, kwargs: Any) -> tuple[Forward, list[Tensor]]:
-    """The call as a function of its distinct tensors, and those tensors.
+def _as_function_of_tensors(forward: Forward, args: Any, kwargs: Any) -> tuple[Forward, list[Tensor]]:
+    """Return the call as a function of its distinct tensors, and those tensors.
 
-    Lists are built anew, as DenseNet appends to one after the call. A tensor that is given twice stays one
-    tensor, as attention asks whether `query is key`.
+    Lists are rebuilt, because DenseNet appends to one after the call. A tensor that is passed twice stays
+    one tensor, because attention checks whether `query is key`.
     """
     leaves, structure = tree_flatten((args, kwargs))
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     order = list(tensors)
-    places = {at: order.index(id(leaf)) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    others = [None if at in places else leaf for at, leaf in enumerate(leaves)]
+    positions = {at: order.index(id(leaf)) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    others = [None if at in positions else leaf for at, leaf in enumerate(leaves)]
 
     def call(given: Sequence[Tensor]) -> Any:
-        filled = [given[places[at]] if at in places else leaf for at, leaf in enumerate(others)]
+        filled = [given[positions[at]] if at in positions else leaf for at, leaf in enumerate(others)]
         positional, named = tree_unflatten(filled, structure)
         return forward(*positional, **named)
 
@@ -133,7 +137,7 @@ def _by_tensors(forward: Forward, args: Any, kwargs: Any) -> tuple[Forward, list
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, on which the rounding of a kernel can depend."""
+    """Copy a tensor with its strides, since a kernel's rounding can depend on them."""
     if tensor.layout != torch.strided or tensor.is_nested or 0 in tensor.stride():
         return tensor  # An expanded tensor cannot be overwritten.
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -1,4 +1,4 @@
-"""What is left of a saved tensor once its values are elsewhere."""
+"""What stays in memory of a saved tensor whose values have been written to disk or dropped."""
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -8,7 +8,7 @@ from runner.devices.torch_private import tensor_version
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage and a `View` say all there is to say about it."""
+    """Whether the tensor can be rebuilt from its storage and a `View`."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
@@ -17,7 +17,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 class View:
-    """How a tensor lies in its storage. Other strides would round differently in the backward pass."""
+    """A tensor's dtype, offset, shape and strides. Other strides would change the gradients' rounding."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._dtype = tensor.dtype
@@ -27,14 +27,15 @@ class View:
         return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
 
 
-class Version:
-    """Autograd's check that a saved tensor was not changed in place, which it skips under hooks."""
+class VersionCheck:
+    """Autograd's check that a saved tensor was not changed in place, which saved-tensor hooks turn off."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._shape, self._saved = list(tensor.shape), tensor_version(tensor)
         self._counter = tensor.detach()
         if is_plain(tensor):
-            self._counter.data = tensor.new_empty(0)  # It goes on counting, but lets go of the memory.
+            # The detached tensor still shares the version counter, but no longer holds the memory.
+            self._counter.data = tensor.new_empty(0)
 
     def check(self) -> None:
         if tensor_version(self._counter) != self._saved:
@@ -45,7 +46,7 @@ class Version:
 
 
 def shapes_only() -> saved_tensors_hooks:
-    """Activations come back as zeros. The backward pass does the same work, and its result means nothing."""
+    """Hooks that keep no activations and return zeros for them, for a pass that is only counted."""
 
     def pack(tensor: Tensor) -> Tensor | tuple[View, int, torch.device]:
         if not (is_plain(tensor) and tensor.is_floating_point()):

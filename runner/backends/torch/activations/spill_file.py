@@ -1,4 +1,4 @@
-"""One nameless file, written and read by one thread, past the page cache."""
+"""The temporary file that holds activations. One thread writes and reads it, bypassing the page cache."""
 
 import errno
 import fcntl
@@ -20,18 +20,21 @@ from torch import Tensor
 from runner.common.text import format_bytes
 from runner.errors import RequestError, UnsupportedError
 
-# Uncached transfers must begin and end on a page, in memory as in the file.
+# Uncached transfers must be page-aligned, both in memory and in the file.
 _PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 * 2**20
-_MAX_PER_CALL = 2**30  # macOS refuses 2 GiB
-# Left free, so that the trial and other programs can still write.
+_MAX_BYTES_PER_CALL = 2**30  # macOS refuses to transfer 2 GiB in one call.
+# This much of the disk is left free, so that the trial and other programs can still write.
 _RESERVE_BYTES = 200_000_000
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """Where the whole pages of some bytes are. The ends stay in memory, which spares copying the rest."""
+    """Where a storage's whole pages are in the file.
+
+    The unaligned head and tail stay in memory, so the rest can be written without being copied first.
+    """
 
     start: int
     stop: int
@@ -40,7 +43,7 @@ class Extent:
 
 
 class SpillFile:
-    """The file never has a name for long, so the system frees it however the process ends."""
+    """The file is unlinked at once, so the system frees it however the process ends."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -69,12 +72,12 @@ class SpillFile:
         self._next = self._size = 0
 
     def rewind(self) -> None:
-        """Write from the start again, around what an earlier pass still needs."""
+        """Write from the start of the file again, skipping the extents that an earlier pass still needs."""
         self._next = 0
         self._taken = sorted(((extent.start, extent.stop) for extent in self._extents), reverse=True)
 
     def write(self, raw: Tensor) -> tuple[Extent, Future[None]]:
-        """`raw` is bytes on the CPU. It is held until it is written."""
+        """Queue a write of `raw`, a uint8 tensor on the CPU, which is kept alive until it is written."""
         data = raw.numpy().data
         first = min(-raw.data_ptr() % _PAGE, len(data))
         size = (len(data) - first) // _PAGE * _PAGE
@@ -87,15 +90,15 @@ class SpillFile:
         return extent, self._thread.submit(self._write, data[first : first + size], extent.start)
 
     def read(self, extent: Extent) -> Future[Tensor]:
-        """The bytes come back at the same place within a page, so kernels treat them alike."""
+        """Queue a read. The bytes keep their alignment, since a kernel's rounding can depend on it."""
         size = len(extent.head) + extent.stop - extent.start + len(extent.tail)
         first = -len(extent.head) % _PAGE
-        room = _fresh_pages(first + size)
-        raw = torch.frombuffer(room, dtype=torch.uint8, count=size, offset=first)
-        return self._thread.submit(self._read, extent, raw, memoryview(room)[first : first + size])
+        buffer = _fresh_pages(first + size)
+        raw = torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=first)
+        return self._thread.submit(self._read, extent, raw, memoryview(buffer)[first : first + size])
 
     def _write(self, pages: memoryview, start: int) -> None:
-        with self._explaining():
+        with self._explaining_failures():
             if (growth := start + len(pages) - self._size) > 0:
                 if shutil.disk_usage(self.folder).free - growth < _RESERVE_BYTES:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -105,14 +108,14 @@ class SpillFile:
     def _read(self, extent: Extent, raw: Tensor, data: memoryview) -> Tensor:
         first, last = len(extent.head), len(data) - len(extent.tail)
         data[:first], data[last:] = extent.head, extent.tail
-        with self._explaining():
+        with self._explaining_failures():
             self._transfer(lambda file, part, at: os.preadv(file, [part], at), data[first:last], extent.start)
         return raw
 
     def _transfer(self, move: Callable[[int, memoryview, int], int], pages: memoryview, start: int) -> None:
         done = 0
         while done < len(pages):
-            moved = move(self._descriptor, pages[done : done + _MAX_PER_CALL], start + done)
+            moved = move(self._descriptor, pages[done : done + _MAX_BYTES_PER_CALL], start + done)
             if moved == 0:
                 raise OSError(errno.EIO, "the file ended early")
             done += moved
@@ -122,15 +125,15 @@ class SpillFile:
                 advise(self._descriptor, 0, 0, getattr(os, "POSIX_FADV_DONTNEED"))  # noqa: B009 (not on macOS)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """After one failure nothing in the file can be trusted, so all that follows fails too."""
+    def _explaining_failures(self) -> Iterator[None]:
+        """After one failure nothing in the file can be trusted, so every later transfer fails too."""
         if self._failure:
             raise self._failure
         try:
             yield
         except OSError as error:
             with suppress(OSError):
-                os.ftruncate(self._descriptor, 0)  # The result must find room.
+                os.ftruncate(self._descriptor, 0)  # This makes room for the trial's result.
             cause = (
                 f"is full after {format_bytes(self._size)} of activations. Free some space, lower batch"
                 if error.errno in _FULL
@@ -144,7 +147,7 @@ class SpillFile:
 
 
 def _fresh_pages(size: int) -> mmap.mmap:
-    """Linux fills huge pages several times faster, and aligns a mapping of a whole number of them."""
+    """Use huge pages on Linux, which fills them several times faster. Rounding the size up aligns them."""
     huge = getattr(mmap, "MADV_HUGEPAGE", None) if size >= _HUGE_PAGE else None
     if huge is None:
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -155,7 +158,7 @@ def _fresh_pages(size: int) -> mmap.mmap:
 
 
 def _bypass_cache(descriptor: int) -> str:
-    """Cached pages would keep the activations in RAM after all. Returns the method that works here."""
+    """Turn off the page cache, which would keep the activations in RAM. Returns the method that works."""
     if no_cache := getattr(fcntl, "F_NOCACHE", None):
         with suppress(OSError):
             fcntl.fcntl(descriptor, no_cache, 1)
