@@ -1,1 +1,1 @@
-"""What `doctor` and `verify=true` run: tests of a device, and of a step on it."""
+"""What `doctor` and `verify=true` run: checks of a device, and of a training step on it."""

@@ -1,8 +1,8 @@
-"""One step on the device, held against the plain fp32 step on the CPU.
+"""Compares one training step on the device with the plain fp32 step on the CPU.
 
-Two whole steps cannot be compared: a deep network blows rounding up until healthy gradients differ as much
-as broken ones. So the device goes first, and the CPU follows it layer by layer. At each tensor the two are
-compared, and the CPU goes on from the device's values. An error then shows only in the layer that made it.
+Two whole steps cannot be compared: a deep network amplifies rounding until healthy gradients differ as much
+as broken ones. So the device's step is recorded, and the CPU replays it layer by layer. Each tensor is
+compared, and the CPU continues from the device's values. An error then shows only in the layer that made it.
 """
 
 import copy
@@ -22,39 +22,39 @@ from runner.backends.torch.build import Setup, set_up
 from runner.devices import Device
 from runner.records.checkup import Difference, Stage, StepCheck
 from runner.spec import Spec
-from runner.tools.doctor.forward_hooks import Point, Visitor, point_of_weight, tapping
+from runner.tools.doctor.forward_hooks import Point, Visitor, point_of_weight, visiting_tensors
 from runner.tools.doctor.randomness import drawing_on_the_cpu
 from runner.tools.doctor.tolerance import Gap, Rounding
 from runner.tools.profiler.boundaries import LOSS
 
-# Enough to show that gradients accumulate. Each pass is kept in main memory.
-_MAX_PASSES = 2
-_LEAST_LOSS_SCALE = 2.0**-16
+# Two are enough to show that gradients accumulate, and each one's tensors are kept in main memory.
+_MAX_MICRO_BATCHES = 2
+_MIN_LOSS_SCALE = 2.0**-16
 _LOSS = Point("loss", LOSS, LOSS, "the loss")
 
 
 def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
-    """Fills in `check`."""
-    # Compiled code and graphs have no boundaries between layers.
+    """Run the step on the device and on the CPU, and write the findings into `check`."""
+    # Compiled code and CUDA graphs hide the tensors between layers, so both are turned off.
     eager = spec.speedups.model_copy(update={"cuda_graph": False})
     setup = set_up(spec.model_copy(update={"compile": False, "speedups": eager, "workers": 0}), device)
     if spec.compile:
         check.warnings.append("The step was checked without the compiler, whose own faults would not show.")
-    lead = _lead(spec, setup, check)
+    recording = _record_step(spec, setup, check)
     check.speedups = [name for name, on in setup.engine.flags.on.items() if on]
-    if lead is None:
+    if recording is None:
         return
 
-    follower = _Follower(spec, lead, Rounding(device.dtype, device.tf32))
-    gaps = follower.measure()
+    reference = _Reference(spec, recording, Rounding(device.dtype, device.tf32))
+    gaps = reference.measure()
     differences = [
         Difference(stage=at.stage, layer=at.layer, what=at.what, error=gap.error, tolerance=gap.tolerance)
         for at, gap in gaps.items()
     ]
     trained = [found for found in differences if found.stage != "buffers"]
-    check.loss, check.cpu_loss, check.tensors = lead.tensors[_LOSS].item(), follower.loss, len(trained)
+    check.loss, check.cpu_loss, check.tensors = recording.tensors[_LOSS].item(), reference.loss, len(trained)
     check.disagreement = next((found for found in trained if found.excess > 1), None)
-    # Running statistics, as BatchNorm keeps them, take no part in training.
+    # Buffers such as BatchNorm's running statistics affect only evaluation, so a wrong one is a warning.
     if stale := next((found for found in differences if found.stage == "buffers" and found.excess > 1), None):
         check.warnings.append(f"Validation may be wrong on this device. In layer {stale}.")
     if tied := next((at.layer for at, gap in gaps.items() if gap.rests_on_ties), None):
@@ -69,22 +69,27 @@ def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
 
 
 @dataclass(frozen=True)
-class _Lead:
-    """The device's step."""
+class _Recording:
+    """The weights that the device's step started from, and every tensor that it produced."""
 
     weights: dict[str, Tensor]
     loss_scale: float | None
     tensors: dict[Point, Tensor]
 
 
-def _lead(spec: Spec, setup: Setup, check: StepCheck) -> _Lead | None:
-    """fp16 begins with a loss scale that may overflow. The step to check is the first that does not."""
+def _record_step(spec: Spec, setup: Setup, check: StepCheck) -> _Recording | None:
+    """Record the first step that does not overflow, since fp16's initial loss scale may be too large.
+
+    Returns None, with the reason in `check`, if a step that overflowed changed the weights.
+    """
     step = setup.engine.step
-    step.first_gradient_norm = step.loss_sum  # As in every later step, a fused optimizer unscales by itself.
+    # Only the first step measures this norm. Setting it lets a fused optimizer unscale, as in later steps.
+    step.first_gradient_norm = step.loss_sum
     weights = _weights(setup)
     for name, parameter in setup.model.named_parameters():
         if parameter.ndim > 1 and not weights[name].any():
-            weights[name].normal_(std=0.02)  # Or no gradient would reach the layers before it.
+            # A matrix of zeros would pass no gradient back, and so hide the layers before it.
+            weights[name].normal_(std=0.02)
     tensors: dict[Point, Tensor] = {}
 
     def record(point: Point, tensor: Tensor) -> None:
@@ -94,8 +99,8 @@ def _lead(spec: Spec, setup: Setup, check: StepCheck) -> _Lead | None:
         scale = step.scaler.get_scale()
         tensors.clear()
         _run_step(spec, setup, weights, record)
-        if step.scaler.get_scale() >= scale or scale <= _LEAST_LOSS_SCALE:
-            return _Lead(weights, scale if step.scaler.is_enabled() else None, tensors)
+        if step.scaler.get_scale() >= scale or scale <= _MIN_LOSS_SCALE:
+            return _Recording(weights, scale if step.scaler.is_enabled() else None, tensors)
         for name, _ in setup.model.named_parameters():
             point = point_of_weight("update", name, "change")
             if tensors[point].any():
@@ -104,13 +109,13 @@ def _lead(spec: Spec, setup: Setup, check: StepCheck) -> _Lead | None:
                     stage="update", layer=point.layer, what=what, error=None, tolerance=0
                 )
                 return None
-        step.scaler.update(scale / 16)  # Training only halves it, but has steps to spare.
+        step.scaler.update(scale / 16)  # Halving it, as training does, would take more tries.
 
 
-class _Follower:
-    """The CPU's step."""
+class _Reference:
+    """Replays a recorded step on the CPU, in plain fp32."""
 
-    def __init__(self, spec: Spec, lead: _Lead, rounding: Rounding) -> None:
+    def __init__(self, spec: Spec, recording: _Recording, rounding: Rounding) -> None:
         speedups = spec.speedups.model_copy(update=dict.fromkeys(spec.speedups.model_dump()))
         plain = {
             "engine": "plain",
@@ -122,68 +127,72 @@ class _Follower:
         self._spec = spec.model_copy(update={"device": "cpu", "precision": "fp32", **plain})
         self._setup = set_up(self._spec, devices.select(self._spec))
         self._fresh_optimizer = copy.deepcopy(self._setup.engine.step.optimizer.state_dict())
-        self._lead, self._rounding = lead, rounding
+        self._recording, self._rounding = recording, rounding
         self.loss = math.nan
 
     def measure(self) -> dict[Point, Gap]:
-        """In the order of the step."""
+        """Each tensor's distance from the CPU's, in the order in which the step computes them."""
         gaps: dict[Point, Gap] = {}
-        doubtful: dict[Point, Tensor] = {}
+        out_of_tolerance: dict[Point, Tensor] = {}
 
-        def compare(point: Point, ours: Tensor, theirs: Tensor) -> None:
-            changed = self._lead.weights[str(point.place)] if point.stage in ("update", "buffers") else None
-            gaps[point] = self._rounding.gap(theirs, ours, changed)
+        def compare(point: Point, on_cpu: Tensor, on_device: Tensor) -> None:
+            changed = (
+                self._recording.weights[str(point.place)] if point.stage in ("update", "buffers") else None
+            )
+            gaps[point] = self._rounding.gap(on_device, on_cpu, changed)
             if gaps[point].is_excessive:
-                doubtful[point] = ours.clone()
+                out_of_tolerance[point] = on_cpu.clone()
             if point == _LOSS:
-                self.loss = ours.item()
+                self.loss = on_cpu.item()
 
-        def widen(point: Point, shaken: Tensor, _: Tensor) -> None:
-            if point in doubtful:
-                gaps[point].allow_for(shaken, doubtful[point])
+        def allow_for_rounding(point: Point, perturbed: Tensor, _: Tensor) -> None:
+            if point in out_of_tolerance:
+                gaps[point].allow_for_rounding(perturbed, out_of_tolerance[point])
 
-        def excuse_ties(point: Point, untied: Tensor, theirs: Tensor) -> None:
-            if point.stage == "backward" and point in doubtful and gaps[point].is_excessive:
-                gaps[point].allow_for_ties(untied, doubtful[point], theirs)
+        def allow_for_ties(point: Point, untied: Tensor, on_device: Tensor) -> None:
+            if point.stage == "backward" and point in out_of_tolerance and gaps[point].is_excessive:
+                gaps[point].allow_for_ties(untied, out_of_tolerance[point], on_device)
 
-        self._follow(compare, alter=lambda tensor: tensor)
-        if doubtful:
-            self._follow(widen, alter=self._rounding.shake)
+        self._replay(compare, perturb=lambda tensor: tensor)
+        if out_of_tolerance:
+            self._replay(allow_for_rounding, perturb=self._rounding.perturb)
         if any(gap.is_excessive for gap in gaps.values()):
-            self._follow(excuse_ties, alter=self._rounding.untie)
+            self._replay(allow_for_ties, perturb=self._rounding.break_ties)
         return gaps
 
-    def _follow(
-        self, look: Callable[[Point, Tensor, Tensor], None], alter: Callable[[Tensor], Tensor]
+    def _replay(
+        self, inspect: Callable[[Point, Tensor, Tensor], None], perturb: Callable[[Tensor], Tensor]
     ) -> None:
-        lead, step = self._lead, self._setup.engine.step
+        recording, step = self._recording, self._setup.engine.step
 
-        def visit(point: Point, ours: Tensor) -> Tensor | None:
-            # What is a copy on one side can be the same tensor again on the other, and then has no tap.
-            if (theirs := lead.tensors.get(point)) is None:
+        def visit(point: Point, on_cpu: Tensor) -> Tensor | None:
+            # A layer may return a copy on the CPU but its own input on the device, which is recorded once.
+            if (on_device := recording.tensors.get(point)) is None:
                 return None
-            look(point, ours, theirs)
-            return alter(theirs)
+            inspect(point, on_cpu, on_device)
+            return perturb(on_device)
 
         step.optimizer.load_state_dict(copy.deepcopy(self._fresh_optimizer))
-        step.scaler = torch.amp.GradScaler("cpu", lead.loss_scale or 1, enabled=lead.loss_scale is not None)
-        trained = {name: alter(lead.weights[name]) for name, _ in step.model.named_parameters()}
-        _run_step(self._spec, self._setup, lead.weights | trained, visit)
+        step.scaler = torch.amp.GradScaler(
+            "cpu", recording.loss_scale or 1, enabled=recording.loss_scale is not None
+        )
+        trained = {name: perturb(recording.weights[name]) for name, _ in step.model.named_parameters()}
+        _run_step(self._spec, self._setup, recording.weights | trained, visit)
 
 
 def _run_step(spec: Spec, setup: Setup, weights: dict[str, Tensor], visit: Visitor) -> None:
-    """The first step of training, from these weights."""
+    """Run the first step of training from these weights, and show `visit` every tensor."""
     step = setup.engine.step
     for name, tensor in _state(setup).items():
         tensor.detach().copy_(weights[name])
-    sizes = step.loader.sampler.sizes(0)[:_MAX_PASSES]
-    group = list(islice(step.loader.batches(0), len(sizes)))
+    sizes = step.loader.sampler.sizes(0)[:_MAX_MICRO_BATCHES]
+    micro_batches = list(islice(step.loader.batches(0), len(sizes)))
     step.loss_sum.zero_()
     random.seed(spec.seed)
     np.random.seed(spec.seed % 2**32)
     torch.manual_seed(spec.seed)
-    with tapping(step, visit), drawing_on_the_cpu(step.model):
-        setup.engine.train(sizes, group, spec.lr)
+    with visiting_tensors(step, visit), drawing_on_the_cpu(step.model):
+        setup.engine.train(sizes, micro_batches, spec.lr)
     visit(_LOSS, step.loss_sum / sum(sizes))
     buffers = dict(step.model.named_buffers())
     for name, after in _weights(setup).items():

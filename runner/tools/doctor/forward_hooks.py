@@ -1,4 +1,4 @@
-"""Showing a visitor every tensor that passes between the layers of a step, and letting it swap them."""
+"""Shows a visitor every tensor that passes between the layers of a step, and lets it replace them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.backends.torch.step import Step
+from runner.devices.torch_private import tensor_version
 from runner.records.checkup import Stage
 from runner.tools.profiler.boundaries import INPUT, LOSS, MODEL, Boundary, new_nodes, watching
 from runner.tools.profiler.stepping import around_phases
@@ -23,12 +24,12 @@ class Point:
 
     stage: Stage
     place: Hashable
-    # Who is to blame if the tensor here is wrong, and for what.
+    # For messages: the layer that computed the tensor, and a description of the tensor.
     layer: str = field(compare=False)
     what: str = field(compare=False)
 
 
-# Returns the tensor to go on with, or None to keep this one.
+# A visitor returns the values to continue with, or None to leave the tensor as it is.
 Visitor = Callable[[Point, Tensor], Tensor | None]
 
 
@@ -38,14 +39,14 @@ def point_of_weight(stage: Stage, name: str, what: str) -> Point:
 
 
 @contextmanager
-def tapping(step: Step, visit: Visitor) -> Iterator[None]:
-    """For one step. It adds nothing to the graph, so the device runs the same kernels as in training."""
-    taps = _Taps(step.model, visit)
-    with watching(step.model, taps.cross), around_phases(step, taps.phase):
+def visiting_tensors(step: Step, visit: Visitor) -> Iterator[None]:
+    """Wraps one step. It adds nothing to autograd's graph, so the device runs the same kernels as usual."""
+    hooks = _Hooks(step.model, visit)
+    with watching(step.model, hooks.on_boundary), around_phases(step, hooks.phase):
         yield
 
 
-class _Taps:
+class _Hooks:
     def __init__(self, model: nn.Module, visit: Visitor) -> None:
         self._model, self._visit = model, visit
         self._phase = ""
@@ -53,7 +54,7 @@ class _Taps:
         self._versions = WeakIdKeyDictionary()
         self._owners: dict[Node, str] = {}
         self._consumers: dict[Node | None, list[Node]] = defaultdict(list)
-        self._tapped: dict[Hashable, Node] = {}
+        self._hooked: dict[Hashable, Node] = {}
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -66,10 +67,10 @@ class _Taps:
             self._calls.clear()  # The engine may begin the step again, without a speed-up.
             raise
         if name == "backward":
-            for graph in (self._owners, self._consumers, self._tapped):
+            for graph in (self._owners, self._consumers, self._hooked):
                 graph.clear()
 
-    def cross(self, boundary: Boundary) -> None:
+    def on_boundary(self, boundary: Boundary) -> None:
         if self._phase != "forward":
             return
         for node in new_nodes(boundary.tensors, self._owners):
@@ -79,41 +80,42 @@ class _Taps:
         side = boundary.layer, boundary.leaving
         self._calls[side] += 1
         for position, tensor in enumerate(boundary.tensors):
-            if self._is_news(tensor):
+            if self._is_new_or_changed(tensor):
                 place = (*side, self._calls[side], position)
-                self._swap(Point("forward", place, boundary.ran, _describe(boundary)), tensor)
+                self._visit_in_place(Point("forward", place, boundary.ran, _describe(boundary)), tensor)
                 if boundary.leaving and tensor.grad_fn:
-                    self._tapped[place] = tensor.grad_fn
+                    self._hooked[place] = tensor.grad_fn
                     tensor.register_hook(partial(self._visit_gradient, place))
 
-    def _is_news(self, tensor: Tensor) -> bool:
+    def _is_new_or_changed(self, tensor: Tensor) -> bool:
         if not tensor.is_floating_point() or isinstance(tensor, nn.Parameter):
             return False
-        seen, self._versions[tensor] = self._versions.get(tensor), tensor._version
-        return bool(seen != tensor._version)
+        seen, self._versions[tensor] = self._versions.get(tensor), tensor_version(tensor)
+        return bool(seen != tensor_version(tensor))
 
-    def _swap(self, point: Point, tensor: Tensor) -> None:
-        other = self._visit(point, tensor.detach())
-        if other is not None and 0 not in tensor.stride():  # An expanded tensor cannot be written to.
-            tensor.data.copy_(other)  # Unseen by autograd, so that what a layer saved changes with it.
+    def _visit_in_place(self, point: Point, tensor: Tensor) -> None:
+        replacement = self._visit(point, tensor.detach())
+        if replacement is not None and 0 not in tensor.stride():  # An expanded tensor cannot be written to.
+            # Autograd does not notice this write, so a layer that saved the tensor gets the new values too.
+            tensor.data.copy_(replacement)
 
     def _visit_gradient(self, place: Hashable, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
         point = Point("backward", place, self._suspects(place), "the gradient that it passes back")
-        other = self._visit(point, gradient)
-        return None if other is None else torch.empty_like(gradient).copy_(other)
+        replacement = self._visit(point, gradient)
+        return None if replacement is None else torch.empty_like(gradient).copy_(replacement)
 
     def _suspects(self, place: Hashable) -> str:
-        """The layers whose backward pass lies between this tap and the ones before it."""
-        taps = set(self._tapped.values())
+        """The layers whose backward pass runs between this gradient and those that were checked before it."""
+        hooked = set(self._hooked.values())
         found: dict[Node, str] = {}
-        waiting = list(self._consumers[self._tapped[place]])
+        waiting = list(self._consumers[self._hooked[place]])
         while waiting:
             node = waiting.pop()
             if node not in found:
                 found[node] = self._owners[node]
-                waiting += [] if node in taps else self._consumers[node]
+                waiting += [] if node in hooked else self._consumers[node]
         innermost_first = sorted(
             set(found.values()), key=lambda name: (name == MODEL, -name.count("."), name)
         )
@@ -122,7 +124,7 @@ class _Taps:
     def _visit_weight_gradients(self) -> None:
         for name, parameter in reversed(list(self._model.named_parameters())):
             if parameter.grad is not None:
-                self._swap(point_of_weight("backward", name, "gradient"), parameter.grad)
+                self._visit_in_place(point_of_weight("backward", name, "gradient"), parameter.grad)
 
 
 def _describe(boundary: Boundary) -> str:

@@ -1,4 +1,4 @@
-"""The operators of a step that MPS lacks, found on any machine from the table that torch is built from."""
+"""Lists the operators of a step that MPS lacks. It reads torch's operator table, so it needs no Mac."""
 
 from functools import cache
 from importlib.resources import files
@@ -6,10 +6,10 @@ from itertools import islice
 from typing import Any
 
 import yaml
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner import devices
 from runner.backends.torch.build import set_up
+from runner.devices.torch_private import TorchDispatchMode
 from runner.spec import Spec
 
 # torch picks these only on a CPU; on MPS the same layers take other paths.
@@ -17,19 +17,19 @@ _CPU_PATHS = ("_for_cpu", "mkldnn")
 
 
 def missing_on_mps(spec: Spec) -> list[str]:
-    """From a step of two samples on the CPU."""
+    """Run a step of two samples on the CPU, and name its operators that have no MPS kernel."""
     small = {"batch": min(spec.batch, 2), "accumulation": 1, "compile": False, "workers": 0}
     spec = spec.model_copy(update={"device": "cpu", "precision": "fp32", **small})
     engine = set_up(spec, devices.select(spec)).engine
     loader = engine.step.loader
-    group = list(islice(loader.batches(0), 1))
-    with _Listener() as listener:
-        engine.train(loader.sampler.sizes(0), group, spec.lr)
-    return sorted(f"aten::{name}" for name in listener.names if lacks(name))
+    micro_batches = list(islice(loader.batches(0), 1))
+    with _OperatorRecorder() as recorder:
+        engine.train(loader.sampler.sizes(0), micro_batches, spec.lr)
+    return sorted(f"aten::{name}" for name in recorder.names if lacks(name))
 
 
 def lacks(name: str) -> bool:
-    """`name` is spelled as in the table, such as `add.Tensor`."""
+    """Whether MPS has no kernel for an operator. `name` is spelled as in the table, such as `add.Tensor`."""
     entry = _table().get(name)
     if entry is None or any(path in name for path in _CPU_PATHS):
         return False
@@ -38,7 +38,7 @@ def lacks(name: str) -> bool:
         return False
     if "structured_delegate" in entry:
         return lacks(entry["structured_delegate"])
-    return bool(backends)  # With no kernel named, an operator is made of others.
+    return bool(backends)  # An operator that lists no kernel is composed of other operators.
 
 
 @cache
@@ -48,7 +48,7 @@ def _table() -> dict[str, dict[str, Any]]:
     return {entry["func"].partition("(")[0]: entry for entry in entries}
 
 
-class _Listener(TorchDispatchMode):
+class _OperatorRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.names: set[str] = set()

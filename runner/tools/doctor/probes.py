@@ -1,4 +1,4 @@
-"""The jobs that a child does for `doctor` and `verify=true`. A failure is part of the answer."""
+"""The jobs that a child process does for `doctor` and `verify=true`. Failures are returned, not raised."""
 
 import traceback
 
@@ -38,7 +38,7 @@ def survey_device(spec: Spec, timed: bool) -> Survey:
 def check_step(spec: Spec, list_operators: bool = False) -> StepCheck:
     check, device = StepCheck(environment=describe_host()), None
     try:
-        if list_operators:  # First: on MPS, such an operator ends the comparison.
+        if list_operators:  # This comes first, because on MPS a missing operator ends the comparison.
             check.missing_on_mps = missing_on_mps(spec)
         device = devices.select(spec)
         device.describe(check.environment)

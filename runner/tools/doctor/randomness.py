@@ -1,4 +1,4 @@
-"""Giving a device the CPU's random numbers, so that dropout drops the same values on both."""
+"""Gives a device the CPU's random numbers, so that dropout drops the same values on both."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+
+from runner.devices.torch_private import TorchDispatchMode, tree_map, written_arguments
 
 
 @contextmanager
 def drawing_on_the_cpu(model: nn.Module) -> Iterator[None]:
-    """Dropout inside attention and recurrent kernels cannot be shared, so it is turned off for good."""
+    """Make every random operator use the CPU's generator.
+
+    Attention and recurrent layers draw inside their kernels, so their dropout is turned off, and stays off.
+    """
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
@@ -47,11 +50,10 @@ class _HostDraws(TorchDispatchMode):
         torch.set_rng_state(state)
         if isinstance(result, Tensor):
             result.copy_(func(*host_args, **host_kwargs))
-            for argument, real, host in zip(
-                func._schema.arguments[1:], args[1:], host_args[1:], strict=False
-            ):
-                if argument.alias_info and argument.alias_info.is_write:  # such as RReLU's slopes
-                    real.copy_(host)
+            # Some operators also write random values into an argument, as RReLU does with its slopes.
+            for position in written_arguments(func):
+                if 0 < position < len(args):
+                    args[position].copy_(host_args[position])
         return result
 
 

@@ -1,4 +1,4 @@
-"""A quick test of a device's speed, which also looks at the answers."""
+"""A quick benchmark of a device, which also checks that its results are right."""
 
 import time
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Turning a training step into an ExecuTorch program. The only ExecuTorch import."""
+"""Turns a training step into an ExecuTorch program. No other package imports ExecuTorch."""

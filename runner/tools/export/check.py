@@ -1,4 +1,4 @@
-"""Training a program for a few steps in ExecuTorch's runtime, with PyTorch beside it.
+"""Trains a program for a few steps in ExecuTorch's runtime, and compares each step with PyTorch.
 
 PyTorch starts each step from the runtime's weights, so that rounding does not build up and hide a fault.
 """
@@ -17,10 +17,13 @@ from runner.tools.export.tracing import Layout
 
 STEPS = 3
 TOLERANCE, _MAX_TOLERANCE = 1e-3, 0.25
-# A gradient that cancels, like a bias's before BatchNorm, is noise: it is held against this share of all.
-_LEAST_SHARE = 1e-3
-# Rounding decides on which side of a ReLU or a maximum some values fall. Shaking by this shows how much.
-_SHAKE, _SHAKES, _MARGIN = 2e-5, 2, 3
+# A gradient that cancels, like a bias's before BatchNorm, is only noise. So errors are measured against at
+# least this share of the norm of all gradients.
+_MIN_NORM_SHARE = 1e-3
+# Rounding decides on which side of a ReLU or a maximum some values fall. Perturbing the weights by this
+# share shows how large an error that explains.
+_PERTURBATION = 2e-5
+_PERTURBATION_SEEDS, _MARGIN = 2, 3
 
 
 class MismatchError(Exception):
@@ -34,7 +37,7 @@ def check(
     batches: Sequence[tuple[Tensor, Tensor]],
     sgd: Sgd,
 ) -> Agreement:
-    """Changes the objective's weights."""
+    """Raises `MismatchError` where the two disagree. The objective's weights are trained along the way."""
     session, state = Session(program, sgd), objective.state()
     agreement = Agreement(gradients=len(layout.gradients))
     optimizer = torch.optim.SGD([state[name] for name in layout.gradients], **sgd.model_dump())
@@ -43,7 +46,7 @@ def check(
         gradients = {name: by_name[stored_name(name)] for name in layout.gradients}
         found = Pass(loss, predictions, dict(zip(layout.buffers, rest, strict=False)), gradients)
         reference = _Reference(objective, state, batch, rest[len(layout.buffers) :], number)
-        agreement.gradient_error = max(agreement.gradient_error, reference.hold(found))
+        agreement.gradient_error = max(agreement.gradient_error, reference.compare(found))
         agreement.losses.append(loss.item())
         agreement.torch_losses.append(reference.expected.loss.item())
 
@@ -62,7 +65,7 @@ def check(
 
 
 class _Reference:
-    """One pass in PyTorch."""
+    """PyTorch's forward and backward pass for one step, with the random numbers that the runtime drew."""
 
     def __init__(
         self,
@@ -82,13 +85,13 @@ class _Reference:
                 f"Step {number} is not finite even in PyTorch. Use optimizer=sgd with a lower lr."
             )
 
-    def hold(self, found: Pass) -> float:
-        """The largest error of a gradient. Raises if anything is off by more than rounding explains."""
+    def compare(self, found: Pass) -> float:
+        """Return the largest error of a gradient. Raise if anything is off by more than rounding explains."""
         errors = self._errors(found)
         allowed = dict.fromkeys(errors, TOLERANCE)
-        shaken = self._shaken()
+        perturbed = self._perturbed_passes()
         while wrong := [what for what, error in errors.items() if not error <= allowed[what]]:
-            if (other := next(shaken, None)) is None:
+            if (other := next(perturbed, None)) is None:
                 raise MismatchError(
                     f"In step {self._number}, {wrong[0]} is off by {errors[wrong[0]]:.2g}, "
                     f"where {allowed[wrong[0]]:.2g} is allowed."
@@ -98,29 +101,31 @@ class _Reference:
         return max(error for what, error in errors.items() if what.startswith("the gradient"))
 
     def _errors(self, found: Pass) -> dict[str, float]:
-        """In the order of computing, so that the first wrong one is nearest to the cause."""
+        """Relative errors in the order of computation, so the first large one is nearest to the cause."""
         expected = self.expected
         errors = {"the loss": _error(found.loss, expected.loss, 0.01)}
         for name, buffer in found.buffers.items():
-            # A running mean may be all but 0, and is subtracted from values of about 1.
+            # A running mean can be almost 0, but its error matters only beside activations of about 1.
             errors[stored_name(name)] = _error(buffer, expected.buffers[name], 0.1 * buffer.numel() ** 0.5)
-        least = _LEAST_SHARE * max(float(torch.nn.utils.get_total_norm(expected.gradients.values())), 0.01)
+        min_norm = _MIN_NORM_SHARE * max(
+            float(torch.nn.utils.get_total_norm(expected.gradients.values())), 0.01
+        )
         for name, gradient in reversed(expected.gradients.items()):
-            ours = found.gradients.get(name, torch.zeros_like(gradient))
-            errors[f"the gradient of {stored_name(name)}"] = _error(ours, gradient, least)
+            in_runtime = found.gradients.get(name, torch.zeros_like(gradient))
+            errors[f"the gradient of {stored_name(name)}"] = _error(in_runtime, gradient, min_norm)
         return errors
 
-    def _shaken(self) -> Iterator[Pass]:
-        """Each shake is tried both ways: a value that is near a threshold crosses it in one of them."""
+    def _perturbed_passes(self) -> Iterator[Pass]:
+        """Passes with perturbed weights. Both signs are tried, so a value near a threshold crosses it."""
         if max(self._errors(self._run(self._state)).values()) > TOLERANCE / _MARGIN:
-            return  # PyTorch does not even repeat itself, which is no excuse.
-        for seed in range(_SHAKES):
+            return  # The model is not repeatable in PyTorch, so its variation is not from rounding.
+        for seed in range(_PERTURBATION_SEEDS):
             for sign in (1, -1):
                 generator, state = torch.Generator().manual_seed(seed), dict(self._state)
                 for name, weight in self._objective.named_parameters():
                     noise = torch.randn(weight.shape, generator=generator)
-                    shaken = (weight.detach() * (1 + sign * _SHAKE * noise)).to(weight.dtype)
-                    state[name] = shaken.requires_grad_(weight.requires_grad)
+                    perturbed = (weight.detach() * (1 + sign * _PERTURBATION * noise)).to(weight.dtype)
+                    state[name] = perturbed.requires_grad_(weight.requires_grad)
                 yield self._run(state)
 
     def _run(self, state: Tensors) -> Pass:
@@ -128,6 +133,6 @@ class _Reference:
             return self._objective.run(state, *self._batch)
 
 
-def _error(found: Tensor, expected: Tensor, least_norm: float) -> float:
+def _error(found: Tensor, expected: Tensor, min_norm: float) -> float:
     distance = (found.double() - expected.double()).norm()
-    return float(distance) / max(float(expected.double().norm()), least_norm)
+    return float(distance) / max(float(expected.double().norm()), min_norm)

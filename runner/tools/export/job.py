@@ -1,4 +1,4 @@
-"""The job that a child does for `export`. A failure is part of the answer."""
+"""The job that a child process does for `export`. Failures are returned, not raised."""
 
 import importlib.metadata
 import traceback
@@ -29,7 +29,7 @@ from runner.tools.export.tracing import Layout, trace
 from runner.trial import failures
 
 _SGD = "torch.optim.SGD"
-_USUAL_SGD = Sgd(lr=0.01, momentum=0.9)
+_DEFAULT_SGD = Sgd(lr=0.01, momentum=0.9)
 
 
 class _TooLargeError(Exception):
@@ -56,7 +56,7 @@ def export_program(spec: Spec, weights: str | None, file: Path) -> Export:
 
 
 def _export(spec: Spec, record: Export, file: Path) -> None:
-    try:  # Late, so that a broken install gets a sentence.
+    try:  # Imported here, so that a broken install gets a clear message.
         from runner.tools.export import check, program
     except (ImportError, OSError) as error:
         raise UnsupportedError(
@@ -71,7 +71,7 @@ def _export(spec: Spec, record: Export, file: Path) -> None:
     sgd = record.sgd = _sgd(spec)
     record.notes += _left_to_the_app(spec)
 
-    # First in PyTorch, where a fault of the model's own gets its usual message.
+    # Run it in PyTorch first, so that a bug in the model is not blamed on the export.
     objective.run(objective.state(), *batches[0])
     with naming_the_obstacle():
         traced, layout = trace(objective, blocks, batches[0])
@@ -80,7 +80,7 @@ def _export(spec: Spec, record: Export, file: Path) -> None:
     record.trained_bytes = sum(objective.state()[name].nbytes for name in layout.gradients)
     record.inputs = [_slot("inputs", batches[0][0]), _slot("targets", batches[0][1])]
     record.outputs = _outputs(traced, layout)
-    _hold_against_limit(spec, record)
+    _check_memory(spec, record)
     try:
         record.check = check.check(compiled, layout, objective, batches, sgd)
     except check.MismatchError as error:
@@ -109,7 +109,7 @@ def _build(spec: Spec, weights: str | None) -> tuple[Objective, Data]:
 
 
 def _load_trial(model: nn.Module, trial: TrialFolder, classes: list[str]) -> None:
-    """Strictly: unlike in fine-tuning, no layer may start afresh."""
+    """Load the trial's weights. Unlike in fine-tuning, every layer and class must match."""
     advice = "Export it with the data and the code that it was trained with."
     if (scored := read_record(trial.confusion_file, Confusion)) and scored.classes != classes:
         raise RequestError(
@@ -146,7 +146,7 @@ def _blocks(model: nn.Module, spec: Spec, record: Export) -> list[Block]:
 
 def _sgd(spec: Spec) -> Sgd:
     if spec.optimizer.target != _SGD:
-        return _USUAL_SGD
+        return _DEFAULT_SGD
     given = {key: value for key, value in spec.optimizer.arguments.items() if key in Sgd.model_fields}
     return Sgd(lr=spec.lr, **given)
 
@@ -164,7 +164,7 @@ def _left_to_the_app(spec: Spec) -> list[str]:
     return [f"Not in the program, so left to the app: {', '.join(left)}."] if left else []
 
 
-def _hold_against_limit(spec: Spec, record: Export) -> None:
+def _check_memory(spec: Spec, record: Export) -> None:
     assert record.planned_bytes and record.trained_bytes and record.sgd  # noqa: PT018
     planned, limit = record.planned_bytes, spec.memory_limit_bytes
     ways = [f"batch={spec.batch // 2}"] * (spec.batch > 1)

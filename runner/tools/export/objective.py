@@ -1,14 +1,14 @@
-"""One forward and backward pass as a function of its tensors. It is traced, and also run as the reference."""
+"""One forward and backward pass as a function of its tensors, for tracing and as the check's reference."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.backends.torch.losses import Loss
+from runner.devices.torch_private import buffer_table, parameter_table
 from runner.errors import RequestError
 
 Tensors = dict[str, Tensor]
@@ -20,7 +20,7 @@ class Pass:
     predictions: Tensor
     # Every buffer as the pass left it.
     buffers: Tensors
-    # Of the weights that the loss depends on.
+    # Only weights that the loss depends on have an entry.
     gradients: Tensors
 
 
@@ -35,12 +35,12 @@ class Objective(nn.Module):
         return loss * len(targets) if self._loss.sums else loss, logits.argmax(-1)
 
     def state(self) -> Tensors:
-        """A tensor that several layers share is here once."""
+        """All parameters and buffers. A tensor that several layers share appears once."""
         return dict([*self.named_parameters(), *self.named_buffers()])
 
     def run(self, state: Tensors, inputs: Tensor, targets: Tensor) -> Pass:
-        """Leaves `state` as it is."""
-        with self._holding(state | {name: state[name].clone() for name, _ in self.named_buffers()}):
+        """Compute the loss and the gradients with the tensors of `state`, without changing them."""
+        with self._using(state | {name: state[name].clone() for name, _ in self.named_buffers()}):
             loss, predictions = self(inputs.clone(), targets)
             buffers = {name: buffer.detach() for name, buffer in self.named_buffers() if name in state}
         if not loss.requires_grad:
@@ -51,17 +51,17 @@ class Objective(nn.Module):
         return Pass(loss.detach(), predictions, buffers, gradients)
 
     @contextmanager
-    def _holding(self, state: Tensors) -> Iterator[None]:
+    def _using(self, state: Tensors) -> Iterator[None]:
         # torch.func.functional_call does not put back the tensors of a module that has two names.
-        instead = {id(own): state[name] for name, own in self.state().items()}
-        tables: list[Any] = [table for part in self.modules() for table in (part._parameters, part._buffers)]
+        replacements = {id(own): state[name] for name, own in self.state().items()}
+        tables = [table(module) for module in self.modules() for table in (parameter_table, buffer_table)]
         with ExitStack() as restore:
             for table in tables:
                 restore.callback(table.update, dict(table))
-                table.update({key: instead[id(own)] for key, own in table.items() if own is not None})
+                table.update({key: replacements[id(own)] for key, own in table.items() if own is not None})
             yield
 
 
 def stored_name(name: str) -> str:
-    """What the model's own state_dict, and so the program, calls a tensor of the objective."""
+    """A tensor's name in the model's state_dict and in the program, given its name in the objective."""
     return name.removeprefix("model.")

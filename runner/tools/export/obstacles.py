@@ -1,4 +1,4 @@
-"""Naming the operator that keeps a model from being exported."""
+"""Turns a failed export into a message that names the operator in the way."""
 
 import os
 import re
@@ -32,10 +32,10 @@ def naming_the_obstacle() -> Iterator[None]:
         if "Missing out variants" in str(error):
             raise no_kernel(re.findall(r"\w+::\w+", str(error))) from error
         own = re.search(r"\(([^()]+, line \d+)\)\.$", own_traceback(error) or "", re.MULTILINE)
-        raise UnsupportedError(_sentence(error, f" ({own[1]})" if own else "")) from error
+        raise UnsupportedError(_explain(error, f" ({own[1]})" if own else "")) from error
 
 
-def _sentence(error: BaseException, place: str) -> str:
+def _explain(error: BaseException, place: str) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"aten::item is in the way{place}: Python decides by a tensor's value, and a program is one "

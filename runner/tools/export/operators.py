@@ -1,27 +1,27 @@
-"""Operators that ExecuTorch lacks or gets wrong, written in those that it has."""
+"""Decompositions that rewrite the operators that ExecuTorch lacks or gets wrong with those that it has."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
+
+from runner.devices.torch_private import core_decompositions, private_operator
 
 aten = torch.ops.aten
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     # The runtime has BatchNorm for inference only.
-    further = [aten.native_batch_norm, aten._native_batch_norm_legit, aten.native_batch_norm_backward]
+    further = [aten.native_batch_norm, private_operator("batch_norm"), aten.native_batch_norm_backward]
     return {
-        **core_aten_decompositions(),
-        **get_decompositions(further),
+        **core_decompositions(further),
         aten.constant_pad_nd.default: _pad,
         aten.empty_like.default: _zeros_like,
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
         aten.avg_pool2d_backward.default: _average_pool_backward,
-        aten._adaptive_avg_pool2d_backward.default: _adaptive_pool_backward,
+        private_operator("adaptive_average_pool_backward").default: _adaptive_pool_backward,
     }
 
 
@@ -30,7 +30,7 @@ def _zeros_like(like: Tensor, dtype: torch.dtype | None = None, **_: object) -> 
 
 
 def _pad(tensor: Tensor, pads: Sequence[int], value: float = 0) -> Any:
-    """The gradient of padding is padding by less than nothing, which the kernel refuses."""
+    """The gradient of padding is negative padding, which ExecuTorch's kernel refuses. This crops instead."""
     if min(pads, default=0) >= 0:
         return NotImplemented
     for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), start=1):
@@ -40,10 +40,10 @@ def _pad(tensor: Tensor, pads: Sequence[int], value: float = 0) -> Any:
 
 
 def _max_pool_backward(gradient: Tensor, inputs: Tensor, *options: Any) -> Tensor:
-    """The kernel of 1.5.1 adds to whatever its output held before."""
-    winners = options[-1].flatten(-2)
+    """ExecuTorch 1.5.1's kernel does not zero its output before adding to it."""
+    indices = options[-1].flatten(-2)
     zeros = inputs.new_zeros(*inputs.shape[:-2], inputs.shape[-2] * inputs.shape[-1])
-    return zeros.scatter_add(-1, winners, gradient.flatten(-2)).view(inputs.shape)
+    return zeros.scatter_add(-1, indices, gradient.flatten(-2)).view(inputs.shape)
 
 
 def _average_pool_backward(

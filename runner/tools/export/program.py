@@ -1,4 +1,4 @@
-"""Compiling a traced program to the bytes of a .pte, and running those in ExecuTorch's runtime."""
+"""Compiles a traced program to the bytes of a .pte file, and runs those in ExecuTorch's runtime."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,9 +29,9 @@ class Program:
 
 
 def compile_program(traced: ExportedProgram) -> Program:
-    # The backward operators are outside the set that the validity check knows. The runtime's list decides.
+    # The validity check knows no backward operators. The runtime's own list is checked below instead.
     edge = exir.to_edge(traced, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))
-    # Every name holds "", so all running statistics start from their present values.
+    # The pattern "" matches every name, so all running statistics start from their current values.
     config = exir.ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])
     with _counting_real_outputs(len(traced.graph_signature.buffers_to_mutate)):
         compiled = edge.to_executorch(config)
@@ -45,7 +45,10 @@ def compile_program(traced: ExportedProgram) -> Program:
 
 @contextmanager
 def _counting_real_outputs(buffers: int) -> Iterator[None]:
-    """1.5.1 notes where the gradients start before it takes the updated buffers out of the outputs."""
+    """Correct the position of the gradients among the outputs.
+
+    ExecuTorch 1.5.1 records that position before it removes the updated buffers from the outputs.
+    """
     original = _emit_program._get_training_metadata
 
     def corrected(methods: Any) -> dict[str, Any]:
@@ -66,12 +69,12 @@ class Session:
         self._optimizer: Any = None
 
     def run(self, inputs: Tensor, targets: Tensor) -> tuple[list[Tensor], Tensors]:
-        """The outputs and the gradients."""
+        """Run the forward and backward pass, and return the outputs and the gradients."""
         with explaining_kernels():
             return self._module.forward_backward(METHOD, (inputs, targets)), self._module.named_gradients()
 
     def update(self) -> Tensors:
-        """The new weights."""
+        """Take an optimizer step, and return the new weights."""
         weights: Tensors = self._module.named_parameters()
         self._optimizer = self._optimizer or training.get_sgd_optimizer(weights, **self._sgd.model_dump())
         self._optimizer.step(self._module.named_gradients())

@@ -1,7 +1,7 @@
 """`activations=recompute` in a graph, where there is no autograd left to run a block again.
 
 Tracing marks where each block begins and ends. The backward pass then gets copies of the block's nodes, so
-that the memory planner can reuse what the first ones wrote.
+that the memory planner can reuse the memory of the originals.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,9 +42,9 @@ def marking(objective: torch.nn.Module, blocks: Sequence[Block]) -> Iterator[Non
 
 
 def recompute_marked(graph: fx.Graph) -> None:
-    """Also takes the marks out."""
+    """Make the backward pass recompute each marked block, and remove the marks."""
     owners, backward = _read_marks(graph)
-    # A block's results stay, and so do random draws, which are among the outputs.
+    # A block's outputs are kept. So are random tensors, because the program returns them.
     dropped = {
         node: place
         for place, (node, block) in enumerate(owners.items())
@@ -65,7 +65,7 @@ def recompute_marked(graph: fx.Graph) -> None:
 
 
 def _read_marks(graph: fx.Graph) -> tuple[dict[fx.Node, object], dict[fx.Node, None]]:
-    """The block of each forward node that is in one, and the nodes of the backward pass, both in order."""
+    """Return the block that each forward node belongs to, and the backward pass's nodes, both in order."""
     owners: dict[fx.Node, object] = {}
     backward: dict[fx.Node, None] = {}
     block, event = None, "leave"

@@ -1,33 +1,33 @@
-"""From an objective to one graph of both passes, in the form that ExecuTorch trains.
+"""Traces the forward and backward pass into one graph, in the form that ExecuTorch trains.
 
 torch's own `_export_forward_backward` takes no tied or frozen weights, and drops recomputation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.backends.torch.activations.blocks import Block
+from runner.devices.torch_private import trace_with_fake_tensors
 from runner.tools.export import operators, recompute
 from runner.tools.export.draws import Draws
 from runner.tools.export.objective import Objective, Tensors, stored_name
 
 aten = torch.ops.aten
-# Each with the argument that it copies.
+# Operators that copy, and the position of the argument that each one copies.
 _COPIES = {aten.alias.default: 0, aten.clone.default: 0, aten.expand.default: 0, aten.copy.default: 1}
 
 
 @dataclass
 class Layout:
-    """The outputs after the loss and the predictions, in this order."""
+    """The program's outputs that follow the loss and the predictions, in this order."""
 
-    buffers: list[str] = field(default_factory=list)  # those that a pass changes
+    buffers: list[str] = field(default_factory=list)  # Only those that a forward pass changes.
     draws: int = 0
     gradients: list[str] = field(default_factory=list)
 
@@ -69,9 +69,8 @@ def _both_passes(
         gradients = [gradient.contiguous() for gradient in done.gradients.values()]
         return [done.loss, done.predictions, *done.buffers.values(), *draws.drawn, *gradients]
 
-    def traced(function: object, tensors: list[Tensor]) -> fx.GraphModule:
-        table = operators.decompositions()
-        return make_fx(function, table, "fake", _allow_non_fake_inputs=True)(tensors, *batch)  # type: ignore[arg-type]
+    def traced(function: Callable[..., object], tensors: list[Tensor]) -> fx.GraphModule:
+        return trace_with_fake_tensors(function, operators.decompositions(), tensors, *batch)
 
     in_place = traced(step, list(state.values()))
     graph = traced(torch.func.functionalize(in_place), [tensor.detach() for tensor in state.values()])
@@ -91,18 +90,18 @@ def _drop_unchanged_buffers(graph: fx.Graph, layout: Layout) -> None:
     changed = {name: node for name, node in buffers if not is_unchanged(node)}
     outputs[2 : 2 + count], layout.buffers = changed.values(), list(changed)
     end.args = (outputs,)
-    graph.set_codegen(fx.graph.CodeGen())  # Plain arguments and results from here on.
+    graph.set_codegen(fx.graph.CodeGen())  # The graph now takes and returns flat lists of tensors.
 
 
 def _skip_copies(graph: fx.Graph) -> None:
-    """Nothing is overwritten in this graph, so a faithful copy only costs memory and time."""
+    """Nothing is overwritten in this graph, so a copy with the same layout only costs memory and time."""
 
-    def form(node: fx.Node) -> tuple[object, ...]:
+    def layout_of(node: fx.Node) -> tuple[object, ...]:
         tensor = node.meta["val"]
         return tensor.shape, tensor.stride(), tensor.dtype
 
     for node in graph.nodes:
-        if node.target in _COPIES and form(source := node.args[_COPIES[node.target]]) == form(node):
+        if node.target in _COPIES and layout_of(source := node.args[_COPIES[node.target]]) == layout_of(node):
             node.replace_all_uses_with(source, lambda user: user.op != "output")
 
 

@@ -1,4 +1,4 @@
-"""Telling which layer is at work, forwards and backwards, without changing what the model computes."""
+"""Tracks which layer is running, in the forward and the backward pass, without changing any result."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.utils._pytree import tree_leaves
 
-# Names for the code around the layers.
+from runner.devices.torch_private import tree_leaves
+
+# Names for the code that runs before, between and after the layers.
 INPUT, MODEL, LOSS = "(input)", "(model)", "(loss)"
 
 
@@ -22,7 +23,7 @@ class Boundary:
     layer: str
     leaving: bool
     tensors: list[Tensor]
-    # The layer whose own code ran up to here: this one on leaving, its caller on entering.
+    # The layer whose code has just run: `layer` when leaving it, and its caller when entering it.
     ran: str
 
 
@@ -43,8 +44,8 @@ def watching(model: nn.Module, notify: Callable[[Boundary], None]) -> Iterator[N
 
     with ExitStack() as hooks:
         for name, module in named_layers(model).items():
-            if not isinstance(module, torch.jit.ScriptModule):  # These take no hooks.
-                # First and last, so that a layer's own hooks count as part of it.
+            if not isinstance(module, torch.jit.ScriptModule):  # TorchScript modules take no hooks.
+                # These run first and last, so that the user's hooks count as part of the layer.
                 hooks.enter_context(
                     module.register_forward_pre_hook(partial(enter, name), prepend=True, with_kwargs=True)
                 )
@@ -53,7 +54,7 @@ def watching(model: nn.Module, notify: Callable[[Boundary], None]) -> Iterator[N
 
 
 def new_nodes(tensors: Sequence[Tensor], known: Container[Node]) -> list[Node]:
-    """The backward operations behind `tensors` that are not known yet.
+    """The autograd nodes behind `tensors` that are not in `known`.
 
     At a boundary, they belong to the layer that just ran. Backward hooks on modules would be simpler, but
     they refuse layers that work in place.

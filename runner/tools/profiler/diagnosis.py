@@ -1,140 +1,151 @@
-"""From measurements to one sentence and the overrides to try next. Nothing here measures."""
+"""Turns the profiler's measurements into one sentence, and the overrides to try next."""
 
 from runner.common.text import format_bytes, format_number
 from runner.records.profile import Diagnosis, Evidence
 
-# Shares of the device's memory. Swap is the whole machine's, so it counts only against a large trial.
-_FULL, _LARGE, _ROOMY = 0.9, 0.5, 0.8
+# A trial that takes this share of the device's memory is bound by it.
+_MEMORY_BOUND_SHARE = 0.9
+# Swap is measured for the whole machine, so only a trial that takes this share is blamed for it.
+_SWAP_BLAME_SHARE = 0.5
+# A larger batch is advised only if it would stay below this share.
+_MAX_ADVISED_SHARE = 0.8
 _SWAPPING_BYTES = 100e6
-# Shares of a step.
+# From these shares of a step's time on, loading or work that ignores the batch size is the bottleneck.
 _DATA_SHARE, _FIXED_SHARE = 1 / 3, 1 / 2
-# With Python and autograd around it, an operator costs a few bare launches. Beyond this many, it computes.
+# Python and autograd make an operator cost several bare kernel launches. Any more is real computation.
 _LAUNCHES_PER_OPERATOR = 12
-_WORTH_A_PRECISION = 1.5
-# The two steps are timed at different moments, so less than this could be a slow spell.
-_SLOWER_WITH_HOOKS = 2
+_MIN_PRECISION_GAIN = 1.5
+# Training and profiling are timed at different moments, so a smaller ratio could be noise.
+_MIN_HOOK_SLOWDOWN = 2
 
 
-def diagnose(seen: Evidence) -> Diagnosis:
-    return _memory(seen) or _hooks(seen) or _data(seen) or _launch(seen) or _compute(seen)
+def diagnose(evidence: Evidence) -> Diagnosis:
+    return _memory(evidence) or _hooks(evidence) or _data(evidence) or _launch(evidence) or _compute(evidence)
 
 
-def _memory(seen: Evidence) -> Diagnosis | None:
-    share = seen.peak_bytes / seen.budget_bytes
-    swapped = seen.swap_growth_bytes >= _SWAPPING_BYTES and share >= _LARGE
-    if share < _FULL and not swapped:
+def _memory(evidence: Evidence) -> Diagnosis | None:
+    share = evidence.peak_bytes / evidence.budget_bytes
+    swapped = evidence.swap_growth_bytes >= _SWAPPING_BYTES and share >= _SWAP_BLAME_SHARE
+    if share < _MEMORY_BOUND_SHARE and not swapped:
         return None
-    facts = f"the trial takes {format_bytes(seen.peak_bytes)} of {format_bytes(seen.budget_bytes)}"
+    facts = f"the trial takes {format_bytes(evidence.peak_bytes)} of {format_bytes(evidence.budget_bytes)}"
     if swapped:
-        facts += f" and swap grew by {format_bytes(seen.swap_growth_bytes)}"
+        facts += f" and swap grew by {format_bytes(evidence.swap_growth_bytes)}"
     advice = []
-    if seen.can_drop_optimizer_state and seen.optimizer_state_bytes > seen.activation_bytes:
+    if evidence.can_drop_optimizer_state and evidence.optimizer_state_bytes > evidence.activation_bytes:
         advice = ["optimizer=sgd"]
-    elif seen.batch >= 2 * seen.tiny_batch:
-        advice = [f"batch={seen.batch // 2}", f"accumulation={seen.accumulation * 2}"]
+    elif evidence.batch >= 2 * evidence.tiny_batch:
+        advice = [f"batch={evidence.batch // 2}", f"accumulation={evidence.accumulation * 2}"]
     return Diagnosis(
         bound_by="memory", advice=advice, sentence=_sentence("memory", facts, advice, "a smaller model")
     )
 
 
-def _hooks(seen: Evidence) -> Diagnosis | None:
-    trained_ms = seen.trained_step_ms or 0
-    if not seen.step_hooks or trained_ms < _SLOWER_WITH_HOOKS * seen.step_ms:
+def _hooks(evidence: Evidence) -> Diagnosis | None:
+    trained_ms = evidence.trained_step_ms or 0
+    if not evidence.step_hooks or trained_ms < _MIN_HOOK_SLOWDOWN * evidence.step_ms:
         return None
     facts = (
-        f"a step took {_ms(trained_ms)} in training and {_ms(seen.step_ms)} "
-        f"without the step hooks ({', '.join(seen.step_hooks)})"
+        f"a step took {_ms(trained_ms)} in training and {_ms(evidence.step_ms)} "
+        f"without the step hooks ({', '.join(evidence.step_hooks)})"
     )
     sentence = _sentence("hooks", facts, [], "doing their work less often, or in epoch")
     return Diagnosis(bound_by="hooks", advice=[], sentence=sentence)
 
 
-def _data(seen: Evidence) -> Diagnosis | None:
-    # Loading that the device's work hides costs nothing; and a slow spell is not the loader's fault.
-    waiting = max(0.0, min(seen.loading_ms, seen.step_ms - seen.preloaded_ms))
-    transforming = seen.transform_share * min(seen.preloaded_ms, seen.step_ms)
-    if waiting + transforming < _DATA_SHARE * seen.step_ms:
+def _data(evidence: Evidence) -> Diagnosis | None:
+    # Loading costs nothing while it overlaps the device's work, and cannot cost more than it took.
+    waiting = max(0.0, min(evidence.loading_ms, evidence.step_ms - evidence.preloaded_ms))
+    transforming = evidence.transform_share * min(evidence.preloaded_ms, evidence.step_ms)
+    if waiting + transforming < _DATA_SHARE * evidence.step_ms:
         return None
     if waiting < transforming:
-        advice, otherwise = ["augment=none"] if seen.augmented else [], "a smaller dataset.size"
-    elif seen.workers is None:  # Resident data makes the device wait only while an epoch is shuffled.
+        advice, otherwise = ["augment=none"] if evidence.augmented else [], "a smaller dataset.size"
+    elif evidence.workers is None:  # Resident data makes the device wait only while an epoch is shuffled.
         advice, otherwise = [], "a dataset with more steps to an epoch"
     else:
-        advice = _switch_on(seen, "resident_data", "batched_transforms") or _more_workers(
-            seen.workers, seen.cores
+        advice = _switch_on(evidence, "resident_data", "batched_transforms") or _more_workers(
+            evidence.workers, evidence.cores
         )
         otherwise = "a smaller dataset"
-    share = (waiting + transforming) / seen.step_ms
-    facts = f"loading and transforming batches takes {share:.0%} of a {_ms(seen.step_ms)} step"
+    share = (waiting + transforming) / evidence.step_ms
+    facts = f"loading and transforming batches takes {share:.0%} of a {_ms(evidence.step_ms)} step"
     return Diagnosis(bound_by="data", advice=advice, sentence=_sentence("data", facts, advice, otherwise))
 
 
-def _launch(seen: Evidence) -> Diagnosis | None:
-    overhead_ms = seen.operator_calls * _LAUNCHES_PER_OPERATOR * seen.launch_ms
+def _launch(evidence: Evidence) -> Diagnosis | None:
+    overhead_ms = evidence.operator_calls * _LAUNCHES_PER_OPERATOR * evidence.launch_ms
     # A replayed graph is one launch, however many operators it holds.
-    if seen.replayed or not _mostly_fixed(seen) or seen.tiny_ms > overhead_ms:
+    if evidence.replayed or not _mostly_fixed(evidence) or evidence.tiny_ms > overhead_ms:
         return None
-    advice = _switch_on(seen, "cuda_graph", "fused_optimizer", "deferred_loss")
-    if wants_batch := "cuda_graph" not in seen.untried:
-        advice += _larger_batch(seen)
-    advice = advice or _compile(seen)
-    facts = f"a step calls {seen.operator_calls:,.0f} operators and {_tiny_against_full(seen)}"
-    costs, cure = _price_of_memory(seen, wants_batch)
-    sentence = _sentence("launch overhead", facts + costs, advice, cure or "a model of fewer, larger layers")
+    advice = _switch_on(evidence, "cuda_graph", "fused_optimizer", "deferred_loss")
+    if wants_batch := "cuda_graph" not in evidence.untried:
+        advice += _larger_batch(evidence)
+    advice = advice or _compile(evidence)
+    facts = f"a step calls {evidence.operator_calls:,.0f} operators and {_tiny_against_full(evidence)}"
+    costs, remedy = _price_of_memory(evidence, wants_batch)
+    sentence = _sentence(
+        "launch overhead", facts + costs, advice, remedy or "a model of fewer, larger layers"
+    )
     return Diagnosis(bound_by="launch", advice=advice, sentence=sentence)
 
 
-def _compute(seen: Evidence) -> Diagnosis:
-    step = "a step, replayed as one graph," if seen.replayed else "a step"
-    cause, facts, advice = "compute", f"{step} {_tiny_against_full(seen)}", []
-    if wants_batch := _mostly_fixed(seen) and seen.batch >= 4 * seen.tiny_batch:
+def _compute(evidence: Evidence) -> Diagnosis:
+    step = "a step, replayed as one graph," if evidence.replayed else "a step"
+    cause, facts, advice = "compute", f"{step} {_tiny_against_full(evidence)}", []
+    if wants_batch := _mostly_fixed(evidence) and evidence.batch >= 4 * evidence.tiny_batch:
         cause = "compute that hardly grows with the batch"
-        advice = _switch_on(seen, "fused_optimizer") + _larger_batch(seen)
-    costs, cure = _price_of_memory(seen, wants_batch)
+        advice = _switch_on(evidence, "fused_optimizer") + _larger_batch(evidence)
+    costs, remedy = _price_of_memory(evidence, wants_batch)
     facts += costs
-    gains = seen.precision_gains
-    precision = next((name for name in gains if gains[name] >= _WORTH_A_PRECISION), None)
+    gains = evidence.precision_gains
+    precision = next((name for name in gains if gains[name] >= _MIN_PRECISION_GAIN), None)
     if precision and not advice:
         facts += f", and {precision} multiplies matrices {gains[precision]:.1f} times as fast here"
         advice = [f"precision={precision}"]
     advice = (
-        advice or _switch_on(seen, "channels_last", "cudnn_benchmark", "fused_optimizer") or _compile(seen)
+        advice
+        or _switch_on(evidence, "channels_last", "cudnn_benchmark", "fused_optimizer")
+        or _compile(evidence)
     )
-    sentence = _sentence(cause, facts, advice, cure or "a smaller model or a faster device")
+    sentence = _sentence(cause, facts, advice, remedy or "a smaller model or a faster device")
     return Diagnosis(bound_by="compute", advice=advice, sentence=sentence)
 
 
-def _price_of_memory(seen: Evidence, wants_batch: bool) -> tuple[str, str | None]:
-    """The speed that is given up to save memory: words to follow the facts, and what would win it back."""
-    facts, cure = "", None
-    ways = {"recomputing activations": seen.recomputes, "moving activations to disk and back": seen.spills}
+def _price_of_memory(evidence: Evidence, wants_batch: bool) -> tuple[str, str | None]:
+    """Describe the speed that is given up to save memory. Returns a clause for the facts, and a remedy."""
+    facts, remedy = "", None
+    ways = {
+        "recomputing activations": evidence.recomputes,
+        "moving activations to disk and back": evidence.spills,
+    }
     if work := " and ".join(way for way, is_used in ways.items() if is_used):
-        # Not as advice: nothing measured says that they would fit.
-        facts, cure = f", including {work}", "activations=keep if memory allows"
-    if wants_batch and not _larger_batch(seen) and _larger_batch(seen, must_fit=False):
-        bound = "memory_limit" if seen.budget_is_limit else "the device's memory"
+        # This is not given as an override, because no measurement shows that the activations would fit.
+        facts, remedy = f", including {work}", "activations=keep if memory allows"
+    if wants_batch and not _larger_batch(evidence) and _larger_batch(evidence, must_fit=False):
+        bound = "memory_limit" if evidence.budget_is_limit else "the device's memory"
         facts += f", and {bound} leaves no room for a larger batch"
-        cure = "a higher memory_limit" if seen.budget_is_limit else None
-    return facts, cure
+        remedy = "a higher memory_limit" if evidence.budget_is_limit else None
+    return facts, remedy
 
 
-def _mostly_fixed(seen: Evidence) -> bool:
-    return seen.tiny_ms >= _FIXED_SHARE * seen.preloaded_ms
+def _mostly_fixed(evidence: Evidence) -> bool:
+    return evidence.tiny_ms >= _FIXED_SHARE * evidence.preloaded_ms
 
 
-def _tiny_against_full(seen: Evidence) -> str:
-    full = f"takes {_ms(seen.preloaded_ms)} at batch {seen.batch}"
-    if seen.batch == seen.tiny_batch:
+def _tiny_against_full(evidence: Evidence) -> str:
+    full = f"takes {_ms(evidence.preloaded_ms)} at batch {evidence.batch}"
+    if evidence.batch == evidence.tiny_batch:
         return full
-    return f"{full} against {_ms(seen.tiny_ms)} at batch {seen.tiny_batch}"
+    return f"{full} against {_ms(evidence.tiny_ms)} at batch {evidence.tiny_batch}"
 
 
-def _switch_on(seen: Evidence, *names: str) -> list[str]:
-    return [f"speedups.{name}=true" for name in names if name in seen.untried]
+def _switch_on(evidence: Evidence, *names: str) -> list[str]:
+    return [f"speedups.{name}=true" for name in names if name in evidence.untried]
 
 
-def _compile(seen: Evidence) -> list[str]:
-    return ["compile=true"] if "compile" in seen.untried else []
+def _compile(evidence: Evidence) -> list[str]:
+    return ["compile=true"] if "compile" in evidence.untried else []
 
 
 def _more_workers(workers: int, cores: int) -> list[str]:
@@ -142,15 +153,23 @@ def _more_workers(workers: int, cores: int) -> list[str]:
     return [f"workers={more}"] if more > workers else []
 
 
-def _larger_batch(seen: Evidence, must_fit: bool = True) -> list[str]:
-    """Passes are merged first, which leaves the samples per step as they are."""
+def _larger_batch(evidence: Evidence, must_fit: bool = True) -> list[str]:
+    """Merging micro-batches is preferred, because it keeps the number of samples per step."""
     for factor in (8, 4, 2):
-        if must_fit and seen.peak_bytes + (factor - 1) * seen.activation_bytes > _ROOMY * seen.budget_bytes:
+        if (
+            must_fit
+            and evidence.peak_bytes + (factor - 1) * evidence.activation_bytes
+            > _MAX_ADVISED_SHARE * evidence.budget_bytes
+        ):
             continue
-        batch = seen.batch * factor
-        if seen.accumulation % factor == 0 and batch <= seen.train_samples:
-            return [f"batch={batch}", f"accumulation={seen.accumulation // factor}"]
-        if seen.accumulation % 2 and factor <= 4 and batch * seen.accumulation <= seen.train_samples:
+        batch = evidence.batch * factor
+        if evidence.accumulation % factor == 0 and batch <= evidence.train_samples:
+            return [f"batch={batch}", f"accumulation={evidence.accumulation // factor}"]
+        if (
+            evidence.accumulation % 2
+            and factor <= 4
+            and batch * evidence.accumulation <= evidence.train_samples
+        ):
             return [f"batch={batch}"]
     return []
 

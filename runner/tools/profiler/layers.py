@@ -1,4 +1,4 @@
-"""The time of each layer, waiting for the device whenever the work passes to another."""
+"""Times each layer, synchronizing the device whenever the work passes from one layer to another."""
 
 import statistics
 import time
@@ -16,14 +16,16 @@ from runner.tools.profiler.boundaries import LOSS, Boundary, named_layers, new_n
 from runner.tools.profiler.stepping import Clock, around_phases
 
 
-def time_layers(step: Step, group: MicroBatches, steps: int, clock: Clock = time.perf_counter) -> list[Layer]:
-    """In the model's order. A layer's time leaves out that of the layers inside it."""
+def time_layers(
+    step: Step, micro_batches: MicroBatches, steps: int, clock: Clock = time.perf_counter
+) -> list[Layer]:
+    """Median times in the model's order. A layer's time excludes that of the layers inside it."""
     timers = [_Timer(step, clock) for _ in range(steps)]
     compiled, step.compiled = step.compiled, None  # The compiler fuses across layers.
     try:
         for timer in timers:
-            with watching(step.model, timer.cross), around_phases(step, timer.phase):
-                step(group)
+            with watching(step.model, timer.on_boundary), around_phases(step, timer.phase):
+                step(micro_batches)
     finally:
         step.compiled = compiled
 
@@ -45,7 +47,7 @@ def time_layers(step: Step, group: MicroBatches, steps: int, clock: Clock = time
 
 
 class _Timer:
-    """Shares out the time of one step."""
+    """Attributes the time of one step to its layers."""
 
     def __init__(self, step: Step, clock: Clock) -> None:
         self.seconds: dict[tuple[str, str], float] = defaultdict(float)
@@ -64,7 +66,7 @@ class _Timer:
             self._hooks.close()
             self._nodes.clear()
 
-    def cross(self, boundary: Boundary) -> None:
+    def on_boundary(self, boundary: Boundary) -> None:
         if self._phase != "forward":
             return
         self._charge(boundary.ran)

@@ -1,4 +1,4 @@
-"""What a step's memory holds. Tensors are counted, so the figures mean the same on every device."""
+"""Splits a step's memory by its use. It adds up tensors, so the figures mean the same on every device."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,12 +8,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from runner.backends.torch.step import Step
 from runner.devices.base import MicroBatches
+from runner.devices.torch_private import sparse_values
 from runner.tools.profiler.stepping import around_phases
 
 
-def split_memory(step: Step, group: MicroBatches) -> dict[str, int]:
-    # Copies, or a batch that is a view would count all of the epoch's rows.
-    group = [tuple(tensor.clone() for tensor in batch) for batch in group]
+def split_memory(step: Step, micro_batches: MicroBatches) -> dict[str, int]:
+    # A batch can be a view of the whole epoch's rows, and would then count as all of them.
+    micro_batches = [tuple(tensor.clone() for tensor in batch) for batch in micro_batches]
     weights = _storages([*step.model.parameters(), *step.model.buffers()])
     split = {"weights": sum(weights.values()), "gradients": 0, "optimizer_state": 0, "activations": 0}
     saved: dict[int, int] = {}
@@ -33,7 +34,7 @@ def split_memory(step: Step, group: MicroBatches) -> dict[str, int]:
             split["activations"] = max(split["activations"], kept)
 
     with around_phases(step, counting), saved_tensors_hooks(save, lambda tensor: tensor):
-        step(group)
+        step(micro_batches)
     state = (value for values in step.optimizer.state.values() for value in values.values())
     # L-BFGS keeps its history in lists.
     items = (item for value in state for item in (value if isinstance(value, list) else [value]))
@@ -44,5 +45,5 @@ def split_memory(step: Step, group: MicroBatches) -> dict[str, int]:
 def _storages(values: Iterable[object]) -> dict[int, int]:
     """Sizes by address, so that views and tied weights count once."""
     tensors = (value for value in values if isinstance(value, Tensor))
-    storages = ((tensor._values() if tensor.is_sparse else tensor).untyped_storage() for tensor in tensors)
+    storages = ((sparse_values(each) if each.is_sparse else each).untyped_storage() for each in tensors)
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

@@ -1,11 +1,11 @@
-"""torch.profiler's view: the costliest operators, and a trace for Perfetto."""
+"""Runs torch.profiler, to list the costliest operators and to write a trace for Perfetto."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch._C._autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from runner.backends.torch.step import Step
@@ -13,7 +13,7 @@ from runner.devices.base import MicroBatches
 from runner.records.profile import Operator
 from runner.tools.profiler.stepping import around_phases
 
-_LISTED = 20
+_MAX_LISTED = 20
 _MAX_STEPS = 10  # A trace takes megabytes per step.
 _LABEL = "runner: "
 
@@ -21,12 +21,12 @@ _LABEL = "runner: "
 @dataclass(frozen=True)
 class Traced:
     top: list[Operator]
-    # Per step, without those of the loader and those inside other operators.
+    # Operator calls per step, not counting the loader's or those made by other operators.
     calls: float
 
 
-def trace_operators(step: Step, groups: Iterator[MicroBatches], steps: int, folder: Path) -> Traced:
-    """Also writes trace.json and operators.txt."""
+def trace_operators(step: Step, batches: Iterator[MicroBatches], steps: int, folder: Path) -> Traced:
+    """Profile a few steps, and write trace.json and operators.txt into `folder`."""
     steps = min(steps, _MAX_STEPS)
     activities = [ProfilerActivity.CPU, *step.device.traced_activities()]
     with (
@@ -35,8 +35,8 @@ def trace_operators(step: Step, groups: Iterator[MicroBatches], steps: int, fold
     ):
         for _ in range(steps):
             with record_function(_LABEL + "fetch"):
-                group = next(groups)
-            step(group)
+                micro_batches = next(batches)
+            step(micro_batches)
         step.device.synchronize()
     profiler.export_chrome_trace(str(folder / "trace.json"))
 
@@ -53,7 +53,7 @@ def trace_operators(step: Step, groups: Iterator[MicroBatches], steps: int, fold
             host_ms=row.self_cpu_time_total / 1000 / steps,
             device_ms=row.self_device_time_total / 1000 / steps if sees_device else None,
         )
-        for row in sorted(rows, key=lambda row: -getattr(row, cost))[:_LISTED]
+        for row in sorted(rows, key=lambda row: -getattr(row, cost))[:_MAX_LISTED]
     ]
     return Traced(top, sum(map(_is_called_by_the_step, profiler.events())) / steps)
 

@@ -1,7 +1,7 @@
-"""Three timings of the step as it really ran: through the engine, with its graphs, compiler and overlap.
+"""Times the step as training ran it, with CUDA graphs, compilation and overlapped loading.
 
-Waiting for the device after each phase shows where the work is, but not what the run waits for. Taking
-away the loading, and then nearly all the samples, does.
+Synchronizing after each phase shows where the work is, but not what the run waits for. To find that, the
+step is timed three ways: as it is, without loading, and without loading on a tiny batch.
 """
 
 import math
@@ -16,8 +16,8 @@ from runner.backends.torch.engine import Engine
 from runner.devices.base import Device, MicroBatches
 from runner.tools.profiler.stepping import Clock
 
-TINY_BATCH = 2  # the fewest that BatchNorm takes
-_WARM_UP_STEPS = 2  # A graph is captured on the second.
+TINY_BATCH = 2  # BatchNorm needs at least two samples.
+_WARM_UP_STEPS = 2  # A CUDA graph is captured on the second step.
 _WINDOW_MS = 30
 _MAX_STEPS = 500
 _ROUNDS = 3
@@ -27,16 +27,16 @@ _LAUNCHES = 2000
 @dataclass(frozen=True)
 class Pace:
     step_ms: float
-    # The part of that which the host spent fetching batches, perhaps while the device worked.
+    # The part of `step_ms` that the host spent fetching batches, perhaps while the device worked.
     fetch_ms: float
-    # With a batch that is on the device already.
+    # The step's time with a batch that is already on the device.
     preloaded_ms: float
-    # The same, with TINY_BATCH samples in each pass.
+    # The same, with only TINY_BATCH samples in each micro-batch.
     tiny_ms: float
 
 
 def time_pace(
-    engine: Engine, groups: Iterator[MicroBatches], steps: int, clock: Clock = time.perf_counter
+    engine: Engine, batches: Iterator[MicroBatches], steps: int, clock: Clock = time.perf_counter
 ) -> Pace:
     device, loader = engine.step.device, engine.step.loader
     train = _without_learning(engine)
@@ -44,9 +44,9 @@ def time_pace(
 
     def fetch() -> MicroBatches:
         started = clock()
-        group = next(groups)
+        micro_batches = next(batches)
         fetches.append(1000 * (clock() - started))
-        return group
+        return micro_batches
 
     def window(source: Callable[[], MicroBatches], count: int) -> float:
         device.synchronize()
@@ -56,44 +56,44 @@ def time_pace(
         device.synchronize()
         return 1000 * (clock() - started) / count
 
-    def enough(step_ms: float, at_least: int) -> int:
+    def steps_per_window(step_ms: float, at_least: int) -> int:
         return max(at_least, min(_MAX_STEPS, math.ceil(_WINDOW_MS / max(step_ms, 1e-6))))
 
-    def best(group: MicroBatches) -> float:
-        window(lambda: group, _WARM_UP_STEPS)
-        count = enough(window(lambda: group, 1), steps // _ROUNDS)
-        return min(window(lambda: group, count) for _ in range(_ROUNDS))
+    def best(micro_batches: MicroBatches) -> float:
+        window(lambda: micro_batches, _WARM_UP_STEPS)
+        count = steps_per_window(window(lambda: micro_batches, 1), steps // _ROUNDS)
+        return min(window(lambda: micro_batches, count) for _ in range(_ROUNDS))
 
-    held = [tuple(map(device.receive, batch)) for batch in next(groups)]
-    preloaded_ms = best(held)
+    preloaded = [tuple(map(device.receive, batch)) for batch in next(batches)]
+    preloaded_ms = best(preloaded)
 
-    # Batches that workers prepared in the meantime would look free.
+    # Use up the batches that workers have prefetched, or loading would look free.
     window(fetch, 1 + loader.prefetched)
-    count = enough(preloaded_ms + fetches[-1], max(steps, loader.prefetched))
+    count = steps_per_window(preloaded_ms + fetches[-1], max(steps, loader.prefetched))
     step_ms = window(fetch, count)
     fetch_ms = sum(fetches[-count:]) / count
 
-    # Last, because a new shape frees the full-size graphs, whose memory the eager steps then need.
+    # This comes last: a new shape frees the full-size CUDA graphs, whose memory the eager steps then need.
     batch = loader.sampler.batch
     loader.sampler.batch = min(batch, TINY_BATCH)  # Only full batches are compiled.
     try:
-        tiny_ms = best([tuple(tensor[:TINY_BATCH] for tensor in tensors) for tensors in held])
+        tiny_ms = best([tuple(tensor[:TINY_BATCH] for tensor in tensors) for tensors in preloaded])
     finally:
         loader.sampler.batch = batch
     return Pace(step_ms, fetch_ms, preloaded_ms, tiny_ms)
 
 
 def _without_learning(engine: Engine) -> Callable[[MicroBatches], None]:
-    """A step that does the usual work, yet cannot learn one batch by heart."""
+    """Return a step that does the usual work, but leaves the weights as they are."""
     optimizer = engine.step.optimizer
     lr, saved = 0.0, []
     if isinstance(engine.step, ClosureStep):
-        # Its work depends on its progress, so it moves and is put back. A line search also divides by lr.
+        # L-BFGS does less work at lr=0, and its line search divides by lr. So it steps, and is undone.
         lr = optimizer.defaults.get("lr", 1.0)
         saved = [(p, p.detach().clone()) for group in optimizer.param_groups for p in group["params"]]
 
-    def train(group: MicroBatches) -> None:
-        engine.train(tuple(len(batch[0]) for batch in group), group, lr)
+    def train(micro_batches: MicroBatches) -> None:
+        engine.train(tuple(len(batch[0]) for batch in micro_batches), micro_batches, lr)
         for parameter, before in saved:
             parameter.detach().copy_(before)
 
@@ -101,7 +101,7 @@ def _without_learning(engine: Engine) -> Callable[[MicroBatches], None]:
 
 
 def time_launch(device: Device, clock: Clock = time.perf_counter) -> float:
-    """Milliseconds for an operator that has next to nothing to compute."""
+    """The overhead of one kernel launch, in milliseconds."""
     one = torch.ones(1, device=device.torch)
     fastest = math.inf
     for _ in range(_ROUNDS):

@@ -1,4 +1,4 @@
-"""The time of each phase of a step, waiting for the device after each."""
+"""Times each phase of a step, synchronizing the device after each."""
 
 import statistics
 import time
@@ -14,9 +14,9 @@ _PHASES = ("fetch", "data", "copy", "forward", "backward", "optimizer")
 
 
 def time_phases(
-    step: Step, groups: Iterator[MicroBatches], steps: int, clock: Clock = time.perf_counter
+    step: Step, batches: Iterator[MicroBatches], steps: int, clock: Clock = time.perf_counter
 ) -> dict[str, float]:
-    """Milliseconds per step, as medians."""
+    """Each phase's median time per step, in milliseconds."""
     rows: list[dict[str, float]] = []
 
     @contextmanager
@@ -27,11 +27,11 @@ def time_phases(
         step.device.synchronize()
         rows[-1][phase] += 1000 * (clock() - started)
 
-    step(next(groups))  # After graphs or other shapes, the allocator has to grow again.
+    step(next(batches))  # Warm up: after CUDA graphs or other shapes, the allocator has to grow again.
     with around_phases(step, timed):
         for _ in range(steps):
             rows.append(dict.fromkeys(_PHASES, 0.0))
             with timed("fetch"):
-                group = next(groups)
-            step(group)
+                micro_batches = next(batches)
+            step(micro_batches)
     return {phase: statistics.median(row[phase] for row in rows) for phase in _PHASES}

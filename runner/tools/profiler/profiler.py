@@ -1,4 +1,4 @@
-"""Profiling a trial that has finished training."""
+"""Profiles a trial that has finished training."""
 
 from contextlib import suppress
 
@@ -21,21 +21,21 @@ from runner.tools.profiler.memory import split_memory
 from runner.tools.profiler.operators import trace_operators
 from runner.tools.profiler.pace import TINY_BATCH, time_launch, time_pace
 from runner.tools.profiler.phases import time_phases
-from runner.tools.profiler.stepping import full_groups
+from runner.tools.profiler.stepping import endless_batches
 
 
 def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolder) -> None:
-    """This steps the model on, so call it once the weights are saved and the metrics taken."""
+    """This trains the model further, so call it only after the weights and the metrics are saved."""
     device, engine, steps = setup.device, setup.engine, spec.profiler.steps
     step, sampler = engine.step, engine.step.loader.sampler
-    groups = full_groups(step.loader)
+    batches = endless_batches(step.loader)
     folder.profile_dir.mkdir(exist_ok=True)
 
-    pace = time_pace(engine, groups, steps)
-    phases = time_phases(step, groups, steps)
-    memory = split_memory(step, next(groups))
-    layers = time_layers(step, next(groups), steps)
-    traced = trace_operators(step, groups, steps, folder.profile_dir)
+    pace = time_pace(engine, batches, steps)
+    phases = time_phases(step, batches, steps)
+    memory = split_memory(step, next(batches))
+    layers = time_layers(step, next(batches), steps)
+    traced = trace_operators(step, batches, steps, folder.profile_dir)
 
     fetch_ms = phases.pop("fetch")
     batch = sampler.sizes(0)[0]
@@ -79,17 +79,17 @@ def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolde
         diagnosis=diagnose(evidence),
         notes=_notes(setup),
     )
-    write_record(folder.profile_file, profile)  # Already now, in case the device's own tools fail.
-    profile.notes += device.run_native_profilers(lambda: step(next(groups)), folder.profile_dir)
+    write_record(folder.profile_file, profile)  # Saved early, in case the device's own profilers fail.
+    profile.notes += device.run_native_profilers(lambda: step(next(batches)), folder.profile_dir)
     write_record(folder.profile_file, profile)
 
 
 def _activation_bytes(spec: Spec, memory: dict[str, int], metrics: Metrics) -> int:
-    """What grows with the batch. Activations that are not kept still pass through memory."""
+    """The memory that grows with the batch. Recomputed or spilled activations still pass through it."""
     if spec.activations == "keep":
         return memory["activations"]
-    lasting = memory["weights"] + memory["gradients"] + memory["optimizer_state"]
-    return max(memory["activations"], (metrics.peak_memory_bytes or 0) - lasting)
+    persistent = memory["weights"] + memory["gradients"] + memory["optimizer_state"]
+    return max(memory["activations"], (metrics.peak_memory_bytes or 0) - persistent)
 
 
 def _untried(setup: Setup) -> list[str]:
@@ -102,13 +102,13 @@ def _untried(setup: Setup) -> list[str]:
 
 
 def _step_hooks(spec: Spec) -> list[str]:
-    """Those that may have a `step`. Building one again would run the user's code, so only classes tell."""
+    """The hooks that may have a `step` method. Only a class shows that without running the user's code."""
     factories = {name: get_object(hook.target) for name, hook in spec.hooks.items()}
     return [name for name, made in factories.items() if not isinstance(made, type) or hasattr(made, "step")]
 
 
 def _precision_gains(spec: Spec, metrics: Metrics) -> dict[str, float]:
-    """Measured, because half precision is several times faster on some chips and slower on others."""
+    """Each half precision's speed-up over fp32. It is measured, because on some chips it is a slowdown."""
     gains = {}
     if spec.precision == "fp32":
         ceiling = metrics.ceiling_flops_per_second or flops.matmul_ceiling(devices.select(spec))

@@ -1,4 +1,4 @@
-"""Running the trial's own step a few more times."""
+"""Helpers for running the trial's own step a few more times."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ from runner.devices.base import MicroBatches
 Clock = Callable[[], float]
 
 
-def full_groups(loader: Loader) -> Iterator[MicroBatches]:
-    """The batches of one step after another, without end. An epoch's short last step is left out."""
+def endless_batches(loader: Loader) -> Iterator[MicroBatches]:
+    """Yield each step's micro-batches, epoch after epoch. An epoch's short last step is left out."""
     sampler = loader.sampler
     sizes = sampler.sizes(0)
     for epoch in itertools.count():

@@ -31,7 +31,7 @@ class Backend(ABC):
 
     @abstractmethod
     def gpus(self) -> list[str]:
-        """Their names."""
+        """The names of the GPUs that the back end sees."""
 
     @abstractmethod
     def _configure(self, index: int, threads: int | None, tf32: bool) -> None: ...
@@ -40,16 +40,16 @@ class Backend(ABC):
     def threads(self) -> int | None: ...
 
     @abstractmethod
-    def holds(self, variable: Any) -> bool:
-        """Whether it lies on the device that was asked for."""
+    def is_on_device(self, variable: Any) -> bool:
+        """Whether the variable is on the device that was asked for."""
 
     @abstractmethod
     def traced(self, function: Function) -> Function:
-        """The function as the back end runs a step of `fit`. Gradients are off in it."""
+        """Wrap `function` as the back end wraps a step of `fit`. It records no gradients by itself."""
 
     @abstractmethod
     def gradients(self, losses: Function, variables: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """`losses` returns the loss to report, and the one to differentiate."""
+        """Return the loss and its gradients. `losses` gives the loss and a scaled copy to differentiate."""
 
     @abstractmethod
     def gpu_peak(self) -> int | None: ...
@@ -77,7 +77,7 @@ class TensorFlow(Backend):
     def threads(self) -> int | None:
         return int(self.library.config.threading.get_intra_op_parallelism_threads()) or None
 
-    def holds(self, variable: Any) -> bool:
+    def is_on_device(self, variable: Any) -> bool:
         return ("CPU" if self.device == "cpu" else "GPU") in variable.value.device
 
     def traced(self, function: Function) -> Function:
@@ -116,7 +116,7 @@ class Torch(Backend):
     def threads(self) -> int | None:
         return int(self.library.get_num_threads())
 
-    def holds(self, variable: Any) -> bool:
+    def is_on_device(self, variable: Any) -> bool:
         return bool(variable.value.device.type == self.device)
 
     def traced(self, function: Function) -> Function:
@@ -134,7 +134,7 @@ class Torch(Backend):
 
 
 def load_backend() -> Backend:
-    """The one that $KERAS_BACKEND names."""
+    """Import Keras on the back end that $KERAS_BACKEND names."""
     name = os.environ["KERAS_BACKEND"]
     library, keras = _load(name), _load("keras")
     if int(keras.__version__.partition(".")[0]) < 3:

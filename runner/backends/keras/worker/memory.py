@@ -1,4 +1,4 @@
-"""This process's peak memory, with the standard library alone."""
+"""Reads this process's peak memory without psutil, which the worker's Python may lack."""
 
 import re
 import resource
@@ -16,6 +16,6 @@ def peak_rss() -> int:
 
 
 def reset_peak_rss() -> None:
-    """Only Linux can. Elsewhere, loading leaves a peak that is hardly above what it keeps."""
+    """Only Linux can reset the peak. Elsewhere little is lost, because loading the data hardly raises it."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")

@@ -1,4 +1,4 @@
-"""Building the Keras model: from a list of layers, or by calling a `_target_`."""
+"""Builds the Keras model, from a list of layers, or by calling a `_target_`."""
 
 import importlib
 from typing import Any
@@ -26,7 +26,7 @@ def resnet50(input_shape: tuple[int, ...], num_classes: int) -> Any:
 
 
 def from_target(target: str, arguments: dict[str, Any], facts: dict[str, Any]) -> Any:
-    """The factory gets its own arguments, and those facts that it asks for by name."""
+    """Call the user's factory with its arguments, and with the facts about the data that it asks for."""
     targets.check_module(target)
     targets.check_not_hidden(target)
     try:

@@ -1,11 +1,11 @@
-"""A part of the dataset as arrays in main memory, which is what Keras programs train from."""
+"""One split of the dataset as arrays in main memory, which is how Keras programs usually hold data."""
 
 import numpy as np
 
 
 class Samples:
     def __init__(self, count: int, shape: tuple[int, ...], dtype: str, side: int | None) -> None:
-        """With `side`, the images are larger than that, and each row says where to crop."""
+        """`side` is the size of a crop. If it is given, the stored images are larger than that."""
         self.inputs, self.labels = np.empty((count, *shape), dtype), np.empty(count, np.int32)
         self._side, self._filled = side, 0
 
@@ -14,7 +14,7 @@ class Samples:
         self.inputs[places], self.labels[places], self._filled = inputs, labels, places.stop
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A row is an index, and with augmentation also the crop's top, its left, and whether to flip."""
+        """Gather a batch. A row is (index), or with augmentation (index, top, left, flip)."""
         labels, side = self.labels[rows[:, 0]], self._side
         if side is None:
             return self.inputs[rows[:, 0]], labels

@@ -1,4 +1,4 @@
-"""Answers a trial's requests, each the name of a method and its arguments, until the pipe closes."""
+"""Answers a trial's requests until the pipe closes. A request is a method's name and its arguments."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "OOM when allocating
 
 
 class Service:
-    """Keras loads on request, so that a broken install is an answer and not a crash."""
+    """Imports Keras only on request, so that a broken install is reported instead of ending the worker."""
 
     def __init__(self) -> None:
         self._trainer: Any = None
@@ -43,14 +43,14 @@ def main() -> NoReturn:
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # Slurm sends it to every process of a job, and the trial then needs this one to save its state.
+    # Slurm sends SIGTERM to every process of a job. The worker must live on, so that the trial can save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     service = Service()
     while True:
         try:
             method, arguments = wire.receive(requests)
         except EOFError:
-            os._exit(0)  # without TensorFlow's slow teardown
+            os._exit(0)  # This skips TensorFlow's slow teardown.
         try:
             answer = "ok", getattr(service, method)(**arguments)
         except Exception as error:

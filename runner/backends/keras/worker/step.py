@@ -1,4 +1,7 @@
-"""One optimizer step in Keras's operators. `fit` cannot weigh unequal passes, or be timed in windows."""
+"""One optimizer step, written in Keras's operators.
+
+`fit` is not used, because it cannot weigh micro-batches of unequal size, or be timed in windows of steps.
+"""
 
 from typing import Any
 
@@ -14,40 +17,45 @@ class Step:
         self,
         model: Any,
         backend: Backend,
-        gives_chances: bool,
+        outputs_probabilities: bool,
         optimizer: tuple[str, dict[str, Any]],
         penalty: float,
         decays_vectors: bool,
         clip: float | None,
         label_smoothing: float,
     ) -> None:
-        """`penalty` is weight decay that goes into the gradient. Keras's own always bypasses it."""
-        self._model, self._backend, self._gives_chances = model, backend, gives_chances
+        """`penalty` is L2 weight decay, added to the gradient. Keras's own weight decay is decoupled."""
+        self._model, self._backend, self._outputs_probabilities = model, backend, outputs_probabilities
         self._penalty, self._clip, self._smoothing = penalty, clip, label_smoothing
         self._weights = list(model.trainable_weights)
         self._decays = [decays_vectors or len(weight.shape) > 1 for weight in self._weights]
         self.optimizer = getattr(keras.optimizers, optimizer[0])(**optimizer[1])
-        spared = [weight for weight, decays in zip(self._weights, self._decays, strict=True) if not decays]
-        self.optimizer.exclude_from_weight_decay(var_list=spared)
+        not_decayed = [
+            weight for weight, decays in zip(self._weights, self._decays, strict=True) if not decays
+        ]
+        self.optimizer.exclude_from_weight_decay(var_list=not_decayed)
         if keras.config.dtype_policy().name == "mixed_float16":
             self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
         self.optimizer.build(self._weights)
-        self._traced_pass, self._traced_last = backend.traced(self._pass), backend.traced(self._last_pass)
+        self._traced_accumulate, self._traced_update = (
+            backend.traced(self._accumulate),
+            backend.traced(self._accumulate_and_update),
+        )
         self.score = backend.traced(self._score)
 
     def __call__(self, samples: tuple[np.ndarray, np.ndarray], sizes: list[int]) -> Any:
-        """The mean loss, still on the device."""
-        (inputs, labels), so_far, start = samples, None, 0
+        """Train on `samples` in micro-batches of these sizes. Returns the mean loss, still on the device."""
+        (inputs, labels), totals, start = samples, None, 0
         for size in sizes[:-1]:
             part = slice(start, start + size)
-            so_far, start = (
-                self._traced_pass(inputs[part], labels[part], size / len(labels), so_far),
+            totals, start = (
+                self._traced_accumulate(inputs[part], labels[part], size / len(labels), totals),
                 part.stop,
             )
-        return self._traced_last(inputs[start:], labels[start:], sizes[-1] / len(labels), so_far)
+        return self._traced_update(inputs[start:], labels[start:], sizes[-1] / len(labels), totals)
 
-    def _pass(self, inputs: Any, labels: Any, share: float, so_far: list[Any] | None) -> list[Any]:
-        """The loss and then the gradients, added to those of the passes before."""
+    def _accumulate(self, inputs: Any, labels: Any, share: float, totals: list[Any] | None) -> list[Any]:
+        """Add one micro-batch's loss and gradients to `totals`, which is [loss, *gradients]."""
 
         def losses() -> tuple[Any, Any]:
             loss = ops.mean(self._losses(self._logits(inputs, training=True), labels))
@@ -56,12 +64,12 @@ class Step:
 
         loss, gradients = self._backend.gradients(losses, self._weights)
         found = [loss, *gradients]
-        if so_far is None:
+        if totals is None:
             return found
-        return [new if old is None else old + new for old, new in zip(so_far, found, strict=True)]
+        return [new if old is None else old + new for old, new in zip(totals, found, strict=True)]
 
-    def _last_pass(self, inputs: Any, labels: Any, share: float, so_far: list[Any] | None) -> Any:
-        loss, *found = self._pass(inputs, labels, share, so_far)
+    def _accumulate_and_update(self, inputs: Any, labels: Any, share: float, totals: list[Any] | None) -> Any:
+        loss, *found = self._accumulate(inputs, labels, share, totals)
         used = [each for each in zip(found, self._weights, self._decays, strict=True) if each[0] is not None]
         gradients = [gradient for gradient, _, _ in used]
         if self._clip is not None or self._penalty:
@@ -82,7 +90,7 @@ class Step:
 
     def _logits(self, inputs: Any, training: bool) -> Any:
         scores = ops.cast(self._model(inputs, training=training), "float32")
-        return ops.log(ops.maximum(scores, 1e-7)) if self._gives_chances else scores
+        return ops.log(ops.maximum(scores, 1e-7)) if self._outputs_probabilities else scores
 
     def _losses(self, logits: Any, labels: Any) -> Any:
         losses = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)

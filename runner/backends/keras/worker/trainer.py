@@ -1,4 +1,4 @@
-"""Training and scoring a Keras model, on the samples and at the rates that the trial names."""
+"""Trains and evaluates a Keras model, on the samples and at the learning rates that the trial sends."""
 
 import io
 import math
@@ -28,11 +28,11 @@ class Trainer:
         self._parts[part].add(inputs, labels)
 
     def build(self, seed: int, model: dict[str, Any], classes: int, **step: Any) -> dict[str, Any]:
-        """Returns what there is to report of the model."""
+        """Build the model and its optimizer, and return the fields for the result's `applied`."""
         memory.reset_peak_rss()
         keras.utils.set_random_seed(seed % 2**32)
-        made = self._model = (models.from_target if "target" in model else models.from_layers)(**model)
-        scores = made(self._parts["val"].inputs[:2], training=False)
+        built = self._model = (models.from_target if "target" in model else models.from_layers)(**model)
+        scores = built(self._parts["val"].inputs[:2], training=False)
         wanted = (len(self._parts["val"].inputs[:2]), classes)
         shape = tuple(getattr(scores, "shape", ()))
         if len(shape) != 2 or shape[0] != wanted[0] or shape[1] < classes:
@@ -40,21 +40,24 @@ class Trainer:
                 f"The model returned {f'shape {shape}' if shape else type(scores).__name__}, but a score for "
                 f"each of {classes} classes needs one tensor of {wanted}. Size its last layer by num_classes."
             )
-        if not made.trainable_weights:
+        if not built.trainable_weights:
             raise RequestError("The model has no weights to train. Give it some.")
-        if not self._backend.holds(made.trainable_weights[0]):
+        if not self._backend.is_on_device(built.trainable_weights[0]):
             raise UnsupportedError(f"Keras did not put the model on {self._backend.device}. Use device=cpu.")
         self._classes = classes
-        self._step = Step(made, self._backend, gives_chances=_are_chances(scores), **step)
+        self._step = Step(built, self._backend, outputs_probabilities=_are_probabilities(scores), **step)
         return {
-            "parameters": sum(math.prod(weight.shape) for weight in made.weights if weight.trainable),
-            "trained_parameters": sum(math.prod(weight.shape) for weight in made.trainable_weights),
+            "parameters": sum(math.prod(weight.shape) for weight in built.weights if weight.trainable),
+            "trained_parameters": sum(math.prod(weight.shape) for weight in built.trainable_weights),
             "output_dtype": keras.backend.standardize_dtype(scores.dtype),
             "threads": self._backend.threads(),
         }
 
     def train(self, rows: np.ndarray, steps: list[tuple[float, list[int]]], reads_each: bool) -> list[float]:
-        """Each step has its rate, and how many of the rows each of its passes takes. Waits for the device."""
+        """Run the steps, wait for the device, and return their losses.
+
+        A step is its learning rate and the sizes of its micro-batches, which take `rows` in order.
+        """
         samples, start, losses = self._parts["train"], 0, []
         for lr, sizes in steps:
             if lr != self._lr:
@@ -62,7 +65,7 @@ class Trainer:
             loss = self._step(samples.take(rows[start : start + sum(sizes)]), sizes)
             losses.append(_read(loss) if reads_each else loss)
             start += sum(sizes)
-        # The losses are there before the last update is. Reading a weight waits for that too.
+        # The last loss is ready before the last update is. Reading a weight waits for the update too.
         _read(ops.ravel(self._model.trainable_weights[-1])[0])
         return [float(loss) for loss in (losses if reads_each else _read(ops.stack(losses)))]
 
@@ -79,7 +82,7 @@ class Trainer:
         return {"rss": memory.peak_rss(), "gpu": self._backend.gpu_peak() if on_gpu else None}
 
     def state(self) -> bytes:
-        """The weights, the optimizer's state, and that of each layer's generator."""
+        """The weights, the optimizer's state, and the state of each layer's random generator."""
         content = io.BytesIO()
         np.savez(content, *map(_read, self._variables()))
         return content.getvalue()
@@ -102,7 +105,7 @@ def _read(tensor: Any) -> np.ndarray:
     return np.asarray(ops.convert_to_numpy(tensor))
 
 
-def _are_chances(scores: Any) -> bool:
+def _are_probabilities(scores: Any) -> bool:
     """Whether the model ends in a softmax, as many in Keras do."""
     values = _read(ops.cast(scores, "float32"))
     return bool((values >= 0).all() and np.allclose(values.sum(-1), 1, atol=0.02))

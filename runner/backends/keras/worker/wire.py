@@ -13,7 +13,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> Any:
-    import numpy as np  # Late: a Python that has nothing installed must still be able to say so.
+    import numpy as np  # Imported here, so that a Python without NumPy can still report what it lacks.
 
     return np.frombuffer(content, dtype).reshape(shape).copy()
 
@@ -27,5 +27,5 @@ def receive(pipe: IO[bytes]) -> Any:
     """Raises EOFError once the other side has gone."""
     try:
         return pickle.load(pipe)
-    except pickle.UnpicklingError:  # cut off
+    except pickle.UnpicklingError:  # The message was cut off.
         raise EOFError from None

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import mmap
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from runner.common import machine
 from runner.common.text import format_bytes
 from runner.errors import RequestError, UnsupportedError
 
@@ -100,7 +100,8 @@ class SpillFile:
     def _write(self, pages: memoryview, start: int) -> None:
         with self._explaining_failures():
             if (growth := start + len(pages) - self._size) > 0:
-                if shutil.disk_usage(self.folder).free - growth < _RESERVE_BYTES:
+                free = machine.free_disk(self.folder)
+                if free is not None and free - growth < _RESERVE_BYTES:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 self._size += growth
             self._transfer(os.pwrite, pages, start)
@@ -173,6 +174,7 @@ def _bypass_cache(descriptor: int) -> str:
     return "eviction"
 
 
+@machine.reading
 def _is_in_ram(folder: Path) -> bool:
     real = Path(os.path.realpath(folder))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
