@@ -98,6 +98,14 @@ def reordered(num_classes):
     return _around(Mixer(), 64, num_classes)
 
 
+def residual(num_classes):
+    """One of ResNet's blocks, with a strided shortcut."""
+    from torchvision.models.resnet import BasicBlock  # The Keras worker imports this file too.
+
+    shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
+    return _around(nn.Sequential(BasicBlock(4, 8, 2, shortcut), nn.AdaptiveAvgPool2d(1)), 8, num_classes)
+
+
 def repeated(num_classes):
     """One module under two names."""
     unit = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Tanh())

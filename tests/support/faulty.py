@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torchvision.models import mobilenet_v2
+from torchvision.models.resnet import BasicBlock
 from torchvision.ops import StochasticDepth
 
 
@@ -99,6 +100,13 @@ def deep(num_classes):
     return net
 
 
+def narrow_resnet(in_channels, num_classes):
+    """Healthy, and as deep as ResNet-18, but quick even in a CPU's fp16."""
+    stem = nn.Conv2d(in_channels, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    blocks = (BasicBlock(8, 8) for _ in range(8))
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, num_classes))
+
+
 def zero_head(in_channels, num_classes):
     net = stack(in_channels, num_classes, "input_gradient")
     nn.init.zeros_(net.head.weight)
@@ -157,8 +165,9 @@ class viewing(nn.Module):
 
 
 def pooling_3d(in_channels, num_classes):
+    """MPS lacks this pooling in every torch from 2.11 to 2.16."""
     volume = nn.Unflatten(1, (1, 4))
-    pool = nn.AdaptiveAvgPool3d(2)
+    pool = nn.FractionalMaxPool3d(2, output_size=2)
     return nn.Sequential(nn.Conv2d(in_channels, 4, 1), volume, pool, nn.Flatten(), nn.Linear(8, num_classes))
 
 

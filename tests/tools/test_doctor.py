@@ -1,10 +1,7 @@
-import json
 import platform
 import sys
 import venv
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,9 +11,7 @@ from runner.backends.keras.link import Link
 from runner.cli import doctor
 from runner.devices import mps
 from runner.errors import RequestError
-from runner.sweep.children import Children
 from runner.tools.doctor import probes, speed
-from runner.trial import worker
 from tests.support import command, faulty, small, spec_of
 
 
@@ -27,15 +22,8 @@ def small_tensors(monkeypatch):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, small_tensors):
+def run(jobs_here, capsys, small_tensors):
     """The command, with its children's jobs done in this process."""
-
-    def start(_, function, arguments, log, environment):
-        worker._FUNCTIONS[function](*json.loads(json.dumps(arguments)))
-        return nullcontext(SimpleNamespace(wait=lambda _: 0))
-
-    monkeypatch.setattr(Children, "start", start)
-    monkeypatch.setattr(Children, "warm_up", lambda _: None)
     return lambda *arguments: (doctor.main(arguments), " ".join(capsys.readouterr().out.split()))
 
 
@@ -107,7 +95,7 @@ def test_each_step_of_a_sweep_is_checked_and_a_failure_exits_1(run):
 def test_missing_operators_are_listed_but_are_no_failure(run):
     status, text = run(*small(*faulty.model("pooling_3d"), "batch=4"))
     assert status == 0, text
-    assert "MPS lacks aten::_adaptive_avg_pool3d" in text
+    assert "MPS lacks aten::fractional_max_pool3d" in text
 
 
 @pytest.mark.parametrize(

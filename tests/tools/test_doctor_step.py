@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -16,6 +17,11 @@ from tests.support import faulty, small, spec_of
 
 PRECISIONS = ["fp32", "bf16", "fp16"]
 FEW = ("batch=8", "dataset=synthetic", "dataset.limit=32", "dataset.val_limit=8")
+
+
+def on_gpus(*values):
+    """Cases for each kind of GPU. fp32 on the CPU is the reference, so no fault can be planted there."""
+    return [pytest.param(name, *values, marks=getattr(pytest.mark, name)) for name in ("mps", "cuda")]
 
 
 def check(*overrides):
@@ -39,12 +45,23 @@ def test_a_model_full_of_false_alarms_passes(device, precision):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("model", ["mlp", "simplecnn", "resnet18", "mobilenet_v2", "efficientnet_b0"])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        *itertools.product(["mlp", "simplecnn", "narrow_resnet"], PRECISIONS),
+        *[("resnet18", "fp32"), ("efficientnet_b0", "bf16")],
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in itertools.product(["resnet18", "mobilenet_v2", "efficientnet_b0"], PRECISIONS)
+            if case not in [("resnet18", "fp32"), ("efficientnet_b0", "bf16")]
+        ),
+    ],
+)
 def test_healthy_models_pass(device, precision, model):
+    chosen = faulty.model(model) if model == "narrow_resnet" else [f"model={model}"]
     dropout = ["model.dropout=0.3"] if model in ("mlp", "simplecnn") else []
     batch = 64 if device == "cuda" else 4 if precision == "fp16" else 8  # A CPU's fp16 is very slow.
-    settings = (f"model={model}", *dropout, f"batch={batch}", "dataset=digits", "dataset.limit=64")
+    settings = (*chosen, *dropout, f"batch={batch}", "dataset=digits", "dataset.limit=64")
     assert_passes(check(*settings, f"device={device}", f"precision={precision}"))
 
 
@@ -75,11 +92,9 @@ def test_a_planted_fault_is_named(device, fault, precision, stage, what):
     assert wrong.error == pytest.approx(0.5, abs=0.05), wrong
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("device", "precision"), [("cpu", "bf16"), *on_gpus("fp32"), *on_gpus("bf16")])
 @pytest.mark.parametrize("factor", [1, 0, -1, 1.2])
 def test_ties_in_max_pooling_hide_no_fault(device, precision, factor):
-    if (device, precision) == ("cpu", "fp32"):
-        pytest.skip("fp32 on the CPU is the reference")
     settings = ("dataset=digits", "dataset.size=16", f"device={device}", f"precision={precision}")
     found = check(*faulty.model("pooled", factor=factor), *settings)
     assert (found.passed, "in layer second" in found.verdict) == (factor == 1, factor != 1), found.worst
@@ -93,17 +108,16 @@ def test_another_choice_among_ties_passes_with_a_warning(device):
 
 
 @given(st.sampled_from(list(ROUNDING)), st.integers(0, 1000))
-def test_a_shake_moves_values_but_keeps_their_ties_and_order(dtype, seed):
+def test_a_perturbation_moves_values_but_keeps_their_ties_and_order(dtype, seed):
     values = torch.randn(500, generator=torch.Generator().manual_seed(seed)).relu().sub(0.5).sort().values
-    shaken = Rounding(dtype, False).shake(values)
-    assert (shaken.diff() >= 0).all()
-    assert not shaken.diff()[values.diff() == 0].any()
-    assert 0.9 < (shaken / values - 1).abs().max() / ROUNDING[dtype] < 1.01
+    perturbed = Rounding(dtype, False).perturb(values)
+    assert (perturbed.diff() >= 0).all()
+    assert not perturbed.diff()[values.diff() == 0].any()
+    assert 0.9 < (perturbed / values - 1).abs().max() / ROUNDING[dtype] < 1.01
 
 
+@pytest.mark.parametrize("device", on_gpus())
 def test_a_gradient_one_percent_off_shows_in_fp32(device):
-    if device == "cpu":
-        pytest.skip("fp32 on the CPU is the reference")
     found = check(*faulty.model("stack", fault="input_gradient", factor=1.01, at=2), f"device={device}")
     assert "layer block2.conv:" in found.verdict, found.worst
 
@@ -211,8 +225,8 @@ def test_infinities_count_unless_both_sides_have_them():
 
 def test_operators_that_mps_lacks_are_found_on_the_cpu():
     assert missing_on_mps(spec_of(*small(*FEW, *faulty.model("pooling_3d")))) == [
-        "aten::_adaptive_avg_pool3d",
-        "aten::_adaptive_avg_pool3d_backward",
+        "aten::fractional_max_pool3d",
+        "aten::fractional_max_pool3d_backward",
     ]
     assert missing_on_mps(spec_of(*small(*FEW, *faulty.model("awkward")))) == []
 

@@ -5,26 +5,33 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.nn import functional
+from torchvision.models import resnet18
 
 from runner.cli.main import main
 from runner.models import gpt, small
 from runner.tools.export import operators
 from runner.tools.export.job import export_program
-from tests.support import ROOT, command, exportable, spec_of, stored_results, sweep_folder
+from tests.support import ROOT, command, exportable, require, spec_of, stored_results, sweep_folder
 from tests.support import small as small_trial
 
-runtime = pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="needs the `export` extra")
+runtime = pytest.mark.usefixtures("_executorch")
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore")  # ExecuTorch warns of each preview feature.
 
 
 def own(name):
     return ("model=lenet", f"model._target_=tests.support.exportable.{name}")
+
+
+@pytest.fixture
+def _executorch():
+    require(importlib.util.find_spec("executorch"), "the `export` extra")
 
 
 @pytest.fixture
@@ -86,8 +93,8 @@ def assert_trains_like(model, file, batches, lr=0.01, tolerance=1e-5):
     return outputs
 
 
+@slow
 @runtime
-@pytest.mark.slow
 def test_simplecnn_trains_as_in_pytorch(export):
     record, file = export("model=simplecnn", "dataset.size=8")
     assert record.status == "ok", record.reason
@@ -100,12 +107,18 @@ def test_simplecnn_trains_as_in_pytorch(export):
 
 @slow
 @runtime
-def test_resnet18_trains_with_live_batch_norm(export):
-    from torchvision.models import resnet18
-
-    record, file = export("model=resnet18", "batch=8", "activations=recompute")
+@pytest.mark.parametrize(
+    ("settings", "factory"),
+    [
+        pytest.param((*own("residual"), "offload.blocks=BasicBlock"), exportable.residual, id="one block"),
+        pytest.param(("model=resnet18",), resnet18, id="resnet18", marks=pytest.mark.long),
+    ],
+)
+def test_a_resnet_trains_with_live_batch_norm(export, settings, factory):
+    record, file = export(*settings, "batch=8", "activations=recompute")
     assert record.status == "ok", record.reason
-    model = seeded(resnet18, num_classes=10)
+    assert record.recomputed_blocks
+    model = seeded(factory, num_classes=10)
     outputs = assert_trains_like(model, file, images(2, batch=8), lr=1e-4, tolerance=1e-3)
     buffers = dict(zip([slot.name for slot in record.outputs[2:]], outputs[-1][2:], strict=True))
     torch.testing.assert_close(buffers, dict(model.named_buffers()), atol=1e-3, rtol=1e-3)
@@ -113,17 +126,20 @@ def test_resnet18_trains_with_live_batch_norm(export):
 
 @slow
 @runtime
-def test_recomputing_six_layers_of_gpt_plans_a_third_of_the_memory(export, text):
-    shape = (*text, "model.layers=6", "model.width=32", "dataset.context=32", "batch=32")
+@pytest.mark.parametrize(("layers", "saving"), [(2, 1.3), pytest.param(6, 3, marks=pytest.mark.long)])
+def test_a_gpt_that_recomputes_plans_less_memory(export, text, layers, saving):
+    shape = (*text, f"model.layers={layers}", "model.width=32", "dataset.context=32", "batch=32")
     kept, _ = export(*shape, name="kept.pte")
     recomputed, file = export(*shape, "activations=recompute")
     assert (kept.status, recomputed.status) == ("ok", "ok"), (kept.reason, recomputed.reason)
-    assert kept.planned_bytes >= 3 * recomputed.planned_bytes
+    assert kept.planned_bytes >= saving * recomputed.planned_bytes
     assert recomputed.check.losses == kept.check.losses
-    assert recomputed.recomputed_blocks == [f"blocks.{number}" for number in range(6)]
+    assert recomputed.recomputed_blocks == [f"blocks.{number}" for number in range(layers)]
     classes = len(kept.classes)
     tokens = torch.randint(classes, (3, 2, 32, 32), generator=torch.Generator().manual_seed(1))
-    assert_trains_like(seeded(gpt.GPT, classes, 32, 6, 4, 32, 0.0, False), file, [tuple(t) for t in tokens])
+    assert_trains_like(
+        seeded(gpt.GPT, classes, 32, layers, 4, 32, 0.0, False), file, [tuple(t) for t in tokens]
+    )
 
 
 @slow
@@ -211,11 +227,12 @@ def test_what_is_in_the_way_is_named(export, monkeypatch, name, status, words):
 
 @slow
 @runtime
-def test_the_command_holds_the_memory_limit(tmp_path):
-    done = command(tmp_path, "export", "model=mlp", "batch=4,512", "memory_limit=12MB")
-    assert done.returncode == 0, done.stderr
-    assert "more than memory_limit=12MB. Try batch=256, activations=recompute" in done.stderr
-    assert "within memory_limit=12MB" in done.stdout
+def test_the_command_holds_the_memory_limit(tmp_path, jobs_here, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", "model=mlp", "batch=4,512", "memory_limit=12MB"]) == 0
+    stdout, stderr = capsys.readouterr()
+    assert "more than memory_limit=12MB. Try batch=256, activations=recompute" in stderr
+    assert "within memory_limit=12MB" in stdout
     (file,) = tmp_path.glob("outputs/exports/*.pte")
     record = json.loads(file.with_suffix(".pte.json").read_text())
     assert record["planned_bytes"] <= 12e6
@@ -242,6 +259,26 @@ def test_a_finished_trial_is_exported_with_its_weights_and_statistics(tmp_path):
     torch.testing.assert_close(outputs[-1][2:], list(model.buffers()))
 
 
+def arrays(folder, classes):
+    random = np.random.default_rng(0)
+    np.savez(folder / "data.npz", x=random.normal(size=(40, 5)), y=np.resize(classes, 40))
+    return "dataset=npz", f"dataset.path={folder / 'data.npz'}", f"data_dir={folder}", "batch=4"
+
+
+@slow
+@runtime
+@pytest.mark.parametrize(
+    ("classes", "hidden", "words"),
+    [("abcd", 8, "now has a, b, c, d"), ("abd", 8, "now has a, b, d"), ("abc", 9, "no longer fit")],
+)
+def test_a_trial_is_not_exported_with_other_classes_or_layers(train, tmp_path, classes, hidden, words):
+    weights = train(*arrays(tmp_path, list("abc")), "model.hidden=8").folder.checkpoint_file
+    spec = spec_of(*small_trial(*arrays(tmp_path, list(classes)), f"model.hidden={hidden}"))
+    export = export_program(spec, str(weights), tmp_path / "a.pte")
+    assert (export.status, (tmp_path / "a.pte").exists()) == ("error", False)
+    assert words in export.reason
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -256,9 +293,10 @@ def test_a_finished_trial_is_exported_with_its_weights_and_statistics(tmp_path):
         (["nowhere", "model=mlp"], "model cannot be changed"),
     ],
 )
-def test_a_wrong_request_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys, arguments, words):
+def test_a_wrong_request_is_refused_before_anything_runs(
+    tmp_path, jobs_here, monkeypatch, capsys, arguments, words
+):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     assert main(["export", *arguments]) == 2
     assert words in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -1,35 +1,38 @@
 import json
 import time
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.flop_counter import flop_registry
 
 from runner import devices
 from runner.backends.torch import flops
 from runner.backends.torch.build import set_up
 from runner.data.loaders.transforms import SampleTransform
+from runner.devices.torch_private import TorchDispatchMode
 from runner.records.outputs import read_record
 from runner.records.profile import Profile
 from runner.sweep.children import environment_for
-from runner.tools.profiler import pace
+from runner.tools.profiler import pace, profiler
 from runner.tools.profiler.layers import time_layers
 from runner.tools.profiler.memory import split_memory
 from runner.tools.profiler.phases import time_phases
-from runner.tools.profiler.stepping import full_groups
+from runner.tools.profiler.stepping import endless_batches
 from runner.trial import trial
 from tests.support import command, faulty, small, spec_of, stored_results, sweep_folder
 
 TINY = ("model.hidden=[16]", "dataset.size=8", "batch=16")
 PROFILED = ("profile=true", "profiler.steps=2")
+ONE_STEP = ("steps=1", "dataset.val_limit=4")
 
 
 @pytest.fixture(autouse=True)
-def _no_matrix_benchmark(monkeypatch, request):
-    if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(flops, "matmul_ceiling", lambda device: 1e12)
+def _no_matrix_benchmark(monkeypatch):
+    monkeypatch.setattr(flops, "matmul_ceiling", lambda device: 1e12)
 
 
 def profile_of(trained):
@@ -68,6 +71,27 @@ class QueueClock:
             output.grad_fn.register_hook(lambda *_: self.queue(backward))
 
         layer.register_forward_hook(hook)
+
+
+class OperatorClock(TorchDispatchMode):
+    """The time on an imaginary device, where a launch takes 50 microseconds and a GFLOP 50 milliseconds."""
+
+    now = 0.0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        formula = flop_registry.get(func.overloadpacket)
+        self.now += 50e-6 + (50e-12 * formula(*args, **(kwargs or {}), out_val=result) if formula else 0)
+        return result
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Inside `with clock`, the profiler's timings depend only on the operators that run."""
+    clock = OperatorClock()
+    for name in ("time_pace", "time_phases", "time_layers", "time_launch"):
+        monkeypatch.setattr(profiler, name, partial(getattr(profiler, name), clock=lambda: clock.now))
+    return clock
 
 
 def test_profiling_changes_nothing_that_the_trial_reports(train, device, monkeypatch):
@@ -130,7 +154,7 @@ def test_phases_wait_for_the_device():
     clock.cost(step.model[1], forward=3, backward=5)
     step.optimizer.register_step_post_hook(lambda *_: clock.queue(7))
     step.device.receive = lambda tensor: clock.queue(0.5) or tensor
-    groups = (clock.spend(11) or group for group in full_groups(step.loader))
+    groups = (clock.spend(11) or group for group in endless_batches(step.loader))
     expected = {"fetch": 11, "data": 0, "copy": 1, "forward": 6, "backward": 10, "optimizer": 7}
     assert time_phases(step, groups, 3, clock) == pytest.approx(expected)
 
@@ -141,7 +165,7 @@ def test_each_layer_gets_its_own_time(device):
     clock.cost(step.model.block1.conv, forward=2, backward=30)
     clock.cost(step.model.block1.act, forward=5, backward=7)  # in place
     clock.cost(step.model.head, forward=11, backward=13)
-    layers = time_layers(step, next(full_groups(step.loader)), 2, clock)
+    layers = time_layers(step, next(endless_batches(step.loader)), 2, clock)
     times = {layer.name: (round(layer.forward_ms), round(layer.backward_ms)) for layer in layers}
     planted = {"block1.conv": (2, 30), "block1.act": (5, 7), "head": (11, 13)}
     assert {name: both for name, both in times.items() if any(both)} == planted
@@ -153,7 +177,7 @@ def test_pace_tells_loading_from_fixed_and_growing_work():
     engine = setup_of(*TINY).engine
     clock = QueueClock(engine.step.device)
     engine.step.model.register_forward_pre_hook(lambda _, inputs: clock.queue(10 + len(inputs[0])))
-    groups = (clock.spend(4) or group for group in full_groups(engine.step.loader))
+    groups = (clock.spend(4) or group for group in endless_batches(engine.step.loader))
     measured = pace.time_pace(engine, groups, 3, clock)
     assert vars(measured) == pytest.approx({"step_ms": 30, "fetch_ms": 4, "preloaded_ms": 26, "tiny_ms": 12})
     assert engine.step.loader.sampler.batch == 16
@@ -164,7 +188,7 @@ def test_memory_split_against_sizes_by_hand(device):
     weights = 4 * (192 * 16 + 16 + 16 * 10 + 10)
     # One pass keeps its inputs, the ReLU's output, log-probabilities, indices with labels, and a total.
     activations = 16 * (4 * 192 + 4 * 16 + 4 * 10 + 2 * 8) + 4
-    assert split_memory(step, next(full_groups(step.loader))) == {
+    assert split_memory(step, next(endless_batches(step.loader))) == {
         "weights": weights,
         "gradients": weights,
         "optimizer_state": 2 * weights + 4 * 4,
@@ -172,16 +196,18 @@ def test_memory_split_against_sizes_by_hand(device):
     }
 
 
-def test_a_slow_loader_is_data_bound_and_the_advice_removes_it(train, device, monkeypatch):
+def test_a_slow_loader_is_data_bound_and_the_advice_removes_it(train, device, clock, monkeypatch):
     transform, slowed = SampleTransform.__call__, []
 
     def slowly(*arguments):
-        slowed.append(time.sleep(0.02))
+        slowed.append(True)
+        clock.now += 0.02
         return transform(*arguments)
 
     monkeypatch.setattr(SampleTransform, "__call__", slowly)
     settings = (*TINY, "batch=4", "steps=1", "dataset.val_limit=1", "engine=plain", f"device={device}")
-    profile = profile_of(train(*settings, "profile=true", "profiler.steps=1"))
+    with clock:
+        profile = profile_of(train(*settings, "profile=true", "profiler.steps=1"))
     assert profile.diagnosis.bound_by == "data", profile
     assert profile.phases_ms["data"] >= 4 * 20
     slowed.clear()
@@ -189,20 +215,31 @@ def test_a_slow_loader_is_data_bound_and_the_advice_removes_it(train, device, mo
     assert not slowed
 
 
-@pytest.mark.slow
-def test_tiny_layers_are_launch_bound(train, device):
-    settings = (*faulty.model("tiny_layers"), "batch=4", "speedups.cuda_graph=false", f"device={device}")
-    profile = profile_of(train(*settings, *PROFILED))
+def test_tiny_layers_are_launch_bound(train, device, clock):
+    settings = (
+        *faulty.model("tiny_layers", depth=10),
+        "batch=4",
+        "speedups.cuda_graph=false",
+        f"device={device}",
+    )
+    with clock:
+        profile = profile_of(train(*settings, *PROFILED, *ONE_STEP))
     advice = ["speedups.cuda_graph=true"] if device == "cuda" else ["batch=16"]
     assert (profile.diagnosis.bound_by, profile.diagnosis.advice) == ("launch", advice), profile.evidence
 
 
-@pytest.mark.slow
-def test_wide_convolutions_are_compute_bound(train, device):
-    size = 128 if device == "cuda" else 16
-    profile = profile_of(train(*faulty.model("wide"), f"dataset.size={size}", f"device={device}", *PROFILED))
+def test_wide_convolutions_are_compute_bound(train, device, clock):
+    settings = (*faulty.model("wide", width=32), "batch=16", "speedups.cuda_graph=false", f"device={device}")
+    with clock:
+        profile = profile_of(train(*settings, *PROFILED, *ONE_STEP))
     assert profile.diagnosis.bound_by == "compute", profile.evidence
     assert max(profile.layers, key=lambda layer: layer.backward_ms).name == "2", profile.layers
+
+
+def test_the_gain_of_each_precision_is_measured(train, monkeypatch):
+    ceilings = {torch.float32: 2e12, torch.bfloat16: 8e12, torch.float16: 1e12}
+    monkeypatch.setattr(flops, "matmul_ceiling", lambda device: ceilings[device.dtype])
+    assert profile_of(train(*TINY, *PROFILED)).evidence.precision_gains == {"bf16": 4, "fp16": 0.5}
 
 
 @pytest.mark.cuda
@@ -329,7 +366,7 @@ def test_lbfgs_is_timed_with_all_its_passes():
     engine = setup_of(*TINY, "optimizer=lbfgs", "optimizer.max_iter=4").engine
     clock = QueueClock(engine.step.device)
     engine.step.model.register_forward_pre_hook(lambda *_: clock.queue(10))
-    assert pace.time_pace(engine, full_groups(engine.step.loader), 30, clock).preloaded_ms > 39
+    assert pace.time_pace(engine, endless_batches(engine.step.loader), 30, clock).preloaded_ms > 39
 
 
 def test_a_profiler_failure_is_a_warning(train, monkeypatch):

@@ -1,68 +1,62 @@
 """Keras trials beside PyTorch's: with real TensorFlow, from the environment that `make tensorflow` builds."""
 
-import importlib.util
-import itertools
 import os
+import signal
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from runner.backends.keras.link import how_to_install
 from runner.backends.keras.survey import survey
-from runner.backends.keras.trial import KerasTrial
+from runner.cli.main import main
 from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.config.protocol import read_protocol
-from runner.errors import RequestError
+from runner.errors import STOP_SIGNAL, RequestError
 from runner.records.outputs import TrialFolder
 from runner.records.result import flatten
-from runner.spec.framework import KerasSpec
 from runner.sweep import preflight
 from tests.config.test_recipes import shortened, stand_ins
-from tests.support import ROOT, Trained, command, mlflow_runs, small, spec_of, stored_results, sweep_folder
+from tests.support import (
+    Trained,
+    command,
+    keras_server,
+    mlflow_runs,
+    small,
+    spec_of,
+    stored_results,
+    sweep_folder,
+)
 
-TENSORFLOW = Path(os.environ.get("RUNNER_KERAS_PYTHON") or ROOT / ".venv/tensorflow")
-ON_TENSORFLOW = ("keras.backend=tensorflow", f"keras.python={TENSORFLOW}")
-ON_TORCH = ("keras.backend=torch", f"keras.python={sys.executable}")
 # Here the two frameworks do the same arithmetic.
 ALIKE = ("optimizer=sgd", "scheduler=constant", "log_every=1", "epochs=2")
 
 slow = pytest.mark.slow
-tensorflow = pytest.mark.skipif(not TENSORFLOW.exists(), reason="needs `make tensorflow`")
-keras_here = pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="needs the `keras` extra")
-backends = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(ON_TENSORFLOW, marks=tensorflow, id="tensorflow"),
-        pytest.param(ON_TORCH, marks=keras_here, id="torch"),
-    ],
-)
-
-
-@pytest.fixture(autouse=True)
-def _own_files(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
-    monkeypatch.delenv("RUNNER_KERAS_PYTHON", raising=False)
-    monkeypatch.chdir(ROOT)
-
-
-@pytest.fixture
-def in_keras(tmp_path):
-    folders = (TrialFolder(tmp_path / "keras" / str(number)) for number in itertools.count())
-
-    def run(*overrides, folder=None, kind=KerasTrial):
-        folder = folder or next(folders)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        return Trained(kind(spec_of(*small("framework=keras", *overrides)), folder).run(), folder)
-
-    return run
 
 
 def own(name):
     return ("model=lenet", f"model._target_=tests.support.keras_models.{name}")
+
+
+class FallingRate:
+    """A user's scheduler. Keras trials take no hooks, so this is how a test acts in mid-training."""
+
+    SETTING = f"scheduler._target_={__name__}.FallingRate"
+
+    def __init__(self, lr, total_steps):
+        self.lr, self.total_steps = lr, total_steps
+
+    def __call__(self, step):
+        if step == 6:
+            self.at_step_6()
+        return self.lr * (1 - step / self.total_steps)
+
+    def at_step_6(self):
+        pass
 
 
 def assert_alike(found, expected, tolerance=1e-5):
@@ -76,9 +70,8 @@ def assert_alike(found, expected, tolerance=1e-5):
 
 
 @slow
-@tensorflow
-def test_one_sweep_trains_the_mlp_alike_in_both_frameworks(tmp_path):
-    settings = small(*ALIKE, *ON_TENSORFLOW, "model.activation=sigmoid", "dataset.limit=1000")
+def test_one_sweep_trains_the_mlp_alike_in_both_frameworks(tmp_path, on_tensorflow):
+    settings = small(*ALIKE, *on_tensorflow, "model.activation=sigmoid", "dataset.limit=1000")
     done = command(tmp_path, *settings, "framework=torch,keras")
     assert done.returncode == 0, done.stderr
     folders = [TrialFolder(sweep_folder(tmp_path) / number) for number in "01"]
@@ -102,22 +95,21 @@ def test_one_sweep_trains_the_mlp_alike_in_both_frameworks(tmp_path):
 
 
 @slow
-@backends
-def test_accumulation_augmentation_clipping_and_decay_are_pytorchs(train, in_keras, backend):
+@pytest.mark.parametrize("name", ["tensorflow", "torch"])
+def test_accumulation_augmentation_clipping_and_decay_are_pytorchs(train, in_keras, request, name):
+    backend = request.getfixturevalue(f"on_{name}")
     settings = (*ALIKE, "model=simplecnn", "dataset.size=8", "augment=crop_flip", "dataset.holdout=0.1")
     settings += ("batch=24", "accumulation=3", "clip=0.2", "lr=0.1", "loss.label_smoothing=0.1")
     settings += ("optimizer.weight_decay=0.05", "decay=matrices", "engine=plain")
     found, expected = in_keras(*settings, *backend), train(*settings)
     assert_alike(found, expected)
     assert found.metrics.test_loss == pytest.approx(expected.metrics.test_loss, abs=1e-5)
-    name = backend[0].partition("=")[2]
     assert f" on {name} " in found.result.applied.framework
     assert any("nothing of TensorFlow" in each for each in found.result.warnings) == (name == "torch")
 
 
 @slow
-@tensorflow
-def test_adamw_follows_the_schedule_under_xla(train, in_keras):
+def test_adamw_follows_the_schedule_under_xla(train, in_keras, on_tensorflow):
     settings = (
         "model=lenet",
         "dataset.resize=24",
@@ -128,15 +120,14 @@ def test_adamw_follows_the_schedule_under_xla(train, in_keras):
     )
     # Keras adds its epsilon at another place.
     settings += ("optimizer.eps=1e-12", "optimizer.weight_decay=5", "optimizer.betas=[0.8,0.9]", "batch=50")
-    assert_alike(in_keras(*settings, "compile=true", *ON_TENSORFLOW), train(*settings), 1e-4)
+    assert_alike(in_keras(*settings, "compile=true", *on_tensorflow), train(*settings), 1e-4)
 
 
 @slow
-@tensorflow
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
-def test_half_precision_is_used_and_scaled_back(train, in_keras, precision, dtype):
+def test_half_precision_is_used_and_scaled_back(train, in_keras, precision, dtype, on_tensorflow):
     settings = (*ALIKE, "dataset.size=8", "lr=0.1", "clip=0.5", "optimizer.weight_decay=0.01")
-    found = in_keras(*settings, f"precision={precision}", *ON_TENSORFLOW)
+    found = in_keras(*settings, f"precision={precision}", *on_tensorflow)
     assert_alike(found, train(*settings), 0.02)
     assert (found.result.applied.output_dtype, found.result.applied.loss_scaling) == (
         dtype,
@@ -145,33 +136,29 @@ def test_half_precision_is_used_and_scaled_back(train, in_keras, precision, dtyp
 
 
 @slow
-@tensorflow
-def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_keras):
-    class Stopping(KerasTrial):
-        def _save_if_due(self, loop):
-            self._must_stop = loop.steps >= 6
-            super()._save_if_due(loop)
-
-    settings = ("model.dropout=0.3", "dataset.size=8", "epochs=3", "log_every=1", *ON_TENSORFLOW)
-    stopped = in_keras(*settings, kind=Stopping)
+def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_keras, on_tensorflow, monkeypatch):
+    settings = ("model.dropout=0.3", "dataset.size=8", "epochs=3", "log_every=1", *on_tensorflow)
+    settings += ("scheduler=constant", FallingRate.SETTING)
+    with monkeypatch.context() as patch:
+        patch.setattr(FallingRate, "at_step_6", lambda _: signal.raise_signal(STOP_SIGNAL))
+        stopped = in_keras(*settings)
     assert stopped.result.status == "interrupted"
     resumed, whole = in_keras(*settings, folder=stopped.folder), in_keras(*settings)
+    assert 6 <= stopped.metrics.steps < whole.metrics.steps
     assert resumed.result.resumed_at_steps == [stopped.metrics.steps]
     assert resumed.series("train", "loss") == whole.series("train", "loss")
     assert resumed.metrics.val_loss == whole.metrics.val_loss
 
 
 @slow
-@tensorflow
-def test_an_own_model_may_end_in_a_softmax(in_keras):
-    settings = (*ALIKE, *own("dense"), "dataset.size=16", *ON_TENSORFLOW)
+def test_an_own_model_may_end_in_a_softmax(in_keras, on_tensorflow):
+    settings = (*ALIKE, *own("dense"), "dataset.size=16", *on_tensorflow)
     logits = in_keras(*settings)
     assert logits.result.learned
     assert_alike(in_keras(*settings, "+model.activation=softmax"), logits)
 
 
 @slow
-@tensorflow
 @pytest.mark.parametrize(
     ("target", "status", "words"),
     [
@@ -184,19 +171,16 @@ def test_an_own_model_may_end_in_a_softmax(in_keras):
         ("tests.support.exportable.ConvNet", "unsupported", "needs a _target_ that returns a keras.Model"),
     ],
 )
-def test_a_failing_model_is_explained(in_keras, target, status, words):
-    result = in_keras("model=lenet", f"model._target_={target}", *ON_TENSORFLOW).result
+def test_a_failing_model_is_explained(in_keras, target, status, words, on_tensorflow):
+    result = in_keras("model=lenet", f"model._target_={target}", *on_tensorflow).result
     assert result.status == status
     assert words in result.reason
 
 
 @slow
-@tensorflow
-def test_resnet50_of_the_recipe_is_keras_own(tmp_path):
-    (spec,) = Plan(Composer(["recipe=metal_resnet50", "framework=keras", ON_TENSORFLOW[1]])).specs
-    result = KerasTrial(
-        shortened(spec, tmp_path, stand_ins(spec.dataset, tmp_path)), TrialFolder(tmp_path)
-    ).run()
+def test_resnet50_of_the_recipe_is_keras_own(tmp_path, in_keras, on_tensorflow):
+    (spec,) = Plan(Composer(["recipe=metal_resnet50", "framework=keras", on_tensorflow[1]])).specs
+    result = in_keras(spec=shortened(spec, tmp_path, stand_ins(spec.dataset, tmp_path))).result
     assert result.status == "ok", result.reason
     assert result.applied.trained_parameters == 23_739_492
     assert result.applied.std == pytest.approx([1 / 255] * 3, rel=1e-3)
@@ -204,33 +188,32 @@ def test_resnet50_of_the_recipe_is_keras_own(tmp_path):
 
 
 @slow
-@tensorflow
 @pytest.mark.mps
 @pytest.mark.skipif(sys.platform == "darwin", reason="on a Mac, TensorFlow may have the GPU")
 @pytest.mark.parametrize("name", ["auto", "mps"])
-def test_a_gpu_that_tensorflow_lacks_is_not_replaced_by_the_cpu(in_keras, name):
-    result = in_keras(f"device={name}", *ON_TENSORFLOW).result
+def test_a_gpu_that_tensorflow_lacks_is_not_replaced_by_the_cpu(in_keras, name, on_tensorflow):
+    result = in_keras(f"device={name}", *on_tensorflow).result
     assert (result.status, result.metrics.steps) == ("unsupported", None)
     assert "does not see it" in result.reason
 
 
 @slow
-@keras_here
 @pytest.mark.parametrize(
     "gpu", [pytest.param("mps", marks=pytest.mark.mps), pytest.param("cuda", marks=pytest.mark.cuda)]
 )
-def test_keras_on_torch_trains_on_the_gpu(train, in_keras, gpu):
-    found = in_keras(*ALIKE, f"device={gpu}", *ON_TORCH)
+def test_keras_on_torch_trains_on_the_gpu(train, in_keras, gpu, on_torch):
+    found = in_keras(*ALIKE, f"device={gpu}", *on_torch)
     assert_alike(found, train(*ALIKE), 1e-3)
     assert found.result.environment.device == gpu
 
 
 @slow
-@tensorflow
-def test_the_survey_names_the_versions_and_the_gpus():
+def test_the_survey_names_the_versions_and_the_gpus(on_tensorflow):
     script = "import tensorflow as tf; print(tf.__version__, len(tf.config.list_physical_devices('GPU')))"
-    settings = KerasSpec(python=str(TENSORFLOW))
-    version, gpus = subprocess.check_output([settings.interpreter, "-c", script], text=True).split()[-2:]
+    settings = spec_of(*on_tensorflow).keras
+    env = os.environ | {"KERAS_BACKEND": "tensorflow", "KERAS_TORCH_DEVICE": "cpu"}
+    with keras_server.popen([settings.interpreter, "-c", script], env=env, stdout=subprocess.PIPE) as python:
+        version, gpus = python.stdout.read().decode().split()[-2:]
     found = survey(settings)
     assert (found.versions["tensorflow"], len(found.gpus)) == (version, int(gpus))
     assert (found.advice is None) == bool(found.gpus)
@@ -301,7 +284,40 @@ def test_a_pytorch_trial_loads_neither_extra(tmp_path):
         "print([name for name in sys.modules if name.startswith(tuple(sys.argv[2:]))])"
     )
     (tmp_path / "0").mkdir()
-    words = ["keras", "executorch", "runner.tools.export", "runner.trial.keras"]
+    words = ["keras", "executorch", "runner.tools.export", "runner.backends.keras"]
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "0", *words], text=True)
     assert "Done: " in printed
     assert printed.splitlines()[-1] == "[]"
+
+
+def test_a_keras_model_need_not_be_installed_beside_runner():
+    elsewhere = ("model=lenet", "model._target_=only_in_the_other_python.build")
+    assert preflight.fetch_data([spec_of(*elsewhere, "framework=keras")], print) == []
+
+
+def test_tune_refuses_keras(capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(["tune", "model=mlp", "framework=keras"]) == 2
+    assert "Use framework=torch" in capsys.readouterr().err
+
+
+@slow
+def test_features_cannot_be_cropped_in_keras_either(in_keras, tmp_path, on_torch):
+    np.savez(tmp_path / "data.npz", x=np.random.default_rng(0).normal(size=(40, 5)), y=np.arange(40) % 2)
+    features = ("dataset=npz", f"dataset.path={tmp_path / 'data.npz'}", f"data_dir={tmp_path}", "batch=4")
+    result = in_keras(*on_torch, *features, "augment=crop").result
+    assert "are for images" in result.reason
+
+
+@slow
+def test_keras_shares_the_cores_and_saves_when_slurm_ends_its_job(in_keras, monkeypatch, on_torch, workers):
+    def end_the_job(_):
+        for pid in (workers[-1].pid, os.getpid()):
+            os.kill(pid, signal.SIGTERM)
+
+    monkeypatch.setattr(FallingRate, "at_step_6", end_the_job)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    assert in_keras(*on_torch, "parallel=2", "steps=1").result.applied.threads == 3
+    stopped = in_keras(*on_torch, "launcher=slurm", "epochs=3", "scheduler=constant", FallingRate.SETTING)
+    assert (stopped.result.status, stopped.folder.resume_file.exists()) == ("interrupted", True)

@@ -4,7 +4,6 @@ import os
 import platform
 import signal
 import tempfile
-import time
 
 import psutil
 import pytest
@@ -156,11 +155,14 @@ def test_the_step_passes_the_check_against_the_cpu(device, mode, gpt):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "device", [pytest.param("mps", marks=pytest.mark.mps), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def test_a_gpu_holds_a_fraction_of_the_memory(train, device):
-    if device == "cpu":
-        pytest.skip("RSS needs a process of its own: see the test of the real command")
+    """The CPU's RSS needs a process of its own, so the test of the real command covers that."""
     common = (*DEEP, *HERE, f"device={device}", "speedups.cuda_graph=false", "batch=64", "steps=2")
-    train(*common)  # cuBLAS keeps its workspace.
+    if device == "cuda":
+        train(*common)  # cuBLAS keeps its workspace.
     kept, *others = (train(*common, f"activations={mode}").metrics for mode in ("keep", *MODES))
     assert all(4 * metrics.peak_memory_bytes < kept.peak_memory_bytes for metrics in others)
 
@@ -206,7 +208,6 @@ def test_a_long_run_warns_at_once_and_a_kill_leaves_no_file(tmp_path):
             # The newest of the parent's descendants is the trial.
             family = psutil.Process(process.pid).children(recursive=True)
             trial = max(family, key=lambda child: (child.create_time(), child.pid))
-            time.sleep(0.2)
             os.kill(trial.pid, signal.SIGKILL)
             process.communicate(timeout=120)
         assert os.listdir(folder) == []  # noqa: PTH208

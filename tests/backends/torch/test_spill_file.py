@@ -124,15 +124,23 @@ def test_the_page_cache_is_bypassed(on_disk, monkeypatch, has_direct):
         assert cached_share(plain.fileno()) == 1
         os.fsync(plain.fileno())
         os.posix_fadvise(plain.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        if cached_share(plain.fileno()) == 1:
-            pytest.skip("this kernel does not tell what it caches")
+        # Some kernels, such as gVisor, report every page as cached. There, only the calls can be checked.
+        kernel_tells = cached_share(plain.fileno()) < 1
+    calls = []
+    advise = os.posix_fadvise
+    monkeypatch.setattr(os, "posix_fadvise", lambda *given: calls.append(given) or advise(*given))
     if not has_direct:
         monkeypatch.delattr(os, "O_DIRECT")
     spill = Spill(SpillFile(on_disk))
     run(deep(4), spill).backward()
     assert has_direct or spill.file.cache_bypass == "eviction"
     assert mibs(spill) > 8
-    assert cached_share(spill.file._descriptor) < 0.01
+    descriptor = spill.file._descriptor
+    if spill.file.cache_bypass == "eviction":
+        assert calls[-1] == (descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    else:
+        assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
+    assert not kernel_tells or cached_share(descriptor) < 0.01
 
 
 def test_macos_is_asked_not_to_cache(on_disk, monkeypatch):
@@ -143,7 +151,7 @@ def test_macos_is_asked_not_to_cache(on_disk, monkeypatch):
     assert calls == [(48, 1)]
 
 
-@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a folder in RAM")
+@only_linux
 def test_a_folder_in_ram_is_refused_also_behind_a_link(on_disk):
     (on_disk / "link").symlink_to("/dev/shm")
     with pytest.raises(UnsupportedError, match=r"held in RAM.*offload\.dir"):
@@ -173,6 +181,17 @@ def test_the_last_of_a_disk_is_left_free(spill, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(UnsupportedError, match="is full"):
         run(deep(4), spill).backward()
+
+
+def test_a_machine_that_hides_its_disks_is_still_written_to(on_disk, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(shutil, "disk_usage", refuse)
+    monkeypatch.setattr(psutil, "disk_partitions", refuse)
+    spill = Spill(SpillFile(on_disk))
+    run(deep(4), spill).backward()
+    assert mibs(spill) > 8
 
 
 def test_a_failed_read_gives_no_gradient(spill, monkeypatch):
