@@ -13,12 +13,12 @@ from runner.data.images import ImageData, Split
 from runner.data.sources.files import idx_shape
 from runner.errors import RequestError
 
-_DIGITS_HELD_OUT = 359  # a fifth
+_DIGITS_HELD_OUT = 359  # a fifth of the 1,797
 
 
 def digits() -> ImageData:
     table = torch.from_numpy(_digits_table())
-    # One split for every seed. RandomState's stream never changes between NumPy versions.
+    # The split is the same for every seed and, thanks to RandomState, in every version of NumPy.
     table = table[torch.from_numpy(np.random.RandomState(0).permutation(len(table)))]
     small = table[:, :64].reshape(-1, 1, 8, 8) * (255 / 16)
     pixels = functional.interpolate(small.float(), size=32, mode="bilinear").round().byte().repeat(1, 3, 1, 1)
@@ -28,7 +28,7 @@ def digits() -> ImageData:
 
 
 def _digits_table() -> np.ndarray:
-    # Read from scikit-learn's folder: importing it would cost each trial seconds.
+    # The file is read directly, because importing scikit-learn would cost each trial seconds.
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise RequestError("dataset=digits comes with scikit-learn. Install it: pip install scikit-learn")
@@ -39,6 +39,7 @@ def _digits_table() -> np.ndarray:
 def synthetic(
     size: int | None, least_size: int, limit: int | None, val_limit: int | None, channels: int, classes: int
 ) -> ImageData:
+    """Noise with a fixed pattern added for each class, so that it can be learned."""
     side = size or least_size
     patterns = np.random.default_rng(0).integers(0, 64, (classes, channels, side, side), dtype=np.uint8)
 

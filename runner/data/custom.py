@@ -1,9 +1,8 @@
-"""From what the user's factory returns to labelled parts for training, validation and the test."""
+"""Turning the Datasets that a user's factory returns into training, validation and test sets."""
 
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,26 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from runner.data.dataset_hashes import hash_dataset, hash_input
 from runner.data.loaders.samples import pair
-from runner.data.sources.labelled import PARTS, check_class_count, divide, number_classes
+from runner.data.sources.labelled import (
+    PARTS,
+    Parts,
+    check_class_count,
+    has_unlabelled_test_set,
+    number_classes,
+    probes,
+    split_rows,
+)
+from runner.data.sources.overlap import warn_of_overlap
 from runner.errors import RequestError
 from runner.spec import factories
 from runner.spec.components import DatasetSpec
 
-_PROBES = 16
+_OVERLAP_ADVICE = (
+    "Make all the samples first, then split them with a seeded generator: "
+    "each call of the factory starts from the same random state."
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class CustomSplit:
     dataset: Any
     rows: np.ndarray
     labels: Tensor
-    # The class of each of the dataset's labels, unless they are the classes already.
+    # The class number of each of the dataset's labels. It is empty if they are class numbers already.
     numbers: dict[int | str, int]
 
     def __len__(self) -> int:
@@ -39,49 +51,59 @@ class CustomSplit:
         return inputs, self.numbers.get(label, -1) if self.numbers or isinstance(label, str) else label
 
 
-def call_factory(dataset: DatasetSpec, factory: partial[Any], offered: Mapping[str, Any]) -> Any:
-    """Twice, if it takes `train` or `split` and the settings leave that open."""
-    for key, values in (("train", (True, False)), ("split", ("train", dataset.val_split or "val"))):
-        if factories.takes(factory, key) and key not in factory.keywords:
-            return tuple(factories.call(dataset, factory, **offered, **{key: value}) for value in values)
-    return factories.call(dataset, factory, **offered)
+@dataclass(frozen=True)
+class _Numbering:
+    """The classes of several datasets, whose rows are numbered through as if they were one."""
 
-
-def probes(count: int) -> list[int]:
-    """A few rows from all over a dataset."""
-    return sorted({int(row) for row in np.linspace(0, count - 1, _PROBES)})
+    rows: Parts
+    labels: np.ndarray
+    classes: list[str]
+    # For each part, `CustomSplit.numbers`.
+    numbers: dict[str, dict[int | str, int]]
 
 
 def split_datasets(made: Any, spec: DatasetSpec) -> tuple[dict[str, CustomSplit], list[str]]:
     datasets = _by_part(made, spec)
-    own = {part: _labels(dataset) for part, dataset in datasets.items()}
-    found = [label for part in own.values() for label in part]
+    labels, content = {}, {}
+    for part, dataset in datasets.items():
+        labels[part], content[part] = _read_labels(dataset)
+    whole = _number(datasets, labels, spec.num_classes)
+    if has_unlabelled_test_set(whole.rows, whole.labels, whole.classes):
+        del datasets["test"], labels["test"]
+        whole = _number(datasets, labels, spec.num_classes)
+
+    hashes = {part: hash_dataset(dataset, content[part]) for part, dataset in datasets.items()}
+    splits, split_hashes = {}, {}
+    for part, chosen in split_rows(whole.rows, whole.labels, whole.classes, spec).items():
+        source = next(name for name, rows in whole.rows.items() if rows[0] <= chosen[0] <= rows[-1])
+        rows = chosen - whole.rows[source][0]
+        splits[part] = CustomSplit(
+            datasets[source], rows, torch.from_numpy(whole.labels[chosen]), whole.numbers[source]
+        )
+        split_hashes[part] = hashes[source][rows]
+    warn_of_overlap(split_hashes, _OVERLAP_ADVICE)
+    return splits, whole.classes
+
+
+def _number(datasets: dict[str, Any], given: dict[str, list[int | str]], count: int | None) -> _Numbering:
+    found = [label for part in given.values() for label in part]
     names = {part: _class_names(dataset) for part, dataset in datasets.items()}
     numbers: dict[str, dict[int | str, int]] = {part: {} for part in datasets}
     if any(isinstance(label, str) for label in found):
         labels, classes = number_classes(list(map(str, found)), by_value=True)
-        by_name = dict(zip(found, labels.tolist(), strict=True))
-        numbers = dict.fromkeys(datasets, by_name)
-    elif len(set(names.values())) > 1 and all(int(max(own[part])) < len(names[part]) for part in own):
-        # Each ImageFolder numbers the classes that it has, so a part that lacks one would be shifted.
+        numbers = {part: dict(zip(found, labels.tolist(), strict=True)) for part in datasets}
+    elif len(set(names.values())) > 1 and all(int(max(given[part])) < len(names[part]) for part in given):
+        # Each ImageFolder numbers only the classes that it has, so a part that lacks one would be shifted.
         classes = list(dict.fromkeys(name for part in names.values() for name in part))
         place = {name: number for number, name in enumerate(classes)}
-        numbers = {part: {label: place[name] for label, name in enumerate(names[part])} for part in own}
-        labels = np.array([numbers[part].get(label, -1) for part in own for label in own[part]])
+        numbers = {part: {label: place[name] for label, name in enumerate(names[part])} for part in given}
+        labels = np.array([numbers[part].get(label, -1) for part in given for label in given[part]])
     else:
         labels = np.array(found, dtype=np.int64)
-        classes = _classes(names["train"], int(labels.max()), spec.num_classes)
-
-    # All rows are numbered through, as if the datasets were one.
+        classes = _classes(names["train"], int(labels.max()), count)
     ends = np.cumsum([len(dataset) for dataset in datasets.values()])
     rows = dict(zip(datasets, np.split(np.arange(len(labels)), ends), strict=False))
-    splits = {}
-    for part, chosen in divide(rows, labels, classes, spec).items():
-        source = list(datasets)[np.searchsorted(ends, chosen[0], side="right")]
-        splits[part] = CustomSplit(
-            datasets[source], chosen - rows[source][0], torch.from_numpy(labels[chosen]), numbers[source]
-        )
-    return splits, classes
+    return _Numbering(rows, labels, classes, numbers)
 
 
 def _by_part(made: Any, spec: DatasetSpec) -> dict[str, Any]:
@@ -109,14 +131,19 @@ def _by_part(made: Any, spec: DatasetSpec) -> dict[str, Any]:
     return datasets
 
 
-def _labels(dataset: Any) -> list[int | str]:
-    """From the dataset's own list of them where it has one that holds; else by reading every sample."""
+def _read_labels(dataset: Any) -> tuple[list[int | str], list[int] | None]:
+    """Use the dataset's own list of labels if it is right. Otherwise read, and also hash, every sample."""
     listed = _listed_labels(dataset)
     read = {row: pair(dataset[row], row)[1] for row in probes(len(dataset))}
     if listed is not None and len(listed) == len(dataset) and all(listed[row] == read[row] for row in read):
         with suppress(RequestError):
-            return [pair((None, label), row)[1] for row, label in enumerate(listed)]
-    return [pair(dataset[row], row)[1] for row in range(len(dataset))]
+            return [pair((None, label), row)[1] for row, label in enumerate(listed)], None
+    labels, hashes = [], []
+    for row in range(len(dataset)):
+        inputs, label = pair(dataset[row], row)
+        labels.append(label)
+        hashes.append(hash_input(inputs))
+    return labels, hashes
 
 
 def _listed_labels(dataset: Any) -> list[Any] | None:

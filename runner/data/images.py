@@ -1,4 +1,4 @@
-"""A labelled image dataset, held as bytes: in memory, or on disk if it is too large."""
+"""A labelled image dataset, held in memory or, if it is too large, on disk."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from runner.data.sources.cache import Samples
+from runner.data.sources.overlap import hash_rows
 
 
 @dataclass(frozen=True)
 class Split:
-    pixels: Tensor  # uint8: samples, channels, height, width
+    # (samples, channels, height, width), from 0 to 255: uint8, or float32 for images of more than 8 bits.
+    pixels: Tensor
     labels: Tensor  # int64
 
     def __len__(self) -> int:
@@ -25,6 +27,9 @@ class Split:
     def nbytes(self) -> int:
         return self.pixels.nbytes + self.labels.nbytes
 
+    def hashes(self) -> np.ndarray:
+        return hash_rows(self.pixels.numpy(force=True))
+
     def take(self, index: Tensor) -> Tensor:
         return self.pixels.index_select(0, index)
 
@@ -34,7 +39,7 @@ class Split:
     def part(self, start: int, stop: int | None = None) -> "Split":
         if start == 0 and (stop is None or stop >= len(self)):
             return self
-        # Copies, so that the rest can be freed.
+        # A slice would keep the whole tensor in memory.
         return Split(self.pixels[start:stop].clone(), self.labels[start:stop].clone())
 
 
@@ -75,5 +80,5 @@ class ImageData:
     train: Split
     val: Split
     classes: list[str]
-    # False where accuracy says nothing about real data.
+    # False for synthetic data, whose accuracy means nothing.
     real: bool = True

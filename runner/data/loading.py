@@ -1,25 +1,27 @@
 """Loading the dataset that the settings name, and choosing how to feed it."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
+from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data import custom, fingerprint
+from runner.data.factory import call_factory
 from runner.data.images import DiskSplit, ImageData, Split
 from runner.data.loaders.choices import choose_loader_options, choose_transform, training_sampler
 from runner.data.loaders.dataset_loader import DatasetLoader, why_no_workers
 from runner.data.loaders.loaders import Loader, PlainLoader, ResidentLoader, StreamingLoader
+from runner.data.loaders.model_inputs import model_facts
 from runner.data.loaders.sample_layout import choose_layout
 from runner.data.loaders.sampler import Sampler
-from runner.data.loaders.samples import keeping_generators, seed_generators
+from runner.data.loaders.samples import keeping_generators
 from runner.data.loaders.transforms import SampleTransform
 from runner.data.sources.cache import Cache
 from runner.data.sources.files import read_files
+from runner.data.sources.overlap import warn_of_overlap
 from runner.data.sources.read import read_own_files
 from runner.data.text import LoadedText, ResidentText, TextData
 from runner.devices import Device
@@ -71,11 +73,11 @@ def load_data(spec: Spec, device: Device, flags: SpeedupFlags) -> Data:
         **dataset.model_dump(include={"limit", "val_limit", "val_share", "num_classes", "context"}),
     }
     with keeping_generators():
-        # Whatever the factory draws, such as a split, is the same for every `seed`.
-        seed_generators(dataset.split_seed or 0)
-        made = custom.call_factory(dataset, factories.resolve(dataset), offered)
+        made = call_factory(dataset, factories.resolve(dataset), offered)
         if isinstance(made, ImageData):
-            data = _load_images(_cut(made, dataset), made.classes, spec, device, flags)
+            splits = _cut(made, dataset)
+            warn_of_overlap({part: split.hashes() for part, split in splits.items()})
+            data = _load_images(splits, made.classes, spec, device, flags)
             return data if made.real else replace(data, chance=None)
         if isinstance(made, TextData):
             return _load_text(made, spec, device, flags)
@@ -106,10 +108,11 @@ def _load_files(spec: Spec, device: Device, flags: SpeedupFlags) -> Data:
         part: DiskSplit(read.samples, rows, torch.from_numpy(read.labels[rows]))
         for part, rows in read.parts.items()
     }
-    if read.samples.dtype != "uint8":
+    if not read.samples.are_pixels:
         return _load_datasets(on_disk, read.classes, spec, device, flags)
     size = sum(split.nbytes for split in on_disk.values())
-    if size > _MEMORY_SHARE * psutil.virtual_memory().available:
+    free = machine.available_memory()
+    if free is not None and size > _MEMORY_SHARE * free:
         flags.leave_out("resident_data", f"{format_bytes(size)} would crowd memory, so it streams from disk")
         return _load_images(on_disk, read.classes, spec, device, flags)
     in_memory = {part: split.in_memory() for part, split in on_disk.items()}
@@ -180,14 +183,7 @@ def _assemble(
         shape: tuple[int, ...] = (len(mean), inputs.size, inputs.size)
     else:
         shape = inputs
-    facts = {
-        "num_classes": len(classes),
-        "in_channels": shape[0],
-        "in_features": math.prod(shape),
-        "input_shape": shape,
-    }
-    if len(shape) == 3 and shape[1] == shape[2]:
-        facts["image_size"] = shape[1]
+    facts = model_facts(shape, len(classes))
     loaders = {part: loader(split, samplers[part]) for part, split in splits.items()}
     chance = _commonest_share(splits["val"].labels)
     return Data(

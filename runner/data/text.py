@@ -1,4 +1,4 @@
-"""Text as characters, and batches of windows into it: each position predicts the next."""
+"""Text as characters, batched as windows in which each position predicts the next character."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from runner.common.encoding import decode_text
 from runner.data.loaders.loaders import Batch, HostLoader, Loader, LoaderOptions
 from runner.data.loaders.sampler import INDEX, Sampler
+from runner.data.sources.labelled import probes
 from runner.devices import Device
-from runner.errors import RequestError
+from runner.errors import warn
+
+# Long enough that a text does not repeat such a passage by chance.
+_PASSAGE_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,7 @@ def downloaded(files: dict[str, bytes], val_share: float) -> TextData:
 
 
 def from_file(path: str, val_share: float) -> TextData:
-    content = Path(path).read_bytes()
-    # Windows' Notepad marks UTF-16 and UTF-8 alike with a first character that is not part of the text.
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+    text = decode_text(Path(path).read_bytes(), Path(path).name)
     return _characters(text.replace("\r\n", "\n").replace("\r", "\n"), val_share)
 
 
@@ -46,7 +44,19 @@ def _characters(text: str, val_share: float) -> TextData:
     ids[[ord(character) for character in vocabulary]] = np.arange(len(vocabulary))
     tokens = torch.from_numpy(ids[codes])
     cut = int(len(tokens) * (1 - val_share))
+    _warn_of_repeats(text, cut)
     return TextData(tokens[:cut], tokens[cut:], vocabulary)
+
+
+def _warn_of_repeats(text: str, cut: int) -> None:
+    """Look for a few passages of the validation text, which starts at `cut`, in the training text."""
+    count = (len(text) - cut) // _PASSAGE_LENGTH
+    starts = [cut + number * _PASSAGE_LENGTH for number in probes(count)] if count else []
+    if shared := sum(text.find(text[start : start + _PASSAGE_LENGTH], 0, cut) >= 0 for start in starts):
+        warn(
+            f"{shared} of {len(starts)} passages sampled from the validation text are also in the training "
+            "text, so its scores may be too good. Remove what is repeated."
+        )
 
 
 def _shifted(windows: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +64,7 @@ def _shifted(windows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class ResidentText(Loader):
-    """The text lies on the device, and a batch is only where its windows start."""
+    """Keeps the text on the device, so that a batch needs only the start of each window."""
 
     def __init__(self, tokens: Tensor, sampler: Sampler, device: Device) -> None:
         self.sampler = sampler

@@ -64,6 +64,7 @@ class _BuiltInArguments(Settings):
     hidden: _Counts = ()
     image_column: str | None = None
     image_dir: _Path | None = None
+    images: bool | None = None
     init: Literal["torch", "glorot"] = "torch"
     inputs_key: str | None = None
     kernel: Count = 1

@@ -36,6 +36,14 @@ def lazy(num_classes):
     return nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(num_classes))
 
 
+def embedding(in_features, num_classes):
+    return nn.Sequential(nn.Embedding(50, 4), nn.Flatten(), nn.Linear(4 * in_features, num_classes))
+
+
+def convolutional(num_classes):
+    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, num_classes))
+
+
 class Odd(nn.Linear):
     def __init__(self, in_features, num_classes, fault):
         super().__init__(in_features, num_classes)

@@ -111,8 +111,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 
 
 def test_bad_text_is_explained(train, tiny, tmp_path):
-    (tmp_path / "latin").write_text("one\ndeux é", encoding="latin-1")
-    with pytest.raises(RequestError, match="line 2, is not UTF-8"):
-        from_file(tmp_path / "latin", 0.1)
+    (tmp_path / "binary").write_bytes(b"\x89PNG\0")
+    with pytest.raises(RequestError, match="binary is not UTF-8"):
+        from_file(tmp_path / "binary", 0.1)
     assert "too few for dataset.context=900" in train(*tiny, "dataset.context=900").result.reason
     assert "multiple of model.heads" in train(*tiny, "model.heads=5").result.reason

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import pickle
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from runner.data.custom import CustomSplit
 from runner.data.images import DiskSplit
 from runner.data.loaders.loaders import Batch, HostLoader, LoaderOptions
 from runner.data.loaders.sampler import INDEX, Sampler
-from runner.data.loaders.samples import Converter, keeping_generators, seed_generators
+from runner.data.loaders.samples import keeping_generators, seed_generators
 from runner.data.loaders.transforms import BatchTransform, SampleTransform
 from runner.devices import Device
 from runner.errors import RequestError
@@ -30,7 +30,7 @@ from runner.errors import RequestError
 class SampleLayout:
     """How samples are converted, and what every one must then be."""
 
-    convert: Converter
+    convert: Callable[[Any], Tensor]
     shape: tuple[int, ...]
     dtype: torch.dtype
     classes: int

@@ -135,7 +135,8 @@ class StreamingLoader(HostLoader):
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         pixels, labels, rows = batch
-        return self._transform(pixels, rows, layout), labels
+        # The transform may overwrite floats, and a closure prepares the same batch again.
+        return self._transform(pixels.clone() if pixels.is_floating_point() else pixels, rows, layout), labels
 
 
 class _Samples(Dataset[Batch]):

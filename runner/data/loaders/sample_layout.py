@@ -1,57 +1,93 @@
-"""Deciding, from a few of a Dataset's samples, what is done to all of them."""
+"""Deciding, from a few of a dataset's samples, how all of them are converted and transformed."""
 
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from runner.data.custom import CustomSplit, probes
+from runner.data.custom import CustomSplit
 from runner.data.images import DiskSplit
 from runner.data.loaders.choices import choose_transform
 from runner.data.loaders.dataset_loader import SampleLayout
+from runner.data.loaders.model_inputs import choose_cast
 from runner.data.loaders.samples import Converter, is_image
+from runner.data.sources.bit_depth import warn_of_low_contrast
+from runner.data.sources.image_list import DEFAULT_SIDE
+from runner.data.sources.labelled import probes
 from runner.errors import RequestError, warn
 from runner.models.published import trained_on
 from runner.spec import Spec
 
-_USUAL_SIDE = 224
+# The one built-in image model that takes any shape.
+_MLP = "runner.models.small.mlp"
 
 
 def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: Spec) -> SampleLayout:
-    """Bytes are pictures, to be made square and normalised. Floats are left alone unless a setting asks."""
-    dataset = spec.dataset
+    """Pixels are made square and normalised. Other numbers are left alone unless a setting or model asks."""
+    if isinstance(split, DiskSplit) and not split.samples.are_images:
+        _refuse_image_settings(spec, split.shape, "Leave them out, or set dataset.images=true.")
+        cast = choose_cast(split.samples, classes, spec)
+        return SampleLayout(cast, cast.shape, cast.dtype, classes, None)
+
     given = [split[index][0] for index in probes(len(split))]
     convert = Converter.like(given)
     samples = list(map(convert, given))
     first = samples[0]
-    asks = spec.augment != "none" or dataset.size or dataset.mean or dataset.std
     if first.ndim == 0:
         raise RequestError("The dataset's input is a single number. Return a tensor or array of features.")
+    unchanged = SampleLayout(convert, tuple(first.shape), first.dtype, classes, None)
     if not is_image(first):
-        if spec.augment != "none" or dataset.mean or dataset.std:
-            raise RequestError(
-                f"augment, dataset.mean and dataset.std are for images, and these samples have shape "
-                f"{tuple(first.shape)}. Leave them out."
-            )
-        return SampleLayout(convert, tuple(first.shape), first.dtype, classes, None)
+        _refuse_image_settings(spec, unchanged.shape, "Leave them out.")
+        return unchanged
 
+    dataset = spec.dataset
     sides = {tuple(sample.shape[1:]) for sample in samples}
-    own_side = max(map(min, sides)) if len(sides) == 1 else min(_USUAL_SIDE, max(map(min, sides)))
+    own_side = max(map(min, sides)) if len(sides) == 1 else min(DEFAULT_SIDE, max(map(min, sides)))
     size = dataset.size or spec.model.least_size(own_side)
-    if first.dtype == torch.uint8:
+    if first.dtype == torch.uint8 or convert.depth:
         transform = choose_transform(spec, len(first), size)
     else:
-        source = trained_on(spec.model)
-        raw = all(sample.min() >= 0 and sample.max() <= 1 for sample in samples)
-        if source and not raw:
-            warn(
-                f"The dataset's values leave 0 to 1, so it is taken to normalise them itself, "
-                f"by {source.mean}, {source.std}."
-            )
-        needs_square = spec.model.target.startswith("runner.") and sides != {(size, size)}
-        if not (asks or needs_square or (source and raw)):
-            return SampleLayout(convert, tuple(first.shape), first.dtype, classes, None)
-        transform = choose_transform(spec, len(first), size, white=1, published=raw)
+        is_raw = _is_raw(samples, spec)
+        settings_ask = spec.augment != "none" or dataset.size or dataset.mean or dataset.std
+        takes_any_shape = not spec.model.target.startswith("runner.") or (
+            spec.model.target == _MLP and len(sides) == 1
+        )
+        fits_model = takes_any_shape or sides == {(size, size)}
+        if fits_model and not settings_ask and not (is_raw and trained_on(spec.model)):
+            return unchanged
+        transform = choose_transform(spec, len(first), size, white=1, published=is_raw)
+
+    if convert.depth:
+        for sentence in convert.depth.describe():
+            warn(sentence)
+        if not dataset.std:
+            warn_of_low_contrast(torch.cat([sample.flatten() for sample in samples]).numpy())
+    height, width = min(sides, key=lambda sides: min(sides) / max(sides))
+    if height != width:
+        warn(
+            f"The images are cropped to their middle square, so one of {height}x{width} loses "
+            f"{1 - min(height, width) / max(height, width):.0%}. Pad or resize them to keep all of it."
+        )
     side = dataset.resize or size
     return SampleLayout(
         replace(convert, side=side), (len(first), side, side), first.dtype, classes, transform
     )
+
+
+def _is_raw(samples: list[Tensor], spec: Spec) -> bool:
+    """Whether these floats lie between 0 and 1, and so have not been normalised."""
+    is_raw = all(sample.min() >= 0 and sample.max() <= 1 for sample in samples)
+    if not is_raw and (source := trained_on(spec.model)):
+        warn(
+            f"The dataset's values leave 0 to 1, so it is taken to normalise them itself, "
+            f"by {source.mean}, {source.std}."
+        )
+    return is_raw
+
+
+def _refuse_image_settings(spec: Spec, shape: tuple[int, ...], advice: str) -> None:
+    if spec.augment != "none" or spec.dataset.mean or spec.dataset.std:
+        raise RequestError(
+            f"augment, dataset.mean and dataset.std are for images, and these samples have shape {shape}. "
+            + advice
+        )

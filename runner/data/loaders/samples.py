@@ -12,8 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from runner.data.sources import pictures
 from runner.data.sources.arrays import channels_first
+from runner.data.sources.bit_depth import BitDepth, ValueRange
+from runner.data.sources.image_file import deep_values, to_pixels
 from runner.errors import RequestError
 
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
@@ -53,6 +54,11 @@ def pair(sample: object, index: int) -> tuple[Any, int | str]:
         return inputs, label
     if isinstance(label, int | float) and label >= 0 and label % 1 == 0:
         return inputs, int(label)
+    if isinstance(label, int) and label < 0:
+        raise RequestError(
+            f"The dataset's sample {index} has the label {label}. Classes are numbered from 0. "
+            "If it is a placeholder for a missing label, leave such samples out."
+        )
     shown = f"of shape {tuple(label.shape)}" if hasattr(label, "shape") else repr(label)[:40]
     raise RequestError(
         f"The dataset's sample {index} has the label {shown}. Return one class: a number from 0, or a name."
@@ -65,17 +71,35 @@ class Converter:
     channels: int
     # The side to which images are cropped and resized; None leaves them.
     side: int | None = None
+    # For images of more than 8 bits, which become floats from 0 to 255.
+    depth: BitDepth | None = None
 
     @classmethod
     def like(cls, inputs: Sequence[object]) -> "Converter":
-        return cls(1 if all(getattr(each, "mode", None) in _GREY_MODES for each in inputs) else 3)
+        channels = 1 if all(getattr(each, "mode", None) in _GREY_MODES for each in inputs) else 3
+        ranges = [ValueRange.of(values) for values in map(_deep_values, inputs) if values is not None]
+        # Always floats, which also hold a later image that is brighter than these.
+        return cls(channels, depth=BitDepth(BitDepth.fitting(ranges).white, "float32") if ranges else None)
 
     def __call__(self, inputs: object) -> Tensor:
+        depth = self.depth or BitDepth()
         if isinstance(inputs, Image.Image):
             channels = self.channels if inputs.mode in _GREY_MODES else 3
-            return torch.from_numpy(pictures.to_pixels(inputs, self.side, channels).copy())
-        tensor = _to_tensor(inputs)
+            return torch.from_numpy(to_pixels(inputs, self.side, channels, "crop", depth).copy())
+        if (values := _deep_values(inputs)) is None:
+            tensor = _to_tensor(inputs)
+        else:
+            pixels = depth.cast(depth.rescale(values))
+            tensor = torch.from_numpy(channels_first(pixels[None])[0] if pixels.ndim < 4 else pixels)
         return tensor if self.side is None or not is_image(tensor) else _fit(tensor, self.side)
+
+
+def _deep_values(inputs: object) -> np.ndarray | None:
+    if isinstance(inputs, Image.Image):
+        return deep_values(inputs)
+    return (
+        inputs if isinstance(inputs, np.ndarray) and inputs.dtype == np.uint16 and inputs.ndim > 1 else None
+    )
 
 
 def is_image(tensor: Tensor) -> bool:
@@ -89,13 +113,7 @@ def _to_tensor(inputs: object) -> Tensor:
         tensor, may_end_in_channels = inputs.detach().as_subclass(Tensor), False
     else:
         try:
-            array = np.array(inputs, order="C")
-            array = (
-                (array / 257).round().astype(np.uint8)
-                if array.dtype == np.uint16 and array.ndim > 1
-                else array
-            )
-            tensor, may_end_in_channels = torch.from_numpy(array), True
+            tensor, may_end_in_channels = torch.from_numpy(np.array(inputs, order="C")), True
         except (TypeError, ValueError, RuntimeError):
             raise RequestError(
                 f"The dataset's input is a {type(inputs).__name__}. Return one tensor, array or PIL image."

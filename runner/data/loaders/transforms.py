@@ -13,11 +13,12 @@ from runner.devices import Device
 
 def _resize(images: Tensor, size: int) -> Tensor:
     """As PIL does it, and so most published pipelines: across, then down, each rounded to whole bytes."""
+    are_bytes = images.dtype == torch.uint8
     for shape in ((images.shape[-2], size), (size, size)):
         if images.shape[-2:] != shape:
             shrinking = shape < images.shape[-2:]
             smooth = functional.interpolate(images.float(), shape, mode="bilinear", antialias=shrinking)
-            images = smooth.add_(0.5).floor_()
+            images = smooth.add_(0.5).floor_() if are_bytes else smooth
     return images
 
 

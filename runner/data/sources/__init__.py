@@ -1,1 +1,1 @@
-"""Reading data files, published or the user's own, without torch. Both parent and child use it."""
+"""Downloading, checking, decoding and caching data files. The parent uses it too, so it imports no torch."""

@@ -1,4 +1,4 @@
-"""dataset=npz: NumPy arrays of images or of features, read a piece at a time. Nothing is unpickled."""
+"""dataset=npz: NumPy arrays of images or other numbers, read in chunks. Nothing is unpickled."""
 
 import math
 import re
@@ -13,12 +13,13 @@ import numpy as np
 from numpy.lib import format as npy
 
 from runner.common.text import first_line, format_bytes, some_of
+from runner.data.sources.bit_depth import BitDepth, ValueRange, are_whole
 from runner.data.sources.cache import Cache
+from runner.data.sources.image_file import MAX_PIXELS
 from runner.data.sources.labelled import PARTS, Labelled, number_classes
-from runner.data.sources.pictures import MAX_PIXELS
 from runner.errors import RequestError, warn
 
-MAX_BYTES = 10**12  # of all arrays, unpacked
+MAX_BYTES = 10**12  # all arrays together, unpacked
 _MAX_BYTES_AT_ONCE = 2 * 10**9
 _CHUNK_BYTES = 1 << 24
 _NAMES = {
@@ -26,6 +27,9 @@ _NAMES = {
     "labels": ("y", "labels", "label", "targets", "target", "arr_1"),
 }
 _CLASS_NAMES = ("classes", "class_names", "target_names")
+_MIN_IMAGE_SIDE = 16
+# Above this, float32 cannot hold every whole number.
+MAX_EXACT_FLOAT = 2**24
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,19 @@ class _Array:
     key: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    by_column: bool
+    fortran_order: bool
 
     @classmethod
     def open(cls, archive: zipfile.ZipFile, key: str) -> "_Array":
         with archive.open(f"{key}.npy") as file:
-            shape, by_column, dtype = _header(file)
-            held = archive.getinfo(f"{key}.npy").file_size - file.tell()
-        array = cls(archive, key, shape, dtype, by_column)
+            shape, fortran_order, dtype = _header(file)
+            stored_bytes = archive.getinfo(f"{key}.npy").file_size - file.tell()
+        array = cls(archive, key, shape, dtype, fortran_order)
         if dtype.hasobject:
-            raise array.wrong("holds Python objects, and loading those could run code. Save numbers or text")
+            raise array.error("holds Python objects, and loading those could run code. Save numbers or text")
         if not shape or not array.nbytes:
-            raise array.wrong("is empty. Give it a row for each sample")
-        if array.nbytes != held:
+            raise array.error("is empty. Give it a row for each sample")
+        if array.nbytes != stored_bytes:
             raise ValueError(f"'{key}' is not as long as its header says")
         return array
 
@@ -54,18 +58,18 @@ class _Array:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def whole(self) -> np.ndarray:
+    def read_all(self) -> np.ndarray:
         if self.nbytes > _MAX_BYTES_AT_ONCE:
             limit = format_bytes(_MAX_BYTES_AT_ONCE)
-            raise self.wrong(
+            raise self.error(
                 f"must be read whole, and is above {limit}. Save it in C order, or as smaller numbers"
             )
         with self.archive.open(f"{self.key}.npy") as file:
             return npy.read_array(file, allow_pickle=False)
 
     def chunks(self) -> Iterator[np.ndarray]:
-        if self.by_column:
-            yield self.whole()
+        if self.fortran_order:
+            yield self.read_all()
             return
         row_bytes = self.nbytes // self.shape[0]
         with self.archive.open(f"{self.key}.npy") as file:
@@ -73,62 +77,97 @@ class _Array:
             while content := file.read(max(1, _CHUNK_BYTES // row_bytes) * row_bytes):
                 yield np.frombuffer(content, self.dtype).reshape(-1, *self.shape[1:])
 
-    def wrong(self, problem: str) -> RequestError:
+    def error(self, problem: str) -> RequestError:
         return RequestError(f"In {self.archive.filename}, '{self.key}' {problem}.")
 
 
 def read_npz(
-    path: Path, cache: Cache, inputs_key: str | None = None, labels_key: str | None = None
+    path: Path,
+    cache: Cache,
+    inputs_key: str | None = None,
+    labels_key: str | None = None,
+    images: bool | None = None,
+    size: int | None = None,
 ) -> Labelled:
+    """`images` says whether the samples are images. If it is None, their shape or a given `size` decides."""
     if not path.is_file() or not zipfile.is_zipfile(path):
         raise RequestError(f"{path} is not a whole .npz file. Save one with numpy.savez(FILE, x=..., y=...).")
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(path, archive, cache, {"inputs": inputs_key, "labels": labels_key})
+            return _read(path, archive, cache, {"inputs": inputs_key, "labels": labels_key}, images, size)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
         raise RequestError(f"{path} is damaged: {first_line(error)}. Save it again.") from None
 
 
 def channels_first(images: np.ndarray) -> np.ndarray:
-    """A batch of images, whose channels are the shorter of their first and last dimensions."""
+    """A batch of images as (samples, channels, height, width)."""
     if images.ndim == 3:
         return images[:, None]
-    return images.transpose(0, 3, 1, 2) if images.shape[3] < images.shape[1] else images
+    _, first, middle, last = images.shape
+    # The channels are the shorter of the outer dimensions, unless the sample is a stack of squares.
+    is_stack = middle == last > 4
+    return images.transpose(0, 3, 1, 2) if last < first and not is_stack else images
 
 
-def _read(path: Path, archive: zipfile.ZipFile, cache: Cache, chosen: dict[str, str | None]) -> Labelled:
+def _read(
+    path: Path,
+    archive: zipfile.ZipFile,
+    cache: Cache,
+    chosen: dict[str, str | None],
+    images: bool | None,
+    size: int | None,
+) -> Labelled:
     if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
         raise RequestError(
             f"{path} unpacks to more than the limit of {format_bytes(MAX_BYTES)}. Split it up."
         )
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     inputs, labels = (
-        {part: _Array.open(archive, key) for part, key in _find(path, keys, role, name).items()}
+        {part: _Array.open(archive, key) for part, key in _find_keys(path, keys, role, name).items()}
         for role, name in chosen.items()
     )
     _check(inputs, labels)
     inputs = {part: array for part, array in inputs.items() if part in labels}
     numbers, classes = number_classes(
-        [name for part in inputs for name in _names(labels[part])], by_value=True
+        [name for part in inputs for name in _label_names(labels[part])], by_value=True
     )
     used = {array.key for array in (*inputs.values(), *labels.values())}
     if key := next((key for key in _CLASS_NAMES if key in keys), None):
-        names = [str(name) for name in _Array.open(archive, key).whole().astype(str).ravel()]
+        names = [str(name) for name in _Array.open(archive, key).read_all().astype(str).ravel()]
         if all(name.isdecimal() and int(name) < len(names) for name in classes):
             numbers, classes, used = np.array(list(map(int, classes)))[numbers], names, used | {key}
     if unused := [key for key in keys if key not in used]:
         warn(f"These arrays of {path.name} are not used: {some_of(unused)}.")
 
     arrays = list(inputs.values())
-    samples = cache.get(
-        (str(path), [array.key for array in arrays]), [path], lambda _: _decode(arrays, cache)
-    )
+    shape = arrays[0].shape[1:]
+    if images and len(shape) not in (2, 3):
+        raise arrays[0].error(f"has samples of shape {shape}, not images. Leave out dataset.images")
+    is_guess = images is None
+    if is_guess:
+        images = _looks_like_image(shape) or (len(shape) == 2 and size is not None)
+    source = (str(path), [array.key for array in arrays], images, is_guess)
+
+    def decode(facts: dict[str, Any]) -> Iterator[np.ndarray]:
+        done, total = 0, sum(array.shape[0] for array in arrays)
+        facts.update(warnings=[], are_images=images)
+        chunks = _as_images(arrays, cache, facts, is_guess) if images else _as_stored(arrays, cache, facts)
+        for chunk in chunks:
+            yield chunk
+            cache.progress(done := done + len(chunk), total)
+
+    samples = cache.get(source, [path], decode)
     rows = np.split(np.arange(len(numbers)), np.cumsum([array.shape[0] for array in arrays]))
     return Labelled(samples, numbers, classes, dict(zip(inputs, rows, strict=False)))
 
 
-def _find(path: Path, keys: list[str], role: str, name: str | None) -> dict[str, str]:
-    """The key for each part. A part's name may come before or after the array's: `x_train`, `val_images`."""
+def _looks_like_image(shape: tuple[int, ...]) -> bool:
+    """A narrow matrix is more often a time series than an image."""
+    return len(shape) == 3 or (len(shape) == 2 and (shape[0] == shape[1] or min(shape) >= _MIN_IMAGE_SIDE))
+
+
+def _find_keys(path: Path, keys: list[str], role: str, name: str | None) -> dict[str, str]:
+    """The key of each part's array. The part may be named first or last, as in `val_images` and `x_train`."""
     found: dict[str, str] = {}
     words = "|".join(sorted(PARTS, key=len, reverse=True))
     stems = re.escape(name) if name else "|".join(_NAMES[role])
@@ -153,31 +192,29 @@ def _check(inputs: dict[str, _Array], labels: dict[str, _Array]) -> None:
     for part, array in labels.items():
         if part not in inputs or array.shape[0] != inputs[part].shape[0]:
             count = inputs[part].shape[0] if part in inputs else 0
-            raise array.wrong(f"has {array.shape[0]:,} labels for {count:,} samples. Give one for each")
+            raise array.error(f"has {array.shape[0]:,} labels for {count:,} samples. Give one for each")
     for array in inputs.values():
-        if array.dtype.kind not in "biuf" or not 2 <= len(array.shape) <= 4:
-            raise array.wrong(
-                f"is {array.dtype} of shape {array.shape}. Give an image or a row of numbers per sample"
-            )
+        if array.dtype.kind not in "biuf" or len(array.shape) < 2:
+            raise array.error(f"is {array.dtype} of shape {array.shape}. Give an array of numbers per sample")
         if (array.shape[1:], array.dtype.kind) != (first.shape[1:], first.dtype.kind):
-            raise array.wrong(f"differs from '{first.key}' in shape or type. Save them alike")
+            raise array.error(f"differs from '{first.key}' in shape or type. Save them alike")
         if math.prod(array.shape[1:]) > MAX_PIXELS:
-            raise array.wrong(f"has more than {MAX_PIXELS:,} values in a sample. Shrink them")
+            raise array.error(f"has more than {MAX_PIXELS:,} values in a sample. Shrink them")
 
 
-def _names(array: _Array) -> list[str]:
-    labels = array.whole()
+def _label_names(array: _Array) -> list[str]:
+    labels = array.read_all()
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and labels.dtype.kind in "biuf":
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-            raise array.wrong("has several labels for a sample. Give one class each, or one-hot rows")
+            raise array.error("has several labels for a sample. Give one class each, or one-hot rows")
         labels = labels.argmax(1)
     if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
-        raise array.wrong(f"is {labels.dtype} of shape {labels.shape}. Give a number or a name per sample")
+        raise array.error(f"is {labels.dtype} of shape {labels.shape}. Give a number or a name per sample")
     if labels.dtype.kind == "f":
         if (odd := np.flatnonzero(~np.isfinite(labels) | (labels != np.rint(labels)))).size:
-            raise array.wrong(f"has the label {labels[odd[0]]} in row {odd[0]}. Give whole numbers or names")
+            raise array.error(f"has the label {labels[odd[0]]} in row {odd[0]}. Give whole numbers or names")
         labels = labels.astype(np.int64)
     return [
         label.decode(errors="replace") if isinstance(label, bytes) else str(label)
@@ -185,46 +222,102 @@ def _names(array: _Array) -> list[str]:
     ]
 
 
-def _decode(arrays: Sequence[_Array], cache: Cache) -> Iterator[np.ndarray]:
-    are_images = len(arrays[0].shape) > 2
-    white = _white(arrays) if are_images else None
-    cache.require_room(sum(math.prod(array.shape) for array in arrays) * (1 if white else 4))
-    done, total = 0, sum(array.shape[0] for array in arrays)
+def _as_stored(arrays: Sequence[_Array], cache: Cache, facts: dict[str, Any]) -> Iterator[np.ndarray]:
+    """The samples in their own shape. Whole numbers stay whole, since they may be an embedding's indices."""
+    if arrays[0].dtype.kind == "f":
+        yield from _as_floats(arrays, cache, facts["warnings"])
+        return
+    # A signed type, because torch has few operations for the others.
+    dtype = np.result_type(np.int16, *(array.dtype for array in arrays))
+    dtype = dtype if dtype.kind == "i" else np.dtype(np.int64)
+    cache.require_room(_count_values(arrays) * dtype.itemsize)
     for array in arrays:
-        first_row = done
         for chunk in array.chunks():
-            if white is None:
-                with np.errstate(over="ignore"):
-                    chunk = chunk.astype(np.float32)
-                if (odd := np.flatnonzero(~np.isfinite(chunk).reshape(len(chunk), -1).all(1))).size:
-                    raise array.wrong(
-                        f"has NaN or infinity in row {done - first_row + odd[0]}. Fill it in, or drop it"
-                    )
-            elif chunk.dtype != np.uint8 or white != 255:
-                chunk = np.rint(chunk * np.float64(255 / white)).astype(np.uint8)
-            yield channels_first(chunk) if are_images else chunk
-            cache.progress(done := done + len(chunk), total)
+            if (largest := int(chunk.max())) > np.iinfo(dtype).max:
+                raise array.error(f"has the value {largest}, which int64 cannot hold. Save smaller numbers")
+            facts["largest"] = max(facts.get("largest", 0), largest, -int(chunk.min()))
+            yield chunk.astype(dtype)
 
 
-def _white(arrays: Sequence[_Array]) -> int | None:
-    """The value of white, if these are bytes in another guise. Other numbers would lose by being rounded."""
+def _as_floats(arrays: Sequence[_Array], cache: Cache, notes: list[str]) -> Iterator[np.ndarray]:
+    cache.require_room(_count_values(arrays) * 4)
+    for array in arrays:
+        first_row, rounded = 0, None
+        for chunk in array.chunks():
+            with np.errstate(over="ignore"):
+                floats = chunk.astype(np.float32)
+            if (odd := np.flatnonzero(~np.isfinite(floats).reshape(len(chunk), -1).all(1))).size:
+                raise array.error(f"has NaN or infinity in row {first_row + odd[0]}. Fill it in, or drop it")
+            if rounded is None and np.abs(floats).max() >= MAX_EXACT_FLOAT:
+                rounded = next(iter(chunk[np.abs(floats - chunk) >= 1]), None)
+            first_row += len(chunk)
+            yield floats
+        if rounded is not None:
+            notes.append(
+                f"'{array.key}' is converted to float32, which rounds values as large as {rounded:.0f} "
+                "by 1 or more. Subtract an offset from such columns."
+            )
+
+
+def _as_images(
+    arrays: Sequence[_Array], cache: Cache, facts: dict[str, Any], is_guess: bool
+) -> Iterator[np.ndarray]:
+    """Channels first: as pixels from 0 to 255 where the numbers are pixels, and otherwise as they are."""
+    first, notes = arrays[0], facts["warnings"]
+    shape = channels_first(np.empty((0, *first.shape[1:]))).shape[1:]
+    white, dtype = _pixel_scale(arrays) or (None, "float32")
+    if (
+        is_guess
+        and first.dtype != np.uint8
+        and (white or shape != first.shape[1:] or first.dtype.kind != "f")
+    ):
+        values = f"scaled so that {white} is white, and normalised" if white else "as float32"
+        notes.append(
+            f"'{first.key}' is {first.dtype.name} of shape {first.shape}, and is read as images of shape "
+            f"{shape}, {values}. dataset.images=false keeps it as it is, and true confirms this reading."
+        )
+    if white and shape[1] != shape[2]:
+        notes.append(
+            f"The images of '{first.key}' are stretched from {shape[1]}x{shape[2]} to a square. "
+            "dataset.images=false keeps them as they are."
+        )
+    if white is None:
+        yield from map(channels_first, _as_floats(arrays, cache, notes))
+        return
+    facts.update(are_pixels=True, white=white)
+    cache.require_room(_count_values(arrays) * np.dtype(dtype).itemsize)
+    for chunk in _chunks(arrays):
+        if chunk.dtype != np.uint8 or white != 255:
+            chunk = BitDepth(white, dtype).cast(chunk * np.float64(255 / white))
+        yield channels_first(chunk)
+
+
+def _pixel_scale(arrays: Sequence[_Array]) -> tuple[int, str] | None:
+    """The value of white and the type that holds every level, or None if the numbers are not pixels."""
     if all(array.dtype == np.uint8 for array in arrays):
-        return 255
-    possible = [1, 255, 65535] if arrays[0].dtype == np.uint16 else [1, 255]
-    for chunk in (chunk for array in arrays for chunk in array.chunks()):
-        possible = [white for white in possible if _fits(chunk, white)]
-        if not possible:
-            return None
-    return possible[0]
+        return 255, "uint8"
+    for white in (1, 255):
+        if all(_are_bytes(chunk, white) for chunk in _chunks(arrays)):
+            return white, "uint8"
+    if all(array.dtype.name == "uint16" for array in arrays):
+        depth = BitDepth.fitting(map(ValueRange.of, _chunks(arrays)))
+        return depth.white, depth.dtype
+    return None
 
 
-def _fits(chunk: np.ndarray, white: int) -> bool:
+def _are_bytes(chunk: np.ndarray, white: int) -> bool:
+    """Whether these numbers are bytes that were scaled to the range from 0 to `white`."""
     if not (chunk.min() >= 0 and chunk.max() <= white):
         return False
-    if chunk.dtype.kind != "f":
-        return True
-    levels = chunk.astype(np.float32) * (255 / white)
-    return bool(np.abs(levels - np.rint(levels)).max() < 1e-3)
+    return chunk.dtype.kind != "f" or are_whole(chunk.astype(np.float32) * (255 / white))
+
+
+def _chunks(arrays: Sequence[_Array]) -> Iterator[np.ndarray]:
+    return (chunk for array in arrays for chunk in array.chunks())
+
+
+def _count_values(arrays: Sequence[_Array]) -> int:
+    return sum(math.prod(array.shape) for array in arrays)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -1,14 +1,14 @@
 """Decoded samples on disk, shared by all trials and sweeps.
 
-An entry is one file: the samples, back to back, then a JSON trailer and its length. It takes its name only
-once it is whole, and it is read through an open descriptor, so deleting it never disturbs a running trial.
+An entry is one file: the samples back to back, a hash of each, then a JSON trailer and the trailer's length.
+It gets its name only when it is complete. It is read through an open descriptor, so deleting it never
+disturbs a running trial.
 """
 
 import hashlib
 import json
 import math
 import os
-import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,22 +20,26 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from runner.common import machine
 from runner.common.text import format_bytes
-from runner.errors import RequestError
+from runner.data.sources.overlap import hash_rows
+from runner.errors import RequestError, warn
 from runner.records.outputs import OUTPUTS, replacing
 
 FOLDER = ".decoded"
-MAX_BYTES = 20 * 10**9  # besides the newest entry
-_UNUSED_SECONDS = 30 * 24 * 3600
-_FORMAT = 1
+MAX_BYTES = 20 * 10**9  # not counting the newest entry
+_MAX_UNUSED_SECONDS = 30 * 24 * 3600
+# Raise this whenever the same files would decode differently, so that no stale entry is used.
+_FORMAT = 2
 _LENGTH_BYTES = 8
+_HASH_BYTES = 8
 
-# Yields the samples, some at a time. It may add facts about them to the dict.
+# Yields batches of samples. It may add facts to the dict, and its "warnings" are repeated on every read.
 Decoder = Callable[[dict[str, Any]], Iterator[np.ndarray]]
 
 
 class Samples:
-    """An entry, read by row. Unlike a memory map, it adds nothing to the memory that a trial reports."""
+    """A cache entry, read by row. A memory map would count towards the memory that a trial reports."""
 
     def __init__(self, file: Path) -> None:
         self._hold(os.open(file, os.O_RDONLY))
@@ -44,8 +48,11 @@ class Samples:
         self.facts: dict[str, Any] = json.loads(os.pread(self._descriptor, min(length, 2**28), end - length))
         self.shape: tuple[int, ...] = tuple(self.facts["shape"])
         self.dtype = np.dtype(self.facts["dtype"])
+        self.are_images: bool = self.facts.get("are_images", False)
+        # Pixels are images on the scale of bytes, 0 to 255, whether they are stored as bytes or as floats.
+        self.are_pixels: bool = self.facts.get("are_pixels", False)
         self.row_bytes = math.prod(self.shape) * self.dtype.itemsize
-        if self.facts["count"] * self.row_bytes != end - length:
+        if self.facts["count"] * (self.row_bytes + _HASH_BYTES) != end - length:
             raise ValueError("The entry is cut off.")
 
     def read(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -55,12 +62,19 @@ class Samples:
             sample[...] = np.frombuffer(content, self.dtype).reshape(self.shape)
         return samples
 
+    def hashes(self) -> np.ndarray:
+        """Each sample's hash, which finds duplicates without reading the samples."""
+        count = self.facts["count"]
+        return np.frombuffer(
+            os.pread(self._descriptor, count * _HASH_BYTES, count * self.row_bytes), np.uint64
+        )
+
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
 
     def __getstate__(self) -> dict[str, Any]:
-        # For a loader's workers on macOS, which are not forked.
+        # On macOS a loader's workers are spawned, so they do not inherit the descriptor.
         return vars(self) | {"_descriptor": DupFd(self._descriptor)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -73,13 +87,28 @@ class Cache:
         self, data_dir: Path, progress: Callable[[int, int], None] = lambda done, total: None
     ) -> None:
         self.progress = progress
-        # Shared data folders are often read-only. outputs/ never is.
+        # Shared data folders are often read-only, so outputs/ is the second choice.
         self._folders = [data_dir / FOLDER, OUTPUTS.absolute() / FOLDER]
 
     def get(self, source: object, files: Iterable[Path], decode: Decoder) -> Samples:
-        """What `decode` makes of `files`. `source` says which data they are, and how it is decoded."""
+        """The samples that `decode` makes of `files`. `source` identifies the data and how it is decoded."""
+        samples = self._find_or_decode(source, files, decode)
+        for sentence in samples.facts.get("warnings", ()):
+            warn(sentence)
+        return samples
+
+    def require_room(self, size: int) -> None:
+        """A decoder calls this first, so that a full disk shows at once instead of after an hour."""
+        folder = self._writable_folder()
+        if (free := machine.free_disk(folder)) is not None and size > free:
+            raise RequestError(
+                f"The decoded data needs {format_bytes(size)} in {folder}, and {format_bytes(free)} is free. "
+                "Free some space (that folder can be deleted), set data_dir, or lower dataset.size."
+            )
+
+    def _find_or_decode(self, source: object, files: Iterable[Path], decode: Decoder) -> Samples:
         family = _digest([_FORMAT, source])
-        name = f"{family}-{_digest(map(_state, files))}.samples"
+        name = f"{family}-{_digest(map(_file_version, files))}.samples"
         if found := self._find(name):
             return found
         folder = self._writable_folder()
@@ -87,7 +116,7 @@ class Cache:
             with FileLock(folder / "lock"):
                 if found := self._find(name):  # Another sweep made it in the meantime.
                     return found
-                _clear_out(folder, family)
+                _evict(folder, family)
                 _write(folder / name, decode)
                 return Samples(folder / name)
         except OSError as error:
@@ -95,15 +124,6 @@ class Cache:
                 f"Cannot keep the decoded data in {folder}: {error.strerror}. Free some space, "
                 "or set data_dir."
             ) from None
-
-    def require_room(self, size: int) -> None:
-        """For a decoder to call first, so that a full disk shows now and not after an hour."""
-        folder = self._writable_folder()
-        if size > (free := shutil.disk_usage(folder).free):
-            raise RequestError(
-                f"The decoded data needs {format_bytes(size)} in {folder}, and {format_bytes(free)} is free. "
-                "Free some space (that folder can be deleted), set data_dir, or lower dataset.size."
-            )
 
     def _find(self, name: str) -> Samples | None:
         for folder in self._folders:
@@ -126,12 +146,12 @@ class Cache:
         )
 
 
-def _state(file: Path) -> tuple[object, ...]:
+def _file_version(file: Path) -> tuple[object, ...]:
     try:
         found = file.stat()
     except OSError:
         return (str(file),)
-    # Copying can keep the modification time; the change time cannot be kept.
+    # `cp -p` keeps a file's modification time, but not its change time.
     return str(file), found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
@@ -144,23 +164,24 @@ def _digest(values: Iterable[object]) -> str:
 
 def _write(file: Path, decode: Decoder) -> None:
     facts: dict[str, Any] = {"count": 0, "shape": (1,), "dtype": "uint8"}
+    hashes = bytearray()
     with replacing(file) as scratch, scratch.open("wb") as written:
         for samples in decode(facts):
             written.write(samples.tobytes())
-            facts.update(
-                count=facts["count"] + len(samples), shape=samples.shape[1:], dtype=samples.dtype.name
-            )
+            hashes += hash_rows(samples).tobytes()
+            facts.update(count=len(hashes) // _HASH_BYTES, shape=samples.shape[1:], dtype=samples.dtype.name)
+        written.write(hashes)
         trailer = json.dumps(facts).encode()
         written.write(trailer + len(trailer).to_bytes(_LENGTH_BYTES))
 
 
-def _clear_out(folder: Path, family: str) -> None:
-    """Delete what a killed process left, earlier states of this data, and what was used longest ago."""
+def _evict(folder: Path, family: str) -> None:
+    """Delete what killed processes left, older versions of this data, and the least recently used."""
     for file in [*folder.glob(".*.samples.*"), *folder.glob(f"{family}-*.samples")]:
         file.unlink(missing_ok=True)
     kept = 0
     entries = {file: file.stat() for file in folder.glob("*.samples")}
     for file, found in sorted(entries.items(), key=lambda entry: -entry[1].st_mtime):
         kept += found.st_size
-        if kept > MAX_BYTES or time.time() - found.st_mtime > _UNUSED_SECONDS:
+        if kept > MAX_BYTES or time.time() - found.st_mtime > _MAX_UNUSED_SECONDS:
             file.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Reading a dataset's files where they lie: plain, gzipped or in their archive. Nothing is written."""
+"""Reading a published dataset's files in place, whether plain, gzipped or still in their archive."""
 
 import gzip
 import hashlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from runner.errors import RequestError, warn
 from runner.spec import Download
 
-DAMAGED = (EOFError, OSError, tarfile.TarError, zlib.error)
+READ_ERRORS = (EOFError, OSError, tarfile.TarError, zlib.error)
 
 
 def md5(content: bytes) -> str:
@@ -26,7 +26,7 @@ def missing_files(download: Download, data_dir: Path) -> list[str]:
 
 
 def read_files(download: Download, data_dir: Path) -> dict[str, bytes]:
-    """The checked contents of every file, by name."""
+    """The contents of every file by name, checked against the published checksums."""
     located = {name: _locate(download, data_dir, name) for name in download.files}
     contents = {}
     for name, path in located.items():
@@ -37,7 +37,7 @@ def read_files(download: Download, data_dir: Path) -> dict[str, bytes]:
         try:
             for name, content in archive_members(archive, download):
                 contents[name] = _checked(content, download.files[name], archive)
-        except DAMAGED as error:
+        except READ_ERRORS as error:
             raise _damaged(archive, str(error)) from None
     if absent := [name for name in download.files if name not in contents]:
         raise RequestError(f"Missing from {data_dir / download.folder}: {', '.join(absent)}. Put them there.")
@@ -45,7 +45,7 @@ def read_files(download: Download, data_dir: Path) -> dict[str, bytes]:
 
 
 def archive_members(archive: Path, download: Download) -> Iterator[tuple[str, bytes]]:
-    """Only the files that the dataset names, so an archive cannot choose where anything is written."""
+    """Yields only the files that the dataset names, so an archive cannot choose where anything goes."""
     wanted = {f"{download.folder}/{name}": name for name in download.files}
     with tarfile.open(archive, "r|*") as tar:
         for member in tar:
@@ -54,11 +54,17 @@ def archive_members(archive: Path, download: Download) -> Iterator[tuple[str, by
 
 
 def idx_shape(content: bytes) -> tuple[int, ...] | None:
-    """The shape of a whole IDX file of bytes, MNIST's format; None for anything else."""
+    """The shape in a complete IDX file of bytes (MNIST's format), or None for anything else."""
     if len(content) < 4 or content[:3] != b"\0\0\x08" or len(content) < (header := 4 + 4 * content[3]):
         return None
     shape = struct.unpack(f">{content[3]}I", content[4:header])
     return shape if len(content) == header + math.prod(shape) else None
+
+
+def read_unzipped(path: Path) -> bytes:
+    content = path.read_bytes()
+    # The name cannot be trusted: some browsers unzip a download and keep its `.gz`.
+    return gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
 
 
 def _locate(download: Download, data_dir: Path, name: str) -> Path | None:
@@ -68,18 +74,16 @@ def _locate(download: Download, data_dir: Path, name: str) -> Path | None:
 
 def _read(path: Path) -> bytes:
     try:
-        content = path.read_bytes()
-        # By content, not by name: some browsers unzip a download and keep its ending.
-        return gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        return read_unzipped(path)
     except PermissionError:
         raise RequestError(f"No permission to read {path}. Make it readable, or set data_dir.") from None
-    except DAMAGED as error:
+    except READ_ERRORS as error:
         raise _damaged(path, str(error)) from None
 
 
 def _checked(content: bytes, checksum: str, path: Path) -> bytes:
     if md5(content) != checksum:
-        # IDX is plain numbers. Anything else may be a pickle, which could run code.
+        # An IDX file is safe to read unverified. Anything else may be a pickle, which could run code.
         if idx_shape(content) is None:
             raise _damaged(path, "its checksum is not the published one")
         warn(f"{path} is not the published file, so results may not compare.")

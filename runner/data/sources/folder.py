@@ -1,16 +1,18 @@
 """dataset=folder: images in a folder per class, with or without `train/` and `val/` above them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from runner.common.text import some_of
 from runner.data.sources.cache import Cache
+from runner.data.sources.image_list import Decoding, Entry, decode_images
 from runner.data.sources.labelled import PARTS, Labelled
-from runner.data.sources.listed import Decoding, Entry, decode_listed
 from runner.errors import RequestError, warn
 
-# Besides all that starts with a dot, as `.DS_Store`, `._cat.jpg` and `.ipynb_checkpoints` do.
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
+# What systems leave behind. Names that start with a dot, such as `.DS_Store`, are ignored too.
+_SYSTEM_FILES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
+_NOT_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
 
 
 def read_folder(
@@ -27,11 +29,11 @@ def read_folder(
         entries = list_images(path)
     except OSError as error:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Make it readable.") from None
-    return decode_listed(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=False)
+    return decode_images(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=False)
 
 
 def list_images(root: Path) -> list[Entry]:
-    parts = _parts(root)
+    parts = _part_folders(root)
     strays = [path for path in _contents(root) if root not in parts.values() and path not in parts.values()]
     entries: list[Entry] = []
     for part, folder in parts.items():
@@ -49,16 +51,17 @@ def list_images(root: Path) -> list[Entry]:
             f"{root} holds only the folder {min(names)}. Give the folder that holds a folder for each class."
         )
     _check_spelling(entries)
+    _check_class_folders(parts["train"], {entry.label for entry in entries if entry.part == "train"})
     if strays:
         shown = [path.relative_to(root) for path in strays]
         warn(f"Left out, as they are empty or in no class folder: {some_of(shown)}.")
     return entries
 
 
-def _parts(root: Path) -> dict[str, Path]:
+def _part_folders(root: Path) -> dict[str, Path]:
     folders = [path for path in _contents(root) if path.is_dir()]
     named = [(PARTS[path.name.lower()], path) for path in folders if path.name.lower() in PARTS]
-    # A folder of pictures of trains is a class, not a part.
+    # `train/` is a part only if it holds folders. Otherwise it is a class, of pictures of trains.
     if not any(part == "train" and any(map(Path.is_dir, _contents(path))) for part, path in named):
         if named and len(named) == len(folders):
             raise RequestError(
@@ -75,22 +78,38 @@ def _parts(root: Path) -> dict[str, Path]:
 
 def _check_spelling(entries: list[Entry]) -> None:
     trained = {entry.label for entry in entries if entry.part == "train"}
-    loosely = {label.casefold().strip(): label for label in trained}
+    spellings = {label.casefold().strip(): label for label in trained}
     for entry in entries:
-        if entry.label not in trained and (twin := loosely.get(entry.label.casefold().strip())):
+        if entry.label not in trained and (twin := spellings.get(entry.label.casefold().strip())):
             raise RequestError(
                 f"The class '{twin}' is spelled '{entry.label}' in {entry.shown}. Rename one of the folders."
             )
 
 
+def _check_class_folders(parent: Path, classes: set[str]) -> None:
+    """Warn where the classes look like a level of folders that means something else."""
+    if odd := sorted(name for name in classes if name.lower() in _NOT_CLASSES or _names_a_part(name)):
+        warn(
+            f"These folders of {parent} count as classes, but do not look like any: {some_of(odd)}. "
+            "dataset.path must hold a folder for each class, or train/ and val/ that do."
+        )
+
+
+def _names_a_part(name: str) -> bool:
+    """As `seg_test` and `val2017` do. `train` is left out, since it is a common class."""
+    return any(PARTS.get(word) in ("val", "test") for word in re.findall("[a-z]+", name.lower()))
+
+
 def _contents(folder: Path) -> list[Path]:
     found = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return sorted((path for path in found if path.name.lower() not in _LITTER), key=lambda path: path.name)
+    return sorted(
+        (path for path in found if path.name.lower() not in _SYSTEM_FILES), key=lambda path: path.name
+    )
 
 
-def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """At any depth and through links, but not round in circles."""
-    if (real := folder.resolve()) in above:
+def _files(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """Every file at any depth. Links are followed, except those that lead back to an ancestor."""
+    if (real := folder.resolve()) in ancestors:
         return
     for path in _contents(folder):
-        yield from _files(path, (*above, real)) if path.is_dir() else [path]
+        yield from _files(path, (*ancestors, real)) if path.is_dir() else [path]

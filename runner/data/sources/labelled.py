@@ -1,4 +1,4 @@
-"""Labelled samples, and which of them are for training, validation and the test."""
+"""Numbering the classes of labelled samples, and splitting them into training, validation and test sets."""
 
 import unicodedata
 from collections import defaultdict
@@ -9,17 +9,22 @@ import numpy as np
 
 from runner.common.text import some_of
 from runner.data.sources.cache import Samples
+from runner.data.sources.overlap import PART_NAMES
 from runner.errors import RequestError, warn
 from runner.spec.components import DatasetSpec
 
 MAX_CLASSES = 25_000
-_VAL_SHARE = 0.2
-# What people call the parts of a dataset.
+_DEFAULT_VAL_SHARE = 0.2
+# The names that people give to the parts of a dataset.
 PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_PLACEHOLDERS = {"?", "-100", "unlabeled", "unlabelled"}
+# With fewer samples than this, a part may well have a single class by chance.
+_MIN_SUSPECT_SAMPLES = 10
+_PROBES = 16
 
 # Row numbers, by part.
 Parts = dict[str, np.ndarray]
@@ -33,8 +38,13 @@ class Labelled:
     parts: Parts
 
 
+def probes(count: int) -> list[int]:
+    """A few rows from all over a dataset."""
+    return sorted({int(row) for row in np.linspace(0, count - 1, _PROBES)})
+
+
 def number_classes(names: Sequence[str], by_value: bool) -> tuple[np.ndarray, list[str]]:
-    """Each name's class, and the classes: in alphabetical order, or `by_value` if all are whole numbers."""
+    """Each label's class number, and the class names: alphabetical, or `by_value` if all are integers."""
     composed = {name: unicodedata.normalize("NFC", name) for name in set(names)}  # Macs decompose accents.
     classes = sorted(set(composed.values()))
     check_class_count(len(classes), classes)
@@ -42,7 +52,7 @@ def number_classes(names: Sequence[str], by_value: bool) -> tuple[np.ndarray, li
         classes.sort(key=int)
     alike = defaultdict(list)
     for name in classes:
-        alike[_loosely(name)].append(f"'{name}'")
+        alike[_loose_spelling(name)].append(f"'{name}'")
     if twins := [" and ".join(group) for group in alike.values() if len(group) > 1]:
         warn(f"These labels count as different classes: {some_of(twins)}. If they are one, spell them alike.")
     numbers = {name: number for number, name in enumerate(classes)}
@@ -57,33 +67,77 @@ def check_class_count(count: int, names: Sequence[str] = ()) -> None:
         raise RequestError(f"The data has {found}. Check dataset.path and the labels: it needs two or more.")
 
 
-def divide(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset: DatasetSpec) -> Parts:
-    """The rows that a trial trains on, validates on and, if any, is scored on at the end."""
-    random = np.random.RandomState((dataset.split_seed or 0) % 2**32)  # whose stream never changes
-    train, others = parts.get("train"), [parts[name] for name in ("val", "test") if name in parts]
-    if train is None:
+def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset: DatasetSpec) -> Parts:
+    """The rows that a trial trains on, validates on and, if there is a test set, is scored on at the end."""
+    # Unlike default_rng, RandomState gives the same numbers in every version of NumPy.
+    random = np.random.RandomState((dataset.split_seed or 0) % 2**32)
+    if "train" not in parts:
         raise RequestError("No sample is marked for training. Name that part `train`.")
+    _check_training_labels(parts["train"], labels, classes)
+    if cause := _placeholders("val", parts, labels, classes):
+        raise RequestError(
+            f"{cause} Give them their classes (a folder for each, or a table for dataset=csv), "
+            "or take the validation set away to have one split off the training set."
+        )
+    train, others = parts["train"], [parts[name] for name in ("val", "test") if name in parts]
     if len(others) == 2 and dataset.holdout:
         raise RequestError("The data has a validation and a test set already. Leave out dataset.holdout.")
     if not others:
-        share = _VAL_SHARE if dataset.val_share is None else dataset.val_share
-        train, *others = _set_aside(train, labels, share, random)
+        share = _DEFAULT_VAL_SHARE if dataset.val_share is None else dataset.val_share
+        train, *others = _stratified_split(train, labels, share, random)
     if dataset.holdout:
-        train, held_out = _set_aside(train, labels, dataset.holdout, random)
+        train, held_out = _stratified_split(train, labels, dataset.holdout, random)
         others.insert(0, held_out)
     if unseen := np.setdiff1d(labels[np.concatenate(others)], labels[train]).tolist():
         names = [f"'{classes[label]}'" for label in unseen]
         warn(f"No training sample is of the class {some_of(names)}, so the model cannot learn it.")
-    kept = [_at_most(dataset.limit, train, labels, random)]
-    kept += [_at_most(dataset.val_limit, rows, labels, random) for rows in others]
+    kept = [_stratified_limit(dataset.limit, train, labels, random)]
+    kept += [_stratified_limit(dataset.val_limit, rows, labels, random) for rows in others]
     return dict(zip(("train", "val", "test"), kept, strict=False))
 
 
-def _set_aside(
+def has_unlabelled_test_set(parts: Parts, labels: np.ndarray, classes: Sequence[str]) -> bool:
+    """If so, this warns that the test set is left out, which the caller then does."""
+    if cause := _placeholders("test", parts, labels, classes):
+        warn(f"{cause} The test set is left out.")
+    return cause is not None
+
+
+def _check_training_labels(rows: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> None:
+    counts = {classes[label]: count for label, count in enumerate(np.bincount(labels[rows])) if count}
+    for name, count in counts.items():
+        # Beside 1 alone, -1 is the usual name of a negative class.
+        if name.casefold() in _PLACEHOLDERS or (name == "-1" and "0" in counts):
+            warn(
+                f"{count:,} training samples have the label '{name}', which is learned as a class. "
+                "If it stands for a missing label, remove them."
+            )
+
+
+def _placeholders(part: str, parts: Parts, labels: np.ndarray, classes: Sequence[str]) -> str | None:
+    """Says so if no sample of this part is of a trained class. Competitions publish such placeholders."""
+    if part not in parts or "train" not in parts:
+        return None
+    trained, present = np.unique(labels[parts["train"]]), np.unique(labels[parts[part]])
+    names = some_of([f"'{classes[label]}'" for label in present])
+    if not np.isin(present, trained).any():
+        return (
+            f"No {PART_NAMES[part]} sample is of a class that is trained: they are labelled {names}, "
+            "which looks like a placeholder, or a folder that is not a class."
+        )
+    if len(present) == 1 < len(trained) and len(parts[part]) >= _MIN_SUSPECT_SAMPLES:
+        warn(
+            f"All {len(parts[part]):,} {PART_NAMES[part]} samples have the label {names}. "
+            "If it is a placeholder, their scores mean nothing."
+        )
+    return None
+
+
+def _stratified_split(
     rows: np.ndarray, labels: np.ndarray, share: float, random: np.random.RandomState
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`share` of each class, but at least one sample and never the last."""
-    rank, count = _ranks(labels[rows], random)
+    """Set aside `share` of each class: at least one sample, but never its last."""
+    rank, count = _shuffled_ranks(labels[rows], random)
     aside = rank < np.minimum(np.maximum(np.floor(count * share + 0.5), share > 0), count - 1)
     if not aside.any():
         raise RequestError(
@@ -93,16 +147,16 @@ def _set_aside(
     return rows[~aside], rows[aside]
 
 
-def _at_most(
+def _stratified_limit(
     limit: int | None, rows: np.ndarray, labels: np.ndarray, random: np.random.RandomState
 ) -> np.ndarray:
-    """In the classes' proportions: files come sorted by class, so the first rows would not do."""
-    rank, count = _ranks(labels[rows], random)
+    """Keep the classes' proportions. The first rows would not do, since files come sorted by class."""
+    rank, count = _shuffled_ranks(labels[rows], random)
     return rows[np.sort(np.argsort(rank / count, kind="stable")[:limit])]
 
 
-def _ranks(labels: np.ndarray, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
-    """For each sample, its place in a shuffle of its class, and the size of that class."""
+def _shuffled_ranks(labels: np.ndarray, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's position in a shuffle of its class, and the size of that class."""
     order = np.lexsort((random.permutation(len(labels)), labels))
     counts = np.bincount(labels)
     rank = np.empty_like(labels)
@@ -110,7 +164,7 @@ def _ranks(labels: np.ndarray, random: np.random.RandomState) -> tuple[np.ndarra
     return rank, counts[labels]
 
 
-def _loosely(name: str) -> object:
+def _loose_spelling(name: str) -> object:
     try:
         return float(name) if name[:1].isdigit() else " ".join(name.casefold().split())
     except ValueError:

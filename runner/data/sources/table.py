@@ -1,6 +1,5 @@
 """dataset=csv: a table of image paths and their labels. Every cell is text, so `NA` and `007` stay."""
 
-import codecs
 import csv
 import io
 import os
@@ -12,27 +11,22 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from runner.common.encoding import decode_text
 from runner.common.text import format_bytes, some_of
 from runner.data.sources.cache import Cache
+from runner.data.sources.image_file import ENDINGS
+from runner.data.sources.image_list import Decoding, Entry, decode_images
 from runner.data.sources.labelled import PARTS, Labelled
-from runner.data.sources.listed import Decoding, Entry, decode_listed
-from runner.data.sources.pictures import ENDINGS
 from runner.errors import RequestError, warn
 
 MAX_BYTES = 10**9
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
-# Headings, without case, spaces or punctuation.
+# Each column's usual headings, as `_simplified` spells them.
 _HEADINGS = {
     "image": r"(image|img|photo|picture|file|imagefile)s?(path|name|id)?s?|paths?",
     "label": r"(label|class|category|target)(e?s|name|id)?|y",
     "split": r"split|set|subset|partition",
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 # A line's number, and its cells.
@@ -60,7 +54,7 @@ def read_csv(
 ) -> Labelled:
     chosen = {"image": image_column, "label": label_column, "split": split_column}
     entries = list_rows(path, Path(image_dir or path.parent), chosen)
-    return decode_listed(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=True)
+    return decode_images(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=True)
 
 
 def list_rows(path: Path, image_dir: Path, chosen: Mapping[str, str | None]) -> list[Entry]:
@@ -68,8 +62,8 @@ def list_rows(path: Path, image_dir: Path, chosen: Mapping[str, str | None]) -> 
     entries: dict[Path, Entry] = {}
     repeats = []
     for line, cells in table.rows:
-        if list(map(_plain, cells)) == list(map(_plain, table.headings)):
-            continue  # as where two files were joined
+        if list(map(_simplified, cells)) == list(map(_simplified, table.headings)):
+            continue  # The headings come again where two files were joined.
         entry = _entry(f"{path}, line {line}", table, cells, image_dir)
         entry = entry._replace(shown=f"{entry.shown} (line {line})")
         if (first := entries.setdefault(entry.file, entry)) is not entry:
@@ -104,7 +98,7 @@ def _entry(place: str, table: _Table, cells: list[str], image_dir: Path) -> Entr
 
 
 def _locate(image_dir: Path, written: str) -> Path:
-    """As written if that exists. Else as Windows or a Mac would have meant it, or with an ending added."""
+    """The path as written, or else with Windows' slashes, a Mac's accents or a missing ending mended."""
     slashed = written.replace("\\", "/")
     names = [written, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
     for name in [*names, *(slashed + ending for ending in (".jpg", ".png", ".jpeg"))]:
@@ -121,37 +115,34 @@ def _read_text(path: Path) -> str:
             f"{path} is larger than the limit of {format_bytes(MAX_BYTES)}. Check dataset.path."
         )
     content = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and (b"\0" in content or content.startswith(b"PK\x03\x04")):
+    # An Excel workbook is a zip archive.
+    if content.startswith(b"PK\x03\x04") or "\0" in (text := decode_text(content, path.name)):
         raise RequestError(f"{path} is not text in UTF-8. From a spreadsheet, save it as 'CSV UTF-8'.")
-    try:
-        return content.decode(encoding).replace("\ufeff", "")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-    if encoding == "utf-8" and not content.startswith(codecs.BOM_UTF8):
-        with suppress(UnicodeDecodeError):
-            text = content.decode("cp1252")
-            warn(f"{path.name}, line {line}, is not UTF-8, so the file was read as Windows-1252.")
-            return text
-    raise RequestError(f"{path}, line {line}, is not UTF-8 text. Save the file as 'CSV UTF-8'.")
+    return text.replace("\ufeff", "")  # Files that were joined have a byte order mark each.
 
 
-def _find_table(path: Path, text: str, chosen: Mapping[str, str | None]) -> _Table:
-    """The separator and the row of headings are those under which the columns are found."""
+def _find_headings(
+    path: Path, text: str, chosen: Mapping[str, str | None]
+) -> tuple[list[str], Iterator[Row]]:
+    """The first row, under any separator, that names an image and a label column; and the rows after it.
+
+    csv.Sniffer cannot find the separator below a title, or where cells hold other separators: see
+    test_the_sniffer_cannot_find_these_separators.
+    """
     widest: list[str] = []
     for delimiter in _DELIMITERS:
         rows = _rows(path, text, delimiter)
-        with suppress(RequestError):  # With the wrong separator, quotes fall anywhere.
+        with suppress(RequestError):  # Under the wrong separator, quotes may look unclosed.
             for _, cells in islice(rows, _MAX_TITLE_ROWS):
-                found = {role: _matches(cells, role, name) for role, name in chosen.items()}
-                if found["image"] and found["label"]:
-                    break
+                if all(_matches(cells, role, chosen[role]) for role in ("image", "label")):
+                    return cells, rows
                 widest = max(widest, cells, key=len)
-            else:
-                continue
-            break
-    else:
-        raise _no_headings(path, widest, chosen)
+    raise _no_headings(path, widest, chosen)
+
+
+def _find_table(path: Path, text: str, chosen: Mapping[str, str | None]) -> _Table:
+    cells, rows = _find_headings(path, text, chosen)
+    found = {role: _matches(cells, role, name) for role, name in chosen.items()}
     for role, columns in found.items():
         if len(columns) > 1:
             names = " or ".join(f"'{cells[column]}'" for column in columns)
@@ -164,7 +155,7 @@ def _find_table(path: Path, text: str, chosen: Mapping[str, str | None]) -> _Tab
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    """Those that hold anything, without the empty cells at their ends."""
+    """The rows that are not empty, without their trailing empty cells."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
@@ -182,11 +173,11 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
 def _matches(cells: list[str], role: str, name: str | None) -> list[int]:
     if name in cells:
         return [column for column, cell in enumerate(cells) if cell == name]
-    pattern = _HEADINGS[role] if name is None else re.escape(_plain(name))
-    return [column for column, cell in enumerate(cells) if cell and re.fullmatch(pattern, _plain(cell))]
+    pattern = _HEADINGS[role] if name is None else re.escape(_simplified(name))
+    return [column for column, cell in enumerate(cells) if cell and re.fullmatch(pattern, _simplified(cell))]
 
 
-def _plain(heading: str) -> str:
+def _simplified(heading: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", heading).casefold())
 
 

@@ -8,26 +8,12 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as vision
 
-from runner import devices
-from runner.data.loading import load_data
-from runner.devices.speedups import SpeedupFlags
-from tests.support import custom, small, spec_of
+from tests.support import custom
+from tests.support.batches import epoch, load
 from tests.support.custom import use
 from tests.support.pictures import make_folder, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are only")
-
-
-def load(*overrides):
-    spec = spec_of(*small(*overrides))
-    device = devices.select(spec)
-    return load_data(spec, device, SpeedupFlags(spec, device))
-
-
-def epoch(loader, number=0, device="cpu"):
-    batches = (tuple(tensor.to(device) for tensor in batch) for batch in loader.batches(number))
-    inputs, labels = zip(*(loader.prepare(batch, torch.contiguous_format) for batch in batches), strict=True)
-    return torch.cat(inputs).cpu(), torch.cat(labels).cpu()
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])

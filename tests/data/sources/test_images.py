@@ -13,8 +13,9 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from runner.cli.main import main
-from runner.data.sources import pictures
-from runner.data.sources.labelled import divide
+from runner.data.sources import image_file
+from runner.data.sources.bit_depth import BitDepth
+from runner.data.sources.labelled import split_rows
 from runner.errors import RequestError, TrialWarning
 from runner.spec.components import DatasetSpec
 from tests.support.pictures import contents, make_folder, noise, read, save, settings
@@ -25,7 +26,7 @@ CLEAN = CLEAN.repeat(16, 0).repeat(16, 1)
 
 
 def decoded(file, size=32, fit="crop"):
-    return pictures.read_picture(file, size, 3, fit).transpose(1, 2, 0).astype(int)
+    return image_file.read_image(file, size, 3, fit, BitDepth()).transpose(1, 2, 0).astype(int)
 
 
 def test_a_folder_reads_as_torchvision_reads_it(tmp_path):
@@ -85,7 +86,7 @@ def test_heic_with_its_extra(tmp_path, name):
 
 
 def test_heic_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "formats", lambda: ("JPEG", "PNG"))
+    monkeypatch.setattr(image_file, "formats", lambda: ("JPEG", "PNG"))
     (make_folder(tmp_path / "set") / "cat/photo.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
     with pytest.raises(RequestError, match=r"cat/photo\.HEIC: it is HEIC.*pip install pillow-heif"):
         read("folder", tmp_path / "set")
@@ -192,7 +193,7 @@ def test_a_split_is_seeded_and_keeps_the_classes_proportions(counts, share, seed
 
     def parts(**others):
         dataset = DatasetSpec(name="", _target_="", val_share=share, split_seed=seed, **others)
-        return divide({"train": np.arange(len(labels))}, labels, [], dataset)
+        return split_rows({"train": np.arange(len(labels))}, labels, "abcdef", dataset)
 
     train, val = parts().values()
     assert sorted([*train, *val]) == list(range(len(labels)))

@@ -7,6 +7,7 @@ import pickle
 import struct
 import tarfile
 import threading
+import time
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -151,7 +152,8 @@ def test_files_in_place_are_used_and_nothing_is_written(tmp_path, mirror, zipped
 @pytest.mark.parametrize(
     "arrives", [None, b"<html>Log in to use this network</html>", gzip.compress(b"other", mtime=0)]
 )
-def test_a_failed_download_says_which_files_to_put_where(tmp_path, mirror, arrives):
+def test_a_failed_download_says_which_files_to_put_where(tmp_path, mirror, arrives, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     served, address = mirror
     if arrives:
         put(served, {f"{name}.gz": arrives for name in MNIST})
@@ -159,7 +161,7 @@ def test_a_failed_download_says_which_files_to_put_where(tmp_path, mirror, arriv
         download_missing(described("mnist", MNIST, address), tmp_path, lambda *_: None)
     for part in (str(tmp_path / "MNIST/raw"), *(f"{address}{name}.gz" for name in MNIST)):
         assert part in str(error.value)
-    assert not list((tmp_path / "MNIST/raw").iterdir())
+    assert {file.name for file in (tmp_path / "MNIST/raw").iterdir()} <= {".download.lock"}
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path, mirror):

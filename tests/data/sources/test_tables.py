@@ -1,17 +1,15 @@
-"""dataset=csv and dataset=npz."""
+"""dataset=csv."""
 
 import csv
-import zipfile
+from contextlib import suppress
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.data.sources import arrays
 from runner.data.sources.table import list_rows
 from runner.errors import RequestError, TrialWarning
-from tests.support.pictures import contents, make_folder, noise, read, settings
+from tests.support.pictures import contents, make_folder, read
 
 ROWS = "".join(f"set/{name}/{number}.png,{name}\n" for name in ("cat", "dog") for number in range(5))
 TABLE = "path,label\n" + ROWS
@@ -114,84 +112,17 @@ def test_what_is_doubtful_is_said(table, text, warning):
         assert len(read("csv", table(text, "cp1252")).labels) == 10
 
 
-X, Y = noise(0, (10, 6, 6, 3)), np.arange(10) % 2
-
-
-def npz(tmp_path, *overrides, **named):
-    np.savez_compressed(tmp_path / "set.npz", **named)
-    return read("npz", tmp_path / "set.npz", *overrides)
-
-
 @pytest.mark.parametrize(
-    "named",
+    ("text", "delimiter"),
     [
-        {"x": X, "y": Y},
-        {"arr_0": X.transpose(0, 3, 1, 2), "arr_1": Y[:, None]},
-        {"images": X / 255, "labels": np.eye(2)[Y]},
-        {"X": X.astype(">f4"), "Y": Y.astype(float)},
-        {"data": np.asfortranarray(X), "target": Y.astype(str)},
-        {"x": X.astype(np.uint16) * 257, "y": Y.astype(bytes)},
-        {"x_train": X[:8], "y_train": Y[:8], "x_test": X[8:], "y_test": Y[8:]},
-        {"train_images": X[:8], "train_labels": Y[:8], "val_images": X[8:], "val_labels": Y[8:]},
+        ("My pets, 2024\n\npath;label\na.png;cat\nb.png;dog\n", ";"),
+        ("path;label;note\na.png;cat;small, grey\nb.png;dog\nc.png;dog;big, old\n", ";"),
     ],
 )
-def test_arrays_however_they_were_saved(tmp_path, named, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 400)
-    data = npz(tmp_path, **named)
-    assert np.array_equal(data.samples.read(range(10)), X.transpose(0, 3, 1, 2))
-    assert (data.classes, data.labels.tolist()) == (["0", "1"], Y.tolist())
-    assert [len(rows) for rows in data.parts.values()] == [8, 2]
-
-
-def test_other_numbers_are_not_rounded_and_classes_keep_their_names(tmp_path):
-    values = np.random.default_rng(0).random((10, 6, 6), np.float32)
-    keys = ("dataset.inputs_key=scans", "dataset.labels_key=ill")
-    data = npz(tmp_path, *keys, scans=values, ill=2 * Y, classes=["no", "maybe", "yes"])
-    assert np.array_equal(data.samples.read(range(10))[:, 0], values)
-    assert [data.classes[label] for label in data.labels[:2]] == ["no", "yes"]
-
-
-def test_features_are_learned(tmp_path, train, device):
-    labels = np.arange(200) % 4
-    np.savez(
-        tmp_path / "set.npz", x=5 * np.eye(4)[labels] + np.random.default_rng(0).random((200, 4)), y=labels
-    )
-    trained = train(*settings("npz", tmp_path / "set.npz"), "epochs=3", f"device={device}")
-    assert (trained.result.applied.input_shape, trained.metrics.val_accuracy) == ((4,), 1)
-    assert "takes square images" in train(*settings("npz", tmp_path / "set.npz"), "model=lenet").result.reason
-
-
-@pytest.mark.parametrize(
-    ("named", "message"),
-    [
-        ({"x": X, "y": Y.astype(object)}, "'y' holds Python objects"),
-        ({"a": X, "b": Y}, "arrays a, b. Say which holds the inputs"),
-        ({"x": X, "images": X, "y": Y}, "could be 'x' or 'images'"),
-        ({"x": X, "y": Y[:9]}, "9 labels for 10 samples"),
-        ({"x": X, "y": Y / 2}, "the label 0.5 in row 1"),
-        ({"x": X, "y": np.ones((10, 3))}, "several labels"),
-        ({"x": X, "y": 0 * Y}, "only the class '0'"),
-        ({"x": X[:0], "y": Y[:0]}, "is empty"),
-        ({"x": np.where(Y[:, None], np.nan, 1), "y": Y}, "NaN or infinity in row 1"),
-    ],
-)
-def test_wrong_arrays_are_explained(tmp_path, named, message):
-    with pytest.raises(RequestError, match=message):
-        npz(tmp_path, **named)
-
-
-def test_a_damaged_or_vast_file_is_refused(tmp_path, monkeypatch):
-    file = tmp_path / "set.npz"
-    np.savez(file, y=Y)
-    with zipfile.ZipFile(file, "a") as archive, archive.open("x.npy", "w") as member:
-        np.lib.format.write_array_header_1_0(
-            member, {"descr": "u1", "fortran_order": False, "shape": (10, 10**12)}
-        )
-    with pytest.raises(RequestError, match="not as long as its header says"):
-        read("npz", file)
-    file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(RequestError, match="not a whole"):
-        read("npz", file)
-    monkeypatch.setattr(arrays, "MAX_BYTES", 1000)
-    with pytest.raises(RequestError, match=r"limit of 1\.00 kB"):
-        npz(tmp_path, x=X, y=Y)
+def test_the_sniffer_cannot_find_these_separators(table, tmp_path, text, delimiter):
+    """This is why the separator is found by the headings. pandas uses the same sniffer."""
+    sniffed = None
+    with suppress(csv.Error):
+        sniffed = csv.Sniffer().sniff(text, ",;\t|").delimiter
+    assert sniffed != delimiter
+    assert [entry.label for entry in list_rows(table(text), tmp_path, FOUND)][:2] == ["cat", "dog"]
