@@ -1,4 +1,4 @@
-"""Hydra, set up with our search path."""
+"""Composes a request's overrides with conf/ and recipes/ through Hydra, and validates the result."""
 
 import os
 import re
@@ -10,13 +10,9 @@ from string import Template
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -25,17 +21,18 @@ from pydantic import ValidationError
 
 from runner.common.text import did_you_mean
 from runner.config import messages
-from runner.config.locations import BUILT_IN, recipe_files, search_folders, yaml_files
+from runner.config.loader import ConfigLoader
+from runner.config.locations import BUILT_IN, is_built_in, recipe_files, search_folders, yaml_files
 from runner.config.messages import SettingError
 from runner.config.overrides import quote, tidy
-from runner.config.source import PRIMARY, FolderSource, find_file
-from runner.config.yaml_file import Keys, read_yaml
-from runner.config.zoo import CLASSIFIERS, TorchvisionSource
+from runner.config.source import PRIMARY, find_file
+from runner.config.yaml_file import read_yaml
+from runner.config.zoo import CLASSIFIERS
 from runner.errors import RequestError
 from runner.records.result import flatten
 from runner.spec import GROUPS, Spec
 
-# A recipe's figures, and values that are only there to be interpolated.
+# `published` holds a recipe's reference figures, and `vars` holds values that exist only to be interpolated.
 _NOT_SETTINGS = ("published", "vars")
 
 
@@ -49,38 +46,32 @@ class Composer:
         config_dir: str | None = None,
         root: Path | None = None,
     ) -> None:
-        """`root` holds the user's conf/ and recipes/, if the working directory does not."""
+        """`root` is the folder with the user's conf/ and recipes/. It defaults to the working directory."""
         self.overrides = tidy(overrides)
-        self._config_dirs = [config_dir, *self._take_search_path()]
+        self._config_dirs = [config_dir, *self._pop_search_path()]
         settings, self._recipe_folders = search_folders(*self._config_dirs, root=root)
         self._folders = list(dict.fromkeys([*settings, *self._recipe_folders]))
-        self.name = self._take_recipe() or config_name or "config"
-        if (file := self._find(self.name)) is None:
+        self.name = self._pop_recipe() or config_name or "config"
+        if (file := find_file(self._folders, self.name)) is None:
             hint = did_you_mean(self.name, yaml_files(self._folders))
             raise RequestError(f"There is no config '{self.name}' in conf/ or recipes/.{hint}")
-        self._is_built_in = _is_built_in(file)
+        self._is_built_in = is_built_in(file)
         self.config_name = self.name if self.name == "config" else PRIMARY + self.name
 
         if version.getbase() is None or not version.base_at_least("1.2"):
             version.setbase("1.3")
-        path = create_config_search_path(None)
-        last = SearchPathQuery(provider="schema")
-        for source in (FolderSource, TorchvisionSource):
-            Plugins.instance().register(source)
-        for folder in self._folders:
-            path.prepend("main", f"folder://{folder}", last)
-        path.prepend("torchvision", "torchvision://", last)
-        self.hydra = Hydra("runner", ConfigLoaderImpl(path))
+        self._loader = ConfigLoader(self._folders)
+        self.hydra = Hydra("runner", self._loader)
 
     def as_published(self, *variant: str) -> "Composer":
-        """Without the overrides, and for a built-in recipe without the user's files too."""
+        """The same request without its overrides. A built-in recipe also ignores the user's files."""
         if self._is_built_in:
             return Composer(variant, self.name, root=BUILT_IN)
         folders = ",".join(quote(folder) for folder in self._config_dirs if folder)
         return Composer([f"hydra.searchpath=[{folders}]", *variant], self.name)
 
     def help(self, resolve: bool) -> str:
-        """Hydra's help template. Its own renderer takes half a second to list groups that ours leaves out."""
+        """Render Hydra's help template. Hydra's own renderer spends half a second on groups that we hide."""
         options = {group: self.hydra.config_loader.get_group_options(group) for group in GROUPS}
         options["model"] = [
             *sorted(set(options["model"]) - set(CLASSIFIERS)),
@@ -105,7 +96,7 @@ class Composer:
         config = self.compose(overrides)
         holder = HydraConfig.instance()
         before = holder.cfg
-        holder.set_config(config)  # for `${hydra:...}`
+        holder.set_config(config)  # The `${hydra:...}` resolver reads it from there.
         try:
             with self.locating(overrides):
                 return to_spec(config)
@@ -114,35 +105,20 @@ class Composer:
 
     @contextmanager
     def locating(self, overrides: Sequence[str]) -> Iterator[None]:
-        """Add the file and line to the message about a setting that is wrong in a user's file."""
+        """If a wrong setting came from one of the user's files, add that file and line to the message."""
         try:
             yield
         except SettingError as error:
             keys = tuple(error.key.split("."))
             typed = {tuple(override.lstrip("+").partition("=")[0].split(".")) for override in overrides}
             if not any(keys[: len(key)] == key and key[-1] not in GROUPS for key in typed):
-                for file, lines in self._users_files(overrides):
-                    if line := lines.get(keys):
-                        raise RequestError(f"{file}, line {line}: {error}") from None
+                used = self._loader.compute_defaults_list(self.config_name, list(overrides), RunMode.MULTIRUN)
+                if place := self._loader.locate(used.defaults, keys):
+                    raise RequestError(f"{place[0]}, line {place[1]}: {error}") from None
             raise
 
-    def _users_files(self, overrides: Sequence[str]) -> Iterator[tuple[Path, dict[Keys, int]]]:
-        """Those that went into the config, the winning one first, with the line of each full key."""
-        loader = self.hydra.config_loader
-        used = loader.compute_defaults_list(self.config_name, list(overrides), RunMode.MULTIRUN).defaults
-        for entry in reversed(used):
-            if (file := self._find(str(entry.config_path))) and not _is_built_in(file):
-                lines = read_yaml(file).lines.items()
-                yield (
-                    file,
-                    {tuple(".".join([entry.package or "", *k]).strip(".").split(".")): n for k, n in lines},
-                )
-
-    def _find(self, name: str) -> Path | None:
-        return next(filter(None, (find_file(folder, name) for folder in self._folders)), None)
-
-    def _take(self, *keys: str) -> str | None:
-        """The value of an override that is ours to handle, not Hydra's."""
+    def _pop_override(self, *keys: str) -> str | None:
+        """Remove an override that we handle instead of Hydra, and return its value."""
         for override in self.overrides:
             key, _, value = override.lstrip("+").partition("=")
             if key in keys:
@@ -150,9 +126,9 @@ class Composer:
                 return value
         return None
 
-    def _take_search_path(self) -> list[str]:
+    def _pop_search_path(self) -> list[str]:
         """Hydra would search these folders last, and ignore a file named like a built-in one."""
-        given = self._take("hydra.searchpath") or "[]"
+        given = self._pop_override("hydra.searchpath") or "[]"
         with explaining():
             folders = OverridesParser.create().parse_override(f"folders={given}").value()
         return [
@@ -160,8 +136,8 @@ class Composer:
             for name in (folders if isinstance(folders, list) else [folders])
         ]
 
-    def _take_recipe(self) -> str | None:
-        if (given := self._take("recipe", "recipes")) is None:
+    def _pop_recipe(self) -> str | None:
+        if (given := self._pop_override("recipe", "recipes")) is None:
             return None
         name, known = re.sub(r"\.ya?ml$", "", given.strip("'")), recipe_files(self._recipe_folders)
         if "," in name:
@@ -170,10 +146,6 @@ class Composer:
             hint = did_you_mean(name, known)
             raise RequestError(f"There is no recipe '{name}'.{hint} See them with: python -m runner list")
         return name
-
-
-def _is_built_in(file: Path) -> bool:
-    return file.is_relative_to(BUILT_IN / "conf") or file.is_relative_to(BUILT_IN / "recipes")
 
 
 def _without_hydra(config: DictConfig) -> DictConfig:
@@ -206,7 +178,7 @@ def _default_experiment() -> str:
 
 @contextmanager
 def explaining() -> Iterator[None]:
-    """Turn what wrong settings raise into one message."""
+    """Turn the exceptions that wrong settings cause into a `RequestError` with one clear message."""
     try:
         yield
     except ValidationError as error:

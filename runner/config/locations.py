@@ -6,13 +6,13 @@ from pathlib import Path
 from runner.errors import RequestError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, beside it in a checkout.
+# The built-in conf/ and recipes/ are inside the package in a wheel, and beside it in a checkout.
 BUILT_IN = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
-ENDINGS = (".yaml", ".yml")
+SUFFIXES = (".yaml", ".yml")
 
 
 def search_folders(*config_dirs: str | None, root: Path | None = None) -> tuple[list[Path], list[Path]]:
-    """The folders of settings and those of recipes. Earlier ones win."""
+    """Return the folders that hold settings, and those that hold recipes. Earlier folders win."""
     settings, recipes = ([(root or Path.cwd()) / name, BUILT_IN / name] for name in ("conf", "recipes"))
     for config_dir in reversed(list(filter(None, config_dirs))):
         given = Path(config_dir).expanduser().resolve()
@@ -23,9 +23,13 @@ def search_folders(*config_dirs: str | None, root: Path | None = None) -> tuple[
     return _existing(settings), _existing(recipes)
 
 
+def is_built_in(file: Path) -> bool:
+    return file.is_relative_to(BUILT_IN / "conf") or file.is_relative_to(BUILT_IN / "recipes")
+
+
 def yaml_files(folders: Sequence[Path]) -> dict[str, Path]:
-    """By name, without hidden ones such as the `._x.yaml` that a Mac leaves on other disks."""
-    patterns = [f"[!.]*{ending}" for ending in reversed(ENDINGS)]
+    """The files by name, without hidden ones such as the `._x.yaml` that macOS leaves on other disks."""
+    patterns = [f"[!.]*{suffix}" for suffix in reversed(SUFFIXES)]
     return {file.stem: file for folder in reversed(folders) for p in patterns for file in folder.glob(p)}
 
 

@@ -1,4 +1,4 @@
-"""Short messages for what Hydra, OmegaConf, YAML and pydantic raise."""
+"""Turns the exceptions of Hydra, OmegaConf and pydantic into short messages."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -15,21 +15,22 @@ from runner.errors import RequestError
 from runner.records.result import spell
 from runner.spec import GROUPS
 
-Keys = Callable[[], Iterable[str]]
+# Lists every known setting. It reads many files, so it is called only when a message needs it.
+KnownKeys = Callable[[], Iterable[str]]
 
 
 class SettingError(RequestError):
-    """A wrong request that one key is to blame for."""
+    """A wrong request that is caused by one setting."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
 
     def __reduce__(self) -> tuple[type[RequestError], tuple[str]]:
-        return RequestError, (str(self),)  # for launchers that pickle it
+        return RequestError, (str(self),)  # Hydra's launchers pickle exceptions.
 
 
-def composition_error(error: Exception, keys: Keys) -> RequestError:
+def composition_error(error: Exception, keys: KnownKeys) -> RequestError:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options is not None:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
@@ -58,7 +59,7 @@ def composition_error(error: Exception, keys: Keys) -> RequestError:
     return RequestError(hide_secrets(f"{summary or 'The settings do not compose'}{cause}"))
 
 
-def validation_error(error: ValidationError, keys: Keys) -> RequestError:
+def validation_error(error: ValidationError, keys: KnownKeys) -> RequestError:
     problem = error.errors()[0]
     # Besides keys, a location holds list positions and the names of a union's members.
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not re.search(r"[\[(]", part))
@@ -82,13 +83,13 @@ def validation_error(error: ValidationError, keys: Keys) -> RequestError:
     return SettingError(key, hide_secrets(f"{key}={spell(problem['input'])}: {key} {message}."))
 
 
-def _unknown_key(key: str, keys: Keys) -> str:
+def _unknown_key(key: str, keys: KnownKeys) -> str:
     known = list(keys())
     group, _, name = key.partition(".")
     options = yaml_files([BUILT_IN / "conf" / group]) if group in GROUPS else {}
     if owners := sorted(option for option, file in options.items() if name in read_yaml(file).content):
         return f"This {group} has no setting '{key}'. These have: {group}={', '.join(owners)}."
-    # `momentum` is nowhere near `optimizer.momentum` by spelling.
+    # A match by spelling would not lead from `momentum` to `optimizer.momentum`.
     nested = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean '{nested[0]}'?" if nested else did_you_mean(key, known)
     if not hint and group in GROUPS:

@@ -1,4 +1,4 @@
-"""From overrides as people type them to what Hydra's grammar takes."""
+"""Rewrites overrides as people type them into what Hydra's grammar accepts."""
 
 import os
 import re
@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from runner.common.redaction import hide_secrets
+from runner.config.text_settings import is_text
 from runner.errors import RequestError
 from runner.spec import GROUPS
 
-# Their values are free text: a comma is no sweep, and `1.10` is no number.
-TEXT_KEYS = {
+# These settings are free text, in which a comma does not start a sweep.
+_FREE_TEXT_KEYS = {
     "data_dir",
     "dataset.path",
     "offload.dir",
@@ -20,11 +21,14 @@ TEXT_KEYS = {
     "hydra.sweep.dir",
     "hydra.run.dir",
 }
-# What Hydra's grammar takes without quotes, and the commas of a sweep.
+# The characters that Hydra's grammar accepts without quotes, and the comma of a sweep.
 _BARE = re.compile(r"[\w/:\-+.$%*@?|\\ ,]*", re.ASCII)
+# A whole value, or an item of a sweep or list, that Hydra would read as a float.
+_FLOAT = re.compile(r"(?<![^,\[])(?:[0-9]+\.[0-9]*|[0-9.]+[eE][-+]?[0-9]+)(?![^,\]])")
 
 
 def tidy(overrides: Iterable[str]) -> list[str]:
+    """Quote the values that need it, drop repeats, and refuse what Hydra would misread or crash on."""
     joined: list[str] = []
     for word in overrides:
         # The shell splits `batch=32, 64` in two.
@@ -47,8 +51,8 @@ def tidy(overrides: Iterable[str]) -> list[str]:
         if re.search(r"range\([^()]*(,[^(),]*,|step *=) *[-+]?[0.]+ *\)", value):
             raise RequestError(f"'{override}' never ends. Give range() a step other than 0.")
         if key.lstrip("+") == "optimizer.lr":
-            key = "lr"  # The optimizer's own is only the default of this one.
-        override = f"{key}{equals}{_protected(key.lstrip('+'), value)}"
+            key = "lr"  # The optimizer's `lr` is only the default of the top-level one.
+        override = f"{key}{equals}{_quote_text(key.lstrip('+'), value)}"
         if by_key.setdefault(key.lstrip("+"), override) != override:
             both = hide_secrets(f"{by_key[key.lstrip('+')]} and {override}")
             raise RequestError(f"{key} is given twice: {both}. Keep one, or sweep with {key}=a,b.")
@@ -59,16 +63,19 @@ def quote(text: str) -> str:
     return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
 
 
-def _protected(key: str, value: str) -> str:
-    """Text goes into quotes. The files on disk tell a path with a comma from a sweep over paths."""
+def _quote_text(key: str, value: str) -> str:
+    """Put text in quotes. What exists on disk decides whether `a,b` is one path or a sweep over two."""
     if value in ("", "null") or _is_hydra_syntax(value) or key in GROUPS:
         return value
     parts = value.split(",")
     if "," in value and _exists(value):
         return quote(value)
-    if key in TEXT_KEYS:
+    if key in _FREE_TEXT_KEYS:
         is_sweep = key in ("data_dir", "dataset.path") and all(map(_exists, parts))
         return ",".join(map(quote, parts)) if is_sweep else quote(value)
+    keys = tuple(key.split("."))
+    if is_text((*keys, "0") if value.startswith("[") else keys) and _BARE.fullmatch(value.strip("[]")):
+        return _FLOAT.sub(lambda number: quote(number[0]), value)
     if _BARE.fullmatch(value) or re.match(r"""\s*([\[{('"]|\w+\(.*\)$)""", value):
         return value
     return ",".join(part if _BARE.fullmatch(part) else quote(part) for part in parts)

@@ -1,7 +1,8 @@
-"""A folder of YAML files, as Hydra sees it."""
+"""A Hydra config source for a folder of YAML files. It also accepts the command line's shorthands in them."""
 
 import copy
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,28 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.common.text import first_line
-from runner.config.locations import BUILT_IN, ENDINGS, yaml_files
+from runner.config.locations import BUILT_IN, SUFFIXES, yaml_files
+from runner.config.overrides import quote
+from runner.config.text_settings import is_text
 from runner.config.yaml_file import read_yaml
 from runner.errors import RequestError
 from runner.records.result import spell
 from runner.spec import GROUPS
 
-# Before a name, this marks the config that a request starts from, such as a recipe.
+# This prefix marks the config that a request starts from, such as a recipe.
 PRIMARY = "primary+"
 # The built-in config.yaml, under a name that the user's own does not hide.
 _DEFAULTS = "runner_defaults"
 _DEFAULTS_FILE = BUILT_IN / "conf" / "config.yaml"
 
 
-def find_file(folder: Path, name: str) -> Path | None:
+def find_file(folders: Path | Sequence[Path], name: str) -> Path | None:
     if name == _DEFAULTS:
         return _DEFAULTS_FILE
     stem = re.sub(r"\.ya?ml$", "", name.removeprefix(PRIMARY))
-    return next((file for ending in ENDINGS if (file := folder / f"{stem}{ending}").is_file()), None)
+    searched = [folders] if isinstance(folders, Path) else folders
+    files = (folder / f"{stem}{suffix}" for folder in searched for suffix in SUFFIXES)
+    return next((file for file in files if file.is_file()), None)
 
 
 class FolderSource(ConfigSource):
@@ -51,9 +56,9 @@ class FolderSource(ConfigSource):
         read = read_yaml(file)
         content, package = copy.deepcopy(read.content), read.package
         if file != _DEFAULTS_FILE and (config_path.startswith(PRIMARY) or config_path == "config"):
-            content, package = _layered(file, content), None
+            content, package = _on_top_of_defaults(file, content), None
         elif package == "_global_":
-            content = _as_meant(file, content)
+            content = _expand_shorthands(file, content)
         try:
             return ConfigResult(
                 self.provider, self.full_path(), OmegaConf.create(content), {"package": package}
@@ -70,9 +75,9 @@ class FolderSource(ConfigSource):
         return sorted(wanted[results_filter] if results_filter else groups | configs)
 
 
-def _layered(file: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """A recipe, or the user's config.yaml, needs to hold only what it changes."""
-    content = _as_meant(file, content)
+def _on_top_of_defaults(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Put the base config in the defaults list, so that a user's file holds only what it changes."""
+    content = _expand_shorthands(file, content)
     entries = content.get("defaults", [])
     if not any(
         isinstance(entry, str) and entry != "_self_" and "/" not in entry.lstrip("/") for entry in entries
@@ -83,13 +88,13 @@ def _layered(file: Path, content: dict[str, Any]) -> dict[str, Any]:
     return content | {"defaults": entries + ["_self_"] * ("_self_" not in entries)}
 
 
-def _as_meant(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+def _expand_shorthands(file: Path, content: dict[str, Any]) -> dict[str, Any]:
     """Accept top-level settings as the command line spells them: `model: lenet`, `dataset.size: 64`."""
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):
-        raise _wrong(file, ("defaults",), "defaults must be a list. Start each of its lines with `- `.")
+        raise _error_at(file, ("defaults",), "defaults must be a list. Start each of its lines with `- `.")
     entries += [{group: content.pop(group)} for group in GROUPS if isinstance(content.get(group), str)]
-    # Hydra wants a choice that replaces another to say so, and to come last.
+    # Hydra requires a choice that replaces another to say `override`, and to come last.
     entries = sorted(map(_as_override, entries), key=lambda entry: str(entry).startswith("{'override "))
 
     for dotted in [key for key in content if "." in str(key)]:
@@ -98,14 +103,18 @@ def _as_meant(file: Path, content: dict[str, Any]) -> dict[str, Any]:
         for parent in parents:
             holder = holder.setdefault(parent, {})
             if not isinstance(holder, dict):
-                raise _wrong(file, (dotted,), f"{parent} is also set to a single value. Keep one of the two.")
+                raise _error_at(
+                    file, (dotted,), f"{parent} is also set to a single value. Keep one of the two."
+                )
         holder[last] = content.pop(dotted)
 
     if isinstance(hydra := content.get("hydra"), dict):
         if "searchpath" in hydra:
-            raise _wrong(file, ("hydra", "searchpath"), "give a further folder with --config-dir instead.")
+            raise _error_at(file, ("hydra", "searchpath"), "give a further folder with --config-dir instead.")
         if isinstance(sweeper := hydra.get("sweeper"), dict) and isinstance(sweeper.get("params"), dict):
-            sweeper["params"] = {key: _as_sweep(values) for key, values in sweeper["params"].items()}
+            sweeper["params"] = {
+                key: _as_sweep(file, key, values) for key, values in sweeper["params"].items()
+            }
     return content | ({"defaults": entries} if entries else {})
 
 
@@ -117,10 +126,18 @@ def _as_override(entry: Any) -> Any:
     return entry
 
 
-def _as_sweep(values: Any) -> str:
-    """`[32, 64]` is two trials. Hydra would make it one, whose batch is a list."""
-    return ",".join(map(spell, values)) if isinstance(values, list) else spell(values)
+def _as_sweep(file: Path, key: str, values: Any) -> str:
+    """Make `[32, 64]` two trials. Hydra would make it one trial whose batch is a list."""
+    spellings = read_yaml(file).spellings if is_text(tuple(str(key).lstrip("+").split("."))) else {}
+
+    def word(value: Any, *index: str) -> str:
+        spelling = spellings.get(("hydra", "sweeper", "params", key, *index))
+        return quote(spelling) if spelling else spell(value)
+
+    if isinstance(values, list):
+        return ",".join(word(value, str(index)) for index, value in enumerate(values))
+    return word(values)
 
 
-def _wrong(file: Path, keys: tuple[str, ...], message: str) -> RequestError:
+def _error_at(file: Path, keys: tuple[str, ...], message: str) -> RequestError:
     return RequestError(f"{file}, line {read_yaml(file).lines.get(keys, 1)}: {message}")

@@ -1,4 +1,4 @@
-"""The settings of a trial that was stored earlier, perhaps by an earlier version."""
+"""Loads the settings of a stored trial, which an earlier version may have written."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -16,6 +16,7 @@ from runner.spec import GROUPS, Spec
 
 
 def read_changes(overrides: Sequence[str], allowed: Sequence[str]) -> dict[str, Any]:
+    """Parse the overrides that are given for a stored sweep. Each must set an allowed key to one value."""
     with explaining():
         parsed = OverridesParser.create().parse_overrides(tidy(overrides))
     for override in parsed:
@@ -32,7 +33,7 @@ def stored_spec(trial: TrialFolder, changes: Mapping[str, Any]) -> Spec:
         config = with_secrets(trial.read_config())
     except FileNotFoundError:
         raise RequestError(f"{trial.config_file} is missing. Restore it, or move that folder away.") from None
-    # Settings that have been added since take their defaults.
+    # Settings that did not exist when the trial was stored take their defaults.
     for key, default in _defaults().items():
         if isinstance(default, dict) and key not in GROUPS:
             config[key] = default | config.get(key, {})

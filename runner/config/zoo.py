@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 
 from runner.spec.components import TORCHVISION
 
-# Names by the least side, in pixels, that their strides and pooling leave anything of.
-_BY_LEAST_SIZE = {
+# The models by their smallest input side in pixels. Below it, strides and pooling leave an empty feature map.
+_BY_MIN_SIZE = {
     1: """
         efficientnet_b0 efficientnet_b1 efficientnet_b2 efficientnet_b3 efficientnet_b4 efficientnet_b5
         efficientnet_b6 efficientnet_b7 efficientnet_v2_l efficientnet_v2_m efficientnet_v2_s
@@ -32,19 +32,19 @@ _BY_LEAST_SIZE = {
     63: "alexnet",
     75: "inception_v3",
 }
-# These cut the image into whole patches or windows.
+# These models cut the image into patches or windows, so its side must be a multiple of their size.
 _BY_SIZE_MULTIPLE = {14: "vit_h_14", 16: "vit_b_16 vit_l_16", 32: "vit_b_32 vit_l_32", 224: "maxvit_t"}
 
 CLASSIFIERS: dict[str, dict[str, int]] = {
     name: {key: size}
-    for key, table in (("min_size", _BY_LEAST_SIZE), ("size_multiple", _BY_SIZE_MULTIPLE))
+    for key, table in (("min_size", _BY_MIN_SIZE), ("size_multiple", _BY_SIZE_MULTIPLE))
     for size, names in table.items()
     for name in names.split()
 }
 
 
 class TorchvisionSource(ConfigSource):
-    """To Hydra, a folder with a file `model/<name>.yaml` for each classifier."""
+    """Appears to Hydra as a folder with a file `model/<name>.yaml` for each classifier."""
 
     @staticmethod
     def scheme() -> str:

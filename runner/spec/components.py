@@ -75,6 +75,7 @@ class _BuiltInArguments(Settings):
     milestones: _Counts | None = None
     min_lr: NonNegative = 0
     momentum: BelowOne = 0
+    names: tuple[str, ...] | None = None
     nesterov: bool = False
     padding: Whole = 0
     pct_start: Share = 1

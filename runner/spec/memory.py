@@ -1,25 +1,27 @@
 """The settings that bound a trial's memory."""
 
 import re
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import ByteSize, TypeAdapter, ValidationError, field_validator
 
 from runner.spec.values import Settings, absolute
 
-_SIZE = re.compile(r"(?P<number>[0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:(?P<unit>[kmgt])(?P<binary>i)?b?|b)")
-_LEAST_LIMIT_BYTES = 10**6
+MIN_LIMIT_BYTES = 10**6
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `8GB`, `512MiB` or `1.5 gb`. A GB is 1000 MB, and a GiB 1024 MiB."""
-    size = _SIZE.fullmatch(text.strip().lower())
-    if size is None:
-        raise ValueError("should be a size with a unit, such as 8GB or 512MiB, or null")
-    power = "kmgt".index(size["unit"]) + 1 if size["unit"] else 0
-    return int(Decimal(size["number"]) * (1024 if size["binary"] else 1000) ** power)
+    """The bytes in `8GB`, `512MiB`, `2Gi` or `1.5 gb`. A GB is 1000 MB, and a GiB is 1024 MiB."""
+    # ByteSize supplies the units. Given the whole text, it would read `1,5GB` as one byte and `4.1GB` one
+    # byte short (tests/config/test_sizes.py).
+    if size := re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]i?b?)", text.strip().lower()):
+        with suppress(ValidationError):
+            unit = TypeAdapter(ByteSize).validate_python(f"1{size[2].removesuffix('b')}b")
+            return int(Decimal(size[1]) * unit)
+    raise ValueError("should be a size with a unit, such as 8GB or 512MiB, or null")
 
 
 class OffloadSpec(Settings):
@@ -30,7 +32,7 @@ class OffloadSpec(Settings):
 
     @property
     def folder(self) -> Path:
-        # Not the temporary folder, which on many systems is held in RAM.
+        # The default is not the temporary folder, because many systems keep that in RAM.
         return absolute(self.dir or ".")
 
     @field_validator("blocks", mode="before")
@@ -47,7 +49,7 @@ class OffloadSpec(Settings):
 class MemorySpec(Settings):
     activations: Literal["keep", "recompute", "disk", "both"]
     offload: OffloadSpec
-    # As it was typed, which is how tables and messages show it.
+    # Kept as it was typed, so that tables and messages show it that way.
     memory_limit: str | None
 
     @property
@@ -56,18 +58,18 @@ class MemorySpec(Settings):
 
     @property
     def releases_memory(self) -> bool:
-        """Whether the CPU's allocator is to give each freed tensor back to the system."""
+        """Whether the CPU's allocator should return each freed tensor to the system at once."""
         asked = self.offload.release_memory
         return self.activations != "keep" if asked is None else asked
 
     @field_validator("activations", mode="before")
     @classmethod
-    def _in_any_case(cls, value: Any) -> str:
+    def _lower_case(cls, value: Any) -> str:
         return str(value).lower()
 
     @field_validator("memory_limit", mode="before")
     @classmethod
-    def _a_size(cls, limit: Any) -> str | None:
-        if limit is not None and parse_size(str(limit)) < _LEAST_LIMIT_BYTES:
+    def _check_size(cls, limit: Any) -> str | None:
+        if limit is not None and parse_size(str(limit)) < MIN_LIMIT_BYTES:
             raise ValueError("should be at least 1MB, or null for no limit")
         return None if limit is None else str(limit)

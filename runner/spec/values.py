@@ -1,4 +1,4 @@
-"""The kinds of value that settings take."""
+"""The value types and the base class that all settings share."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _no_bool(value: Any) -> Any:
+    """pydantic would otherwise accept `true` as the number 1."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value

@@ -4,6 +4,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from runner.cli.main import main
 from runner.config.composer import Composer
@@ -62,6 +63,62 @@ def test_a_file_holds_only_what_it_changes(tmp_path, file, text, key, values):
     assert planned(key, *["recipe=mine"] * file.startswith("recipes")) == values
 
 
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("offload: {dir: 1.10}", "offload.dir", "1.10"),
+        ("offload.dir: 007", "offload.dir", "007"),
+        ("offload: {blocks: [1.10, 1.1]}", "offload.blocks", ["1.10", "1.1"]),
+        ("slurm: {time: 1:30:00}", "slurm.time", "1:30:00"),
+        ("dataset: csv\ndataset.path: a\ndataset.label_column: 1e3", "dataset.label_column", "1e3"),
+        ("dataset: fashion_mnist\ndataset.names: [no, yes, 01]", "dataset.names", ["no", "yes", "01"]),
+        ("hydra: {sweeper: {params: {offload.dir: [1.10]}}}", "offload.dir", "1.10"),
+        ("vars: &shared {dir: 2.50}\noffload: {<<: *shared}", "offload.dir", "2.50"),
+    ],
+)
+def test_a_setting_that_is_text_keeps_its_spelling(tmp_path, text, key, value):
+    write(tmp_path / "recipes/mine.yaml", text)
+    assert planned(key, "recipe=mine") == [value]
+
+
+def test_a_later_file_or_an_override_still_replaces_such_a_setting(tmp_path):
+    write(tmp_path / "conf/config.yaml", "offload: {dir: 1.10}")
+    write(tmp_path / "recipes/number.yaml", "offload: {dir: 1.100}")
+    write(tmp_path / "recipes/nothing.yaml", "offload: {dir: null}")
+    found = [
+        planned("offload.dir", word)[0] for word in ("recipe=number", "recipe=nothing", "offload.dir=3.0")
+    ]
+    assert found == ["1.100", None, "3.0"]
+
+
+def test_the_arguments_of_a_users_factory_keep_their_types_whatever_their_names(tmp_path):
+    arguments = {"names": [1, 2], "path": 0.5, "uri": False, "experiment": 3, "label_column": 4}
+    write(tmp_path / "conf/model/mine.yaml", yaml.safe_dump({"_target_": "mine.Net", **arguments}))
+    assert Composer([]).spec(["model=mine"]).model.arguments == arguments
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("a: 032", {"a": 32}),
+        ("a: 08", {"a": 8}),
+        ("a: 1:30", {"a": "1:30"}),
+        ("a: .5e3", {"a": 500.0}),
+        ("on: 1", {"on": 1}),
+        ("defaults: [{model: 001}]", {"defaults": [{"model": "001"}]}),
+    ],
+)
+def test_where_omegaconf_alone_would_misread(tmp_path, text, meant):
+    write(file := tmp_path / "mine.yaml", text)
+    assert read_yaml(file).content == meant != OmegaConf.to_container(OmegaConf.load(file))
+
+
+def test_a_file_saved_as_windows_1252_is_read_with_a_warning(tmp_path):
+    (file := tmp_path / "mine.yaml").write_bytes("data_dir: données\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="mine.yaml is not UTF-8, so it was read as Windows-1252"):
+        assert read_yaml(file).content == {"data_dir": "données"}
+
+
 def test_a_recipe_builds_on_another_and_on_the_users_config(tmp_path):
     write(tmp_path / "conf/config.yaml", "threads: 1\nbatch: 5")
     write(tmp_path / "recipes/shared.yaml", "epochs: 9")
@@ -90,9 +147,9 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
     [
         ("lr: 1\nmps:\n\tfallback: true", "line 3: YAML does not allow a tab"),
         ("batch: 1\nlr: 1\nbatch: 2", "line 3: batch is already set on line 1"),
-        ("lr: 1\n# caf\xe9", "line 2: this is not UTF-8"),
+        ("lr: 1\n\0\xe9", "is not UTF-8 text. Save it as UTF-8"),
         ("lr: 1\nx: \x07", "line 2: YAML does not allow this control character"),
-        ("lr: 1\ntimeout: 1:30", "line 2: 1:30 could be a time or text"),
+        ("lr: 1\ntimeout: 1:30", "line 2: timeout=1:30: timeout should be a valid number"),
         ("batch:77", "line 1: write `batch: 77`"),
         ("batch:77\nlr: 1", "line 1: write `batch: 77`"),
         ("lr: 1\nbatch=77\nseed: 1", "line 2: write `batch: 77`"),
