@@ -4,7 +4,7 @@ import errno
 import signal
 import warnings
 
-# Asks a trial to save its state and end with StoppedError.
+# This signal asks a trial to save its state and end with StoppedError.
 STOP_SIGNAL = signal.SIGUSR1
 
 
@@ -13,19 +13,19 @@ class RequestError(Exception):
 
 
 class UnsupportedError(Exception):
-    """The request is sound, but this machine or device cannot do it."""
+    """The request is valid, but this machine or device cannot do it."""
 
 
 class SetUpMemoryError(MemoryError):
-    """`memory_limit` was passed before training began."""
+    """`memory_limit` was exceeded before training began."""
 
 
 class DivergedError(Exception):
-    """The loss ran away."""
+    """The loss diverged."""
 
 
 class StoppedError(Exception):
-    """The trial was asked to stop, and has saved where it was."""
+    """The trial was asked to stop, and has saved its state."""
 
 
 class StorageError(OSError):

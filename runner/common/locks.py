@@ -1,4 +1,4 @@
-"""Telling live work from abandoned work. The system releases a lock however its process dies."""
+"""File locks that tell running work from abandoned work. The OS releases a lock when its process dies."""
 
 import fcntl
 import os
@@ -9,14 +9,14 @@ from pathlib import Path
 
 
 class HeldError(Exception):
-    """Another process is at work there."""
+    """Another process holds the lock."""
 
 
 @contextmanager
 def holding(path: Path, wait_seconds: float = 2) -> Iterator[None]:
-    """Lock a marker file. It is removed when the block ends well, so one left behind means a mishap."""
+    """Lock a marker file, and remove it if the block succeeds. A marker that is left behind means a crash."""
     deadline = time.monotonic() + wait_seconds
-    while (descriptor := _take(path)) is None:
+    while (descriptor := _try_lock(path)) is None:
         if time.monotonic() >= deadline:
             raise HeldError(path)
         time.sleep(0.02)
@@ -33,16 +33,16 @@ def is_held(path: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False
-    except OSError:  # also where the file system has no locks: better to leave it alone
+    except OSError:  # On a file system without locks we cannot tell, so assume that the work is running.
         return True
     return False
 
 
-def _take(path: Path) -> int | None:
+def _try_lock(path: Path) -> int | None:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     with suppress(BlockingIOError, FileNotFoundError):
         _lock(descriptor)
-        # Its last holder may have removed the file between the opening and the locking.
+        # The previous holder may have removed the file after we opened it and before we locked it.
         if os.path.samestat(os.fstat(descriptor), path.stat()):
             return descriptor
     os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Where the module of a `_target_` comes from. The parent looks for it here without importing it."""
+"""Finds and checks the module of a `_target_`. The parent process does so without importing it."""
 
 import importlib.util
 import inspect
@@ -17,7 +17,7 @@ IN_TRIAL = "RUNNER_IN_TRIAL"
 
 
 def search_own_folder(further: Iterable[str] = ()) -> None:
-    """The user's files win over installed packages, but not over the standard library, which torch needs."""
+    """Put the working directory on `sys.path`: before installed packages, but after the standard library."""
     packages = {*site.getsitepackages(), site.getusersitepackages()}
     place = next((number for number, entry in enumerate(sys.path) if entry in packages), len(sys.path))
     sys.path.insert(place, str(Path.cwd()))
@@ -36,9 +36,9 @@ def check_module(target: str) -> None:
         )
     if not module or not dot or "/" in target or ":" in target or target.split(".")[1] == "py":
         raise RequestError(f"'{target}' is not a _target_. Write file.name, as mine.Net for Net in mine.py.")
-    own = _own_file(target)
+    own = _users_file(target)
     if own and module in sys.stdlib_module_names:
-        raise _hidden(own, f"Python's own module '{module}'")
+        raise _shadowed_error(own, f"Python's own module '{module}'")
     if not (own or Path(module).is_dir() or module in sys.modules or importlib.util.find_spec(module)):
         hint = did_you_mean(module, (file.stem for file in Path.cwd().glob("*.py")))
         raise RequestError(
@@ -48,13 +48,13 @@ def check_module(target: str) -> None:
 
 
 def check_not_hidden(target: str) -> None:
-    """Refuse a target in a file of the user's if this process would import something else by that name."""
-    own, module = _own_file(target), target.partition(".")[0]
+    """Refuse a target in one of the user's files if another module of the same name would be imported."""
+    own, module = _users_file(target), target.partition(".")[0]
     found = importlib.util.find_spec(module) if own else None
     if own is None or found is None or found.origin is None:
         return
     if Path(found.origin).resolve() not in (own.resolve(), (Path(module) / "__init__.py").resolve()):
-        raise _hidden(own, found.origin)
+        raise _shadowed_error(own, found.origin)
 
 
 def check_arguments(target: str, factory: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
@@ -68,18 +68,18 @@ def check_arguments(target: str, factory: Callable[..., Any], arguments: Mapping
 def parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(factory).parameters
-    except ValueError:  # written in C
+    except ValueError:  # A function written in C may have no signature.
         return {}
 
 
-def _own_file(target: str) -> Path | None:
+def _users_file(target: str) -> Path | None:
     parts = target.split(".")[:-1]
     paths = (Path(*parts[:count]) for count in range(1, len(parts) + 1))
     files = (file for path in paths for file in (path / "__init__.py", Path(f"{path}.py")))
     return next(filter(os.path.isfile, files), None)
 
 
-def _hidden(own: Path, by: str) -> RequestError:
+def _shadowed_error(own: Path, by: str) -> RequestError:
     bare_folder = len(own.parts) > 1 and not Path(own.parts[0], "__init__.py").exists()
     other_fix = f", or add an empty {own.parts[0]}/__init__.py" if bare_folder else ""
     return RequestError(f"Your {own} is hidden by {by}. Rename {own.parts[0]}{other_fix}.")

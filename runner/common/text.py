@@ -1,4 +1,4 @@
-"""Small helpers for what people read."""
+"""Formats numbers, commands and hints for messages."""
 
 import difflib
 import shlex
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def format_bytes(count: float) -> str:
-    """Decimal units, as `8GB` is written in settings."""
+    """Use decimal units, as settings such as `memory_limit=8GB` do."""
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size * 0.9995:
             return f"{format_number(count / size)} {unit}"
@@ -34,5 +34,6 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 
 
 def some_of(things: Sequence[object], most: int = 5, between: str = ", ") -> str:
+    """List the first few things, and count the rest."""
     more = f" and {len(things) - most:,} more" if len(things) > most else ""
     return between.join(map(str, things[:most])) + more

@@ -1,4 +1,4 @@
-"""The part of a traceback that lies in the user's own files."""
+"""Reduces a traceback to the frames in the user's own files."""
 
 import os
 import site
@@ -12,11 +12,11 @@ from runner.common.text import first_line
 
 
 class OwnCodeError(Exception):
-    """Carries what `own_traceback` said in a loader's worker."""
+    """Carries the text of `own_traceback` from a DataLoader worker to the trial's process."""
 
 
 def own_traceback(error: BaseException) -> str | None:
-    """A sentence, then the user's frames on the lines below. None if the error passed through none."""
+    """A one-line summary followed by the user's frames, or None if the error involves none of their code."""
     if isinstance(error, OwnCodeError):
         return str(error)
     summary = TracebackException.from_exception(error)
@@ -33,7 +33,7 @@ def own_traceback(error: BaseException) -> str | None:
 
 
 def _keep_own_frames(summary: TracebackException) -> bool:
-    """Whether any are left. An earlier error that is all the libraries' is left out."""
+    """Drop library frames, and chained errors that have no others. Return whether any frame is left."""
     summary.stack = StackSummary.from_list([frame for frame in summary.stack if _is_own(frame.filename)])
     for link in ("__cause__", "__context__"):
         if (earlier := getattr(summary, link)) and not _keep_own_frames(earlier):
@@ -45,13 +45,15 @@ def _keep_own_frames(summary: TracebackException) -> bool:
 def _is_own(file: str) -> bool:
     path = Path(file).resolve()
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), str(Path(__file__).parents[1])]
-    # As `pip install --target` leaves them.
+    # `pip install --target` puts libraries in folders with arbitrary names.
     libraries += [folder for folder in sys.path if _holds_packages(Path(folder).resolve())]
     return (
         path.is_file()
         and not {"site-packages", "dist-packages"} & set(path.parts)
         and not any(path.is_relative_to(Path(folder).resolve()) for folder in libraries)
-        and not any(part.startswith("torchinductor_") for part in path.parts)  # what the compiler wrote
+        and not any(
+            part.startswith("torchinductor_") for part in path.parts
+        )  # torch.compile's generated code
     )
 
 

@@ -22,6 +22,8 @@ TOKEN, PASSWORD = "hf_t0kenT0kenT0ken", "pa55-w0rd"
         ("https://ghp_abc@host/x", "https://***@host/x"),
         ("https://host/?a=1&access_token=abc&b=2", "https://host/?a=1&access_token=***&b=2"),
         ("http://host:5000/people/a@b", "http://host:5000/people/a@b"),
+        ("https://host/?sort_key=name&api_key=abc", "https://host/?sort_key=name&api_key=***"),
+        ("http://[::1]:5000/people/a@b", "http://[::1]:5000/people/a@b"),
         ("sqlite:////home/a@b/mlflow.db", "sqlite:////home/a@b/mlflow.db"),
     ],
 )
@@ -42,6 +44,38 @@ def test_a_variables_value_is_stored_by_name_and_looked_up_again(monkeypatch):
     stored = without_secrets(config)
     assert stored == {"model": {"auth": ["Bearer ${oc.env:HF_TOKEN}"], "when": "whenever"}}
     assert with_secrets(stored) == config
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("MODEL_KEY", "resnet18", "model=resnet18"),
+        ("CACHE_KEY", "efficientnet_b0", "efficientnet_b0"),
+        ("EOS_TOKEN", "<|endoftext|>", "a<|endoftext|>"),
+        ("SECRET_NAME", "training", "training"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", __file__, __file__),
+        ("DB_PASSWORD", "postgres", "postgresql://db/runs"),
+        ("DB_PASSWORD", "12345678", "loss 0.12345678"),
+    ],
+)
+def test_ordinary_values_are_left_alone(monkeypatch, name, value, text):
+    monkeypatch.setenv(name, value)
+    assert hide_secrets(text) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("WANDB_KEY", "0f3a9c1e5b7d2f4a6c8e0b1d3f5a7c9e"),
+        ("SERVICE_KEY", "123e4567-e89b-12d3-a456-426614174000"),
+        ("OPENAI_API_KEY", "plainwords"),
+        ("AWS_SECRET_ACCESS_KEY", "/wJalr/K7MDENG+bPxRfi"),
+        ("MLFLOW_TRACKING_PASSWORD", "resnet18"),
+    ],
+)
+def test_a_secret_is_known_by_its_variables_name_or_by_its_look(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert hide_secrets(f"refused '{value}'.") == f"refused '${{oc.env:{name}}}'."
 
 
 def talkative(token, source, fails):
