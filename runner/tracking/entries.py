@@ -1,9 +1,9 @@
-"""From our records to MLflow's params, metrics and saved view."""
+"""Converts our records to MLflow's params, metrics, tags and saved view."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from mlflow.entities import Metric, Param, RunTag
 
@@ -12,24 +12,31 @@ from runner.records.result import RESUMABLE, Event, Result, Sweep, flatten, spel
 from runner.tracking.locations import sweep_filter
 
 _HEADLINE = ("samples_per_second", "val_accuracy", "peak_memory_mb", "step_ms")
-_LONGEST_KEY, _LONGEST_VALUE = 250, 5000
+MAX_KEY_LENGTH, MAX_VALUE_LENGTH = 250, 5000
+
+T = TypeVar("T")
 
 
 def params(settings: Mapping[str, Any]) -> list[Param]:
-    """Without nulls, since a param cannot be changed once the trial has filled it in."""
+    """Nulls are left out: the trial may fill them in later, and MLflow cannot change a param."""
     return [
-        Param(_key(key), spell(value)[:_LONGEST_VALUE])
-        for key, value in flatten(settings).items()
+        Param(key, text(spell(value)))
+        for key, value in _with_valid_keys(flatten(settings)).items()
         if value is not None and not key.startswith(("dataset.download.", "tracking."))
     ]
 
 
-def tags(texts: Mapping[str, str | None]) -> list[RunTag]:
-    return [RunTag(_key(key), text[:_LONGEST_VALUE]) for key, text in texts.items() if text]
+def tags(values: Mapping[str, str | None]) -> list[RunTag]:
+    return [RunTag(key, text(value)) for key, value in _with_valid_keys(values).items() if value]
+
+
+def text(value: str, max_length: int = MAX_VALUE_LENGTH) -> str:
+    """Text that every store accepts. PostgreSQL refuses NUL, and UTF-8 has no lone surrogates."""
+    return re.sub(r"[\0\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", value)[:max_length]
 
 
 def published(checks: Iterable[Check]) -> dict[str, str]:
-    """A tag for each figure of a recipe: `verdict.val_accuracy` is `matches: within 99 to 99.3`."""
+    """Tags for each figure of a recipe, such as `verdict.val_accuracy`: `matches: within 99 to 99.3`."""
     texts = {}
     for check in checks:
         reference = check.reference
@@ -49,27 +56,27 @@ def curves(event: Event) -> Iterator[Metric]:
         named = {}
     else:
         named = {f"{event.kind}/{name}": value for name, value in values.items()}
-    for name, value in named.items():
-        yield Metric(_key(name), value, int(event.time * 1000), event.step)
+    for name, value in _with_valid_keys(named).items():
+        yield Metric(name, value, int(event.time * 1000), event.step)
 
 
 def summary(result: Result, timestamp_ms: int) -> list[Metric]:
     if result.status in RESUMABLE:
-        return []  # A metric cannot be taken back when the trial goes on.
+        return []  # The trial may be resumed, and MLflow cannot delete a metric.
     values = result.metrics.model_dump(exclude_none=True)
     if "peak_memory_bytes" in values:
         values["peak_memory_mb"] = values["peak_memory_bytes"] / 1e6
     if result.status != "ok":
-        # Or a trial that learned nothing could top a list sorted by speed.
+        # The prefix keeps a trial that learned nothing from topping a list sorted by speed.
         values = {f"failed/{name}": value for name, value in values.items()}
     names = sorted(values, key=lambda name: _HEADLINE.index(name) if name in _HEADLINE else len(_HEADLINE))
     return [Metric(name, _rounded(values[name]), timestamp_ms, 0) for name in names]
 
 
 def saved_view(sweep: Sweep) -> str:
-    """The sweep's runs in order, with the columns that matter. The UI's default list has none."""
+    """A view of the sweep's runs with param and metric columns, which the UI's default view lacks."""
     columns = [
-        *(f"params.`{_key(key)}`" for key in sweep.keys),
+        *(f"params.`{_valid_key(key)}`" for key in sweep.keys),
         *(f"metrics.`{name}`" for name in _HEADLINE),
         "tags.`status`",
         "tags.`verdict`",
@@ -79,8 +86,24 @@ def saved_view(sweep: Sweep) -> str:
     return json.dumps({**view, "selectedColumns": columns})
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[^\w.\-/ ]", "_", name)[:_LONGEST_KEY]
+def _with_valid_keys(values: Mapping[str, T]) -> dict[str, T]:
+    """Names that would share a key, such as `acc@1` and `acc#1`, get a number so that neither is lost."""
+    renamed: dict[str, T] = {}
+    for name, value in values.items():
+        key, number = _valid_key(name), 1
+        while key in renamed:
+            number += 1
+            key = f"{_valid_key(name)[: MAX_KEY_LENGTH - 10]}_{number}"
+        renamed[key] = value
+    return renamed
+
+
+def _valid_key(name: str) -> str:
+    """Replace what MLflow refuses in a key with `_`. One bad key would fail its whole batch."""
+    key = re.sub(r"[^\w.\-/ ]", "_", name)[:MAX_KEY_LENGTH] or "_"
+    # A key must also be a normalised relative path, with no empty, `.` or `..` part.
+    key = re.sub(r"^/|(?<=/)/|/$", "_", key)
+    return re.sub(r"^\.(?=\.)|(?<![^/])\.(?=\.?(/|$))", "_", key)
 
 
 def _rounded(value: float) -> float:

@@ -1,7 +1,8 @@
-"""Where runs are stored, and the links that show them. Quick to import: no MLflow."""
+"""Where runs are stored, and the links that show them. This module does not import MLflow, which is slow."""
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
@@ -14,14 +15,17 @@ from runner.spec import TrackingSpec
 DATABASE = OUTPUTS / "mlflow.db"
 ARTIFACTS = OUTPUTS / "artifacts"
 
+# Receives a sentence for the user about something that was repaired or changed in a store.
+Notify = Callable[[str], None]
+
 
 def chosen_uri(tracking: TrackingSpec) -> str | None:
-    """None stands for the database in outputs/, wherever that folder is moved."""
+    """The store for a new sweep. None means the database in outputs/, wherever that folder is moved."""
     return _checked(tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None)
 
 
 def stored_uri(sweep: Sweep, given: str | None = None) -> str | None:
-    """Where a stored sweep is tracked. Its record has no password, so that must be supplied again."""
+    """The store of an existing sweep. Its record holds no password, so the user must supply that again."""
     if given or sweep.tracking_uri is None:
         return _checked(given or None)
     from_environment = os.environ.get("MLFLOW_TRACKING_URI", "")
@@ -36,17 +40,36 @@ def stored_uri(sweep: Sweep, given: str | None = None) -> str | None:
 
 
 def sqlite_uri(path: Path) -> str:
-    # Unescaped, a `%20` or a `?` in a folder's name would open another file.
+    # Without escaping, a `%20` or a `?` in a folder's name would open a different file.
     return f"sqlite:///{quote(str(path.absolute()))}"
 
 
-def is_server(uri: str | None) -> bool:
-    return uri is not None and uri.startswith(("http://", "https://"))
+def is_sqlite(uri: str | None) -> bool:
+    return _scheme(uri) == "sqlite"
+
+
+def is_shared_database(uri: str | None) -> bool:
+    return _scheme(uri) in ("postgresql", "mysql", "mssql")
+
+
+def is_databricks(uri: str | None) -> bool:
+    return uri == "databricks" or _scheme(uri) == "databricks"
 
 
 def is_remote(uri: str | None) -> bool:
-    """A server or a database, either of which may keep its caller waiting."""
-    return uri is not None and "://" in uri and not uri.startswith(("sqlite:", "file:"))
+    """Whether the store is reached over a network, and so may keep its caller waiting."""
+    return is_databricks(uri) or _scheme(uri) not in ("", "file", "sqlite")
+
+
+def is_server(uri: str | None) -> bool:
+    """Whether the store has its own artifact storage and UI: `mlflow server`, Databricks, Azure ML, ..."""
+    return is_remote(uri) and not is_shared_database(uri)
+
+
+def _scheme(uri: str | None) -> str:
+    """The scheme without a database driver: `postgresql` for `postgresql+psycopg2://...`."""
+    found = re.match(r"([a-z][\w.-]*)(\+[\w.+-]+)?:", uri or "", re.IGNORECASE)
+    return found[1].lower() if found else ""
 
 
 def _checked(uri: str | None) -> str | None:
@@ -60,7 +83,10 @@ def sweep_filter(sweep: Sweep) -> str:
 
 
 def sweep_link(address: str, sweep: Sweep) -> str:
-    # Without `workflowType` the UI opens on its page for language-model traces, which shows no runs.
+    """The page that shows the sweep's runs, or a description where the service's web address is unknown."""
+    if _scheme(address) not in ("http", "https"):
+        return f"The experiment '{sweep.experiment}' at {hide_secrets(address)}, with {sweep_filter(sweep)}"
+    # Without `workflowType` the UI opens its page for language-model traces, which shows no runs.
     query = urlencode({"workflowType": "machine_learning", "viewStateShareKey": sweep.name})
     address = re.sub(r"(?<=://)[^/]*@", "", address)  # The browser asks for the password itself.
     return f"{address.rstrip('/')}/#/experiments/{sweep.experiment_id}/runs?{query}"

@@ -1,4 +1,4 @@
-"""MLflow's own UI, served on loopback."""
+"""Serves MLflow's own UI on loopback."""
 
 import importlib.util
 import json
@@ -20,9 +20,9 @@ from runner.records.outputs import OUTPUTS
 from runner.tracking.locations import ARTIFACTS, DATABASE, sqlite_uri
 
 _HOST = "127.0.0.1"
-# Clear of MLflow's usual 5000, which AirPlay holds on a Mac, and of the ports that browsers block.
+# This range avoids MLflow's usual 5000, which AirPlay holds on a Mac, and the ports that browsers block.
 _PORTS = range(5100, 5900)
-_RUNNING = OUTPUTS / ".ui.json"
+_STATE_FILE = OUTPUTS / ".ui.json"
 _LOG = OUTPUTS / "ui.log"
 _START_SECONDS = 180
 
@@ -34,7 +34,7 @@ def address(port: int) -> str:
 def running_port(uri: str | None) -> int | None:
     """The port of a UI that already serves this store."""
     with suppress(OSError, ValueError, KeyError, psutil.Error):
-        running = json.loads(_RUNNING.read_text())
+        running = json.loads(_STATE_FILE.read_text())
         if running["store"] == _fingerprint(uri) and "mlflow" in psutil.Process(running["pid"]).cmdline():
             return int(running["port"])
     return None
@@ -51,12 +51,12 @@ def next_port(uri: str | None) -> int:
 
 @contextmanager
 def serving(uri: str | None, port: int) -> Iterator[subprocess.Popen[bytes]]:
-    """Yields once the UI answers."""
+    """Start the UI, yield its process once it accepts connections, and stop it afterwards."""
     if importlib.util.find_spec("flask") is None:
         raise RequestError("The UI is not part of mlflow-skinny. Install it: pip install mlflow")
     if not _is_free(port):
         raise RequestError(f"Port {port} is taken. Choose another, or leave --port out.")
-    # One worker and no job runner: two processes instead of sixteen.
+    # With one worker and no job runner, the server is two processes instead of sixteen.
     command = [
         sys.executable,
         "-P",
@@ -76,13 +76,13 @@ def serving(uri: str | None, port: int) -> Iterator[subprocess.Popen[bytes]]:
         )
     try:
         _wait_until_up(server, port)
-        _RUNNING.write_text(json.dumps({"store": _fingerprint(uri), "pid": server.pid, "port": port}))
+        _STATE_FILE.write_text(json.dumps({"store": _fingerprint(uri), "pid": server.pid, "port": port}))
         yield server
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(server.pid, signal.SIGTERM)
         server.wait()
-        _RUNNING.unlink(missing_ok=True)
+        _STATE_FILE.unlink(missing_ok=True)
 
 
 def _wait_until_up(server: subprocess.Popen[bytes], port: int) -> None:
@@ -96,7 +96,7 @@ def _wait_until_up(server: subprocess.Popen[bytes], port: int) -> None:
 
 def _is_free(port: int) -> bool:
     with socket.socket() as probe:
-        # As the server will, so that a port it has only just left counts as free.
+        # The server sets this too, so it can reuse a port that it has only just closed.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((_HOST, port))

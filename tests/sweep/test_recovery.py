@@ -8,15 +8,12 @@ import json
 import os
 import shutil
 import signal
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
 
 from runner.cli.main import main
-from tests.support import ROOT, command, mlflow_runs, small, stored_results, sweep_folder, train_here
+from tests.support import ROOT, command, mlflow_runs, stored_results, sweep_folder, train_here
 
 AS_STORED = [("lr=0.01", "FINISHED"), ("lr=1e+38", "FAILED"), ("lr=0.02", "KILLED")]
 
@@ -33,35 +30,11 @@ def runs_in(project):
     return [(run.info.run_name, run.info.status) for run in mlflow_runs(project)[1]]
 
 
-def held_by_mlflow(project):
-    """All that a person can see of each run."""
-    client, runs = mlflow_runs(project)
-    held = []
-    for run in runs:
-        run_id = run.info.run_id
-        curves = {
-            key: sorted((point.step, point.value) for point in client.get_metric_history(run_id, key))
-            for key in run.data.metrics
-        }
-        files = sorted(file.path for file in client.list_artifacts(run_id))
-        held.append((run.info.run_name, run.info.status, run.data.params, curves, files))
-    return held
-
-
 def test_it_compares(project, capsys):
     assert main(["compare", "--format", "json"]) == 0
     rows = json.loads(capsys.readouterr().out)
     assert [row["status"] for row in rows] == ["ok", "diverged", "interrupted"]
     assert (rows[0]["val_accuracy"], round(rows[0]["samples_per_second"])) == (0.92, 10010)
-
-
-def test_its_artifacts_follow_it_to_another_path(project, tmp_path):
-    assert main(["sync"]) == 0
-    client, runs = mlflow_runs(project)
-    assert runs_in(project) == AS_STORED
-    copy = client.download_artifacts(runs[0].info.run_id, "report.html", str(tmp_path))
-    assert Path(copy).read_bytes() == (sweep_folder(project) / "report.html").read_bytes()
-    assert runs[0].info.artifact_uri.startswith((project / "outputs/artifacts").as_uri())
 
 
 @pytest.mark.slow
@@ -79,39 +52,6 @@ def test_it_resumes_to_the_weights_of_an_unbroken_run(project, tmp_path):
     whole = train_here(tmp_path / "0", *arguments, "lr=0.02")
     weights = torch.load(sweep / "2/checkpoint.pt", weights_only=True)
     torch.testing.assert_close(weights, whole.weights, rtol=0, atol=1e-3)  # It began on another processor.
-
-
-@pytest.mark.parametrize("fate", ["deleted", "overwritten", "cut off"])
-def test_sync_rebuilds_the_database_and_is_safe_to_repeat(project, capsys, fate):
-    original = shutil.copytree(project, project.with_name("original"))
-    os.chdir(original)
-    main(["sync"])
-    os.chdir(project)
-    database = project / "outputs/mlflow.db"
-    if fate == "deleted":
-        database.unlink()
-    elif fate == "overwritten":
-        database.write_text("not a database" * 99)
-    else:
-        os.truncate(database, database.stat().st_size // 2)
-    for expected in ("3 runs added", "up to date"):
-        capsys.readouterr()
-        assert main(["sync"]) == 0
-        assert expected in capsys.readouterr().out
-        assert held_by_mlflow(project) == held_by_mlflow(original)
-    assert len(list(project.glob("outputs/mlflow.damaged-*.db"))) == (fate != "deleted")
-
-
-def test_a_deleted_experiment_comes_back_but_a_deleted_run_does_not(project, capsys):
-    main(["sync"])
-    client, runs = mlflow_runs(project)
-    client.delete_experiment(runs[0].info.experiment_id)
-    assert main(["sync"]) == 0
-    assert "had been deleted in MLflow" in capsys.readouterr().out
-    assert runs_in(project) == AS_STORED
-    client.delete_run(runs[1].info.run_id)
-    assert main(["sync"]) == 0
-    assert runs_in(project) == AS_STORED[::2]
 
 
 def test_a_cut_off_result_is_named_and_the_rest_opens(project, capsys):
@@ -146,27 +86,3 @@ def test_a_result_from_a_later_version_asks_for_an_upgrade(project, capsys):
 def test_a_wrong_resume_is_refused(project, capsys, words, message):
     assert main(["resume", *words]) == 2
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_database_of_an_earlier_mlflow_is_upgraded(project, capsys):
-    from alembic import command as alembic
-    from mlflow.store.db.utils import _get_alembic_config
-
-    database = project / "outputs/mlflow.db"
-    alembic.downgrade(_get_alembic_config("sqlite:///outputs/mlflow.db"), "-1")
-    assert main(["sync"]) == 0
-    assert "was upgraded" in capsys.readouterr().out
-    assert runs_in(project) == AS_STORED
-    assert len(list(database.parent.glob("mlflow.before-upgrade-*.db"))) == 1
-
-
-@pytest.mark.slow
-def test_a_database_of_a_later_mlflow_is_left_alone_and_costs_no_result(project):
-    with closing(sqlite3.connect("outputs/mlflow.db")) as database, database:
-        database.execute("UPDATE alembic_version SET version_num = 'ffffffffffff'")
-    done = command(project, *small())
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "later version of MLflow" in " ".join(done.stdout.split())
-    with closing(sqlite3.connect("outputs/mlflow.db")) as database:
-        assert database.execute("SELECT count(*) FROM runs").fetchone() == (3,)

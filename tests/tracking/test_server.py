@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from runner.cli.main import main
 from runner.records.outputs import SweepFolder
 from tests.support import ROOT, small, start, stored_results, sweep_folder, wait_until
 from tests.support.gated import gate
@@ -31,19 +30,6 @@ def _server(tmp_path_factory):
 def server(_server):
     _server.start()
     return _server
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """A command in this process, with its exit status and all that it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # or `main` would keep pytest's
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main(arguments), "".join(capsys.readouterr())
-
-    return run
 
 
 def runs_on(server, project):
