@@ -13,7 +13,7 @@ from runner.analysis.report.arrangement import Grid, as_grid, plotted_keys
 from runner.analysis.report.setting_charts import setting_charts
 from runner.records.outputs import write_record
 from runner.records.result import Confusion, Event
-from runner.sweep import execute, task
+from runner.sweep import execute, trial_runner
 from tests.support import small, stored_results, sweep_folder
 from tests.support.stored import (
     HOSTILE,
@@ -195,7 +195,7 @@ def sweep_here(tmp_path, tmp_path_factory, monkeypatch):
         return result
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(task, "run_trial", write_result)
+    monkeypatch.setattr(trial_runner, "run_trial", write_result)
     monkeypatch.setattr(execute.Children, "warm_up", lambda self: None)
     database = tmp_path_factory.getbasetemp() / "report.db"  # shared, since making one takes seconds
     return lambda *overrides: runner.run(*small(*overrides), f"tracking.uri=sqlite:///{database}")
