@@ -34,6 +34,8 @@ def downloaded(files: dict[str, bytes], val_share: float) -> TextData:
 
 def from_file(path: str, val_share: float) -> TextData:
     text = decode_text(Path(path).read_bytes(), Path(path).name)
+    if count := text.count("\0"):
+        warn(f"{Path(path).name} has {count:,} NUL characters, which are learned too. Save it as UTF-8 text.")
     return _characters(text.replace("\r\n", "\n").replace("\r", "\n"), val_share)
 
 

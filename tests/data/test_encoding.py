@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from runner.common.encoding import decode_text
+from runner.data.text import from_file
 from runner.errors import RequestError, TrialWarning
 
 
@@ -44,3 +45,9 @@ def test_other_bytes_are_refused(content):
 def test_the_librarys_own_ranking_misreads_short_files(text, encoding):
     """This is why `decode_text` picks among the matches itself."""
     assert str(charset_normalizer.from_bytes(text.encode(encoding)).best()) != text
+
+
+def test_utf_16_without_its_mark_is_not_learned_in_silence(tmp_path):
+    (tmp_path / "book.txt").write_text("plain words", "utf-16-le")
+    with pytest.warns(TrialWarning, match="11 NUL characters"):
+        from_file(str(tmp_path / "book.txt"), 0.1)

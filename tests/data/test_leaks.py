@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings(
 WHOLE = TensorDataset(torch.arange(50.0)[:, None], torch.arange(50) % 2)
 TORCH, NUMPY = torch.Generator().manual_seed(1), np.random.default_rng(1)
 LEGACY, PYTHON = np.random.RandomState(1), random.Random(1)
+UNSEEDED_ROWS = {}
 SHUFFLES = {
     "torch": lambda: random_split(WHOLE, [50])[0].indices,
     "numpy": lambda: np.random.permutation(50),
@@ -62,6 +63,19 @@ def test_a_random_split_is_the_same_in_each_call(shuffle):
 def test_the_split_follows_split_seed_and_not_seed():
     chosen = factory("by_split", "shuffle=torch")
     assert members(*chosen) == members(*chosen, "seed=1") != members(*chosen, "++dataset.split_seed=1")
+
+
+def unseeded(train):
+    order = np.random.default_rng().permutation(50).tolist()
+    UNSEEDED_ROWS[train] = order[:30] if train else order[30:]
+    return Subset(WHOLE, UNSEEDED_ROWS[train])
+
+
+def test_a_generator_that_cannot_be_rewound_is_caught_by_the_count():
+    with pytest.warns(TrialWarning, match="split them with a seeded generator") as caught:
+        load(*factory("unseeded"))
+    shared = len(set(UNSEEDED_ROWS[True]) & set(UNSEEDED_ROWS[False]))
+    assert any(str(warning.message).startswith(f"{shared} of the 20 validation") for warning in caught)
 
 
 class Jittered(Dataset):

@@ -35,8 +35,9 @@ def model_facts(shape: tuple[int, ...], classes: int) -> dict[str, Any]:
 
 
 def choose_cast(samples: Samples, classes: int, spec: Spec) -> Cast:
-    """The first form that the model accepts: nn.Linear needs floats, nn.Embedding integers, and nn.Conv2d a
-    channel dimension. Only the model knows, so a copy of it is tried on each.
+    """The first type and shape that the model accepts, found by trying each on a copy of the model.
+
+    nn.Linear needs floats, nn.Embedding needs integers, and nn.Conv2d needs a channel dimension.
     """
     shape, largest = samples.shape, samples.facts.get("largest", 0)
     floats = Cast(shape, torch.float32)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,11 @@ def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: Spec) -> S
     if not is_image(first):
         _refuse_image_settings(spec, unchanged.shape, "Leave them out.")
         return unchanged
+    if isinstance(given[0], np.ndarray) and given[0].dtype.kind != "u" and given[0].shape != first.shape:
+        warn(
+            f"The dataset's arrays of shape {given[0].shape} are read as images of shape {unchanged.shape}. "
+            "Return tensors to keep their shape."
+        )
 
     dataset = spec.dataset
     sides = {tuple(sample.shape[1:]) for sample in samples}

@@ -16,14 +16,14 @@ from runner.spec import Shuffle
 INDEX, TOP, LEFT, FLIP = range(4)
 CROP_PADDING = 4
 
-# The samples in each forward pass of one optimizer step.
+# The size of each micro-batch of one optimizer step.
 Sizes = tuple[int, ...]
 
 
 @dataclass
 class Sampler:
     samples: int
-    used: int  # of those, how many an epoch visits
+    used: int  # how many of the samples an epoch visits
     batch: int
     accumulation: int = 1
     seed: int = 0
@@ -33,10 +33,10 @@ class Sampler:
     margin: int = 2 * CROP_PADDING
     # For text, the tokens in a sample. An index is then the token at which the sample starts.
     context: int = 1
-    # Several processes take the passes in turn, and `accumulation` counts those of them all.
+    # The ranks take the micro-batches in turn. `accumulation` counts the micro-batches of all ranks.
     rank: int = 0
     processes: int = 1
-    # Whether a process that gets no pass of the last step gets a stand-in.
+    # Whether a rank that has no micro-batch in the last step gets a dummy one.
     pads: bool = False
 
     @property
@@ -50,13 +50,13 @@ class Sampler:
         return (self.batch,) * full + ((rest,) if rest else ())
 
     def rows(self, epoch: int) -> Tensor:
-        """Those of this process."""
+        """This rank's rows for the epoch: each sample's index and its augmentation."""
         rows = self._all_rows(epoch)
         if self.processes == 1:
             return rows
         own = rows[torch.arange(len(rows)) // self.batch % self.processes == self.rank]
         if self.pads and len(self.sizes(self.steps - 1)) <= self.rank:
-            return torch.cat([own, rows[: min(2, self.batch)]])  # the fewest that BatchNorm takes
+            return torch.cat([own, rows[: min(2, self.batch)]])  # BatchNorm needs two samples.
         return own
 
     def _all_rows(self, epoch: int) -> Tensor:
@@ -76,10 +76,10 @@ class Sampler:
         if not self.shuffle:
             return np.arange(self.samples) * self.context
         if self.context > 1:
-            # Anywhere in the text, or the model would only ever see each token at one position.
+            # Windows start anywhere, or the model would only ever see each token at one position.
             return random.integers(0, (self.samples - 1) * self.context + 1, self.samples)
         if self.shuffle == "global":
-            # The draws of a DataLoader with a SubsetRandomSampler: its workers' seed, then the order.
+            # Draw as a DataLoader with a SubsetRandomSampler does: its workers' seed, then the order.
             torch.empty((), dtype=torch.int64).random_()
             return torch.randperm(self.samples).numpy()
         return random.permutation(self.samples)

@@ -1,4 +1,4 @@
-"""What a user's Dataset returns, turned into tensors; and the random numbers that it draws on the way."""
+"""Turning the samples of a user's Dataset into tensors, and seeding the generators that it draws from."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _MAX_CHANNELS = 4
 
 @contextmanager
 def keeping_generators() -> Iterator[None]:
-    """Leave the global generators as they were: dropout draws from them."""
+    """Restore the global generators afterwards, since dropout draws from them."""
     python, numpy, pytorch = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -67,7 +67,7 @@ def pair(sample: object, index: int) -> tuple[Any, int | str]:
 
 @dataclass(frozen=True)
 class Converter:
-    # For PIL's images. Arrays keep their own.
+    # The channels to which PIL images are converted. Arrays keep their own.
     channels: int
     # The side to which images are cropped and resized; None leaves them.
     side: int | None = None
@@ -127,7 +127,7 @@ def _to_tensor(inputs: object) -> Tensor:
 
 
 def _fit(image: Tensor, side: int) -> Tensor:
-    """The middle square, at `side` pixels."""
+    """Crop to the middle square, and resize it to `side` pixels."""
     height, width = image.shape[1:]
     short = min(height, width)
     image = image.narrow(1, (height - short) // 2, short).narrow(2, (width - short) // 2, short)

@@ -12,7 +12,7 @@ from runner.devices import Device
 
 
 def _resize(images: Tensor, size: int) -> Tensor:
-    """As PIL does it, and so most published pipelines: across, then down, each rounded to whole bytes."""
+    """Resize as PIL does, since published pipelines use it: width, then height, rounding bytes each time."""
     are_bytes = images.dtype == torch.uint8
     for shape in ((images.shape[-2], size), (size, size)):
         if images.shape[-2:] != shape:
@@ -29,7 +29,7 @@ class SampleTransform:
     size: int
     mean: Tensor  # channels, 1, 1
     std: Tensor
-    # Crops come out of an image enlarged to this; without it, out of a black border.
+    # The side to which an image is enlarged before a crop. Without it, the image is padded with black.
     resize: int | None = None
     # The value of a pixel at full brightness.
     white: int = 255
@@ -39,7 +39,7 @@ class SampleTransform:
         return self.resize - self.size if self.resize else 2 * CROP_PADDING
 
     def frame(self, images: Tensor, augmenting: bool) -> Tensor:
-        """Images `margin` larger than `size` if a crop is to follow, else of `size` itself."""
+        """Resize to `size`, plus `margin` if a random crop follows."""
         images = _resize(images, self.resize or self.size)
         if augmenting:
             return images if self.resize else functional.pad(images, [CROP_PADDING] * 4)
@@ -56,7 +56,7 @@ class SampleTransform:
 
 
 class BatchTransform:
-    """The same in a few kernels for a whole batch, with nothing read back from the device."""
+    """Applies a SampleTransform to a whole batch in a few kernels, without synchronising the device."""
 
     def __init__(self, sample: SampleTransform, device: Device) -> None:
         self._sample = sample
@@ -70,7 +70,7 @@ class BatchTransform:
         images = self._sample.frame(pixels, augmenting=rows.shape[1] > 1)
         if rows.shape[1] > 1:
             images = self._crop_and_flip(images, rows)
-        if images.shape[1] < len(self._scale):  # grey, for a model that was trained on colour
+        if images.shape[1] < len(self._scale):  # Grey images, for a model pretrained on colour.
             images = images.repeat(1, len(self._scale), 1, 1)
         return self._device.normalise(images, self._scale, self._shift, layout)
 

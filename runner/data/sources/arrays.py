@@ -1,27 +1,24 @@
-"""dataset=npz: NumPy arrays of images or other numbers, read in chunks. Nothing is unpickled."""
+"""dataset=npz: NumPy arrays of images or other numbers, with their labels."""
 
 import math
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from runner.common.text import first_line, format_bytes, some_of
 from runner.data.sources.bit_depth import BitDepth, ValueRange, are_whole
 from runner.data.sources.cache import Cache
 from runner.data.sources.image_file import MAX_PIXELS
 from runner.data.sources.labelled import PARTS, Labelled, number_classes
+from runner.data.sources.npz_file import StoredArray
 from runner.errors import RequestError, warn
 
 MAX_BYTES = 10**12  # all arrays together, unpacked
-_MAX_BYTES_AT_ONCE = 2 * 10**9
-_CHUNK_BYTES = 1 << 24
 _NAMES = {
     "inputs": ("x", "images", "image", "imgs", "data", "inputs", "features", "arr_0"),
     "labels": ("y", "labels", "label", "targets", "target", "arr_1"),
@@ -30,55 +27,6 @@ _CLASS_NAMES = ("classes", "class_names", "target_names")
 _MIN_IMAGE_SIDE = 16
 # Above this, float32 cannot hold every whole number.
 MAX_EXACT_FLOAT = 2**24
-
-
-@dataclass(frozen=True)
-class _Array:
-    archive: zipfile.ZipFile
-    key: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    fortran_order: bool
-
-    @classmethod
-    def open(cls, archive: zipfile.ZipFile, key: str) -> "_Array":
-        with archive.open(f"{key}.npy") as file:
-            shape, fortran_order, dtype = _header(file)
-            stored_bytes = archive.getinfo(f"{key}.npy").file_size - file.tell()
-        array = cls(archive, key, shape, dtype, fortran_order)
-        if dtype.hasobject:
-            raise array.error("holds Python objects, and loading those could run code. Save numbers or text")
-        if not shape or not array.nbytes:
-            raise array.error("is empty. Give it a row for each sample")
-        if array.nbytes != stored_bytes:
-            raise ValueError(f"'{key}' is not as long as its header says")
-        return array
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def read_all(self) -> np.ndarray:
-        if self.nbytes > _MAX_BYTES_AT_ONCE:
-            limit = format_bytes(_MAX_BYTES_AT_ONCE)
-            raise self.error(
-                f"must be read whole, and is above {limit}. Save it in C order, or as smaller numbers"
-            )
-        with self.archive.open(f"{self.key}.npy") as file:
-            return npy.read_array(file, allow_pickle=False)
-
-    def chunks(self) -> Iterator[np.ndarray]:
-        if self.fortran_order:
-            yield self.read_all()
-            return
-        row_bytes = self.nbytes // self.shape[0]
-        with self.archive.open(f"{self.key}.npy") as file:
-            _header(file)
-            while content := file.read(max(1, _CHUNK_BYTES // row_bytes) * row_bytes):
-                yield np.frombuffer(content, self.dtype).reshape(-1, *self.shape[1:])
-
-    def error(self, problem: str) -> RequestError:
-        return RequestError(f"In {self.archive.filename}, '{self.key}' {problem}.")
 
 
 def read_npz(
@@ -123,7 +71,7 @@ def _read(
         )
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     inputs, labels = (
-        {part: _Array.open(archive, key) for part, key in _find_keys(path, keys, role, name).items()}
+        {part: StoredArray.open(archive, key) for part, key in _find_keys(path, keys, role, name).items()}
         for role, name in chosen.items()
     )
     _check(inputs, labels)
@@ -133,7 +81,7 @@ def _read(
     )
     used = {array.key for array in (*inputs.values(), *labels.values())}
     if key := next((key for key in _CLASS_NAMES if key in keys), None):
-        names = [str(name) for name in _Array.open(archive, key).read_all().astype(str).ravel()]
+        names = [str(name) for name in StoredArray.open(archive, key).read_all().astype(str).ravel()]
         if all(name.isdecimal() and int(name) < len(names) for name in classes):
             numbers, classes, used = np.array(list(map(int, classes)))[numbers], names, used | {key}
     if unused := [key for key in keys if key not in used]:
@@ -187,7 +135,7 @@ def _find_keys(path: Path, keys: list[str], role: str, name: str | None) -> dict
     return {part: found[part] for part in PARTS.values() if part in found}
 
 
-def _check(inputs: dict[str, _Array], labels: dict[str, _Array]) -> None:
+def _check(inputs: dict[str, StoredArray], labels: dict[str, StoredArray]) -> None:
     first = inputs["train"]
     for part, array in labels.items():
         if part not in inputs or array.shape[0] != inputs[part].shape[0]:
@@ -202,7 +150,7 @@ def _check(inputs: dict[str, _Array], labels: dict[str, _Array]) -> None:
             raise array.error(f"has more than {MAX_PIXELS:,} values in a sample. Shrink them")
 
 
-def _label_names(array: _Array) -> list[str]:
+def _label_names(array: StoredArray) -> list[str]:
     labels = array.read_all()
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
@@ -222,7 +170,7 @@ def _label_names(array: _Array) -> list[str]:
     ]
 
 
-def _as_stored(arrays: Sequence[_Array], cache: Cache, facts: dict[str, Any]) -> Iterator[np.ndarray]:
+def _as_stored(arrays: Sequence[StoredArray], cache: Cache, facts: dict[str, Any]) -> Iterator[np.ndarray]:
     """The samples in their own shape. Whole numbers stay whole, since they may be an embedding's indices."""
     if arrays[0].dtype.kind == "f":
         yield from _as_floats(arrays, cache, facts["warnings"])
@@ -239,7 +187,7 @@ def _as_stored(arrays: Sequence[_Array], cache: Cache, facts: dict[str, Any]) ->
             yield chunk.astype(dtype)
 
 
-def _as_floats(arrays: Sequence[_Array], cache: Cache, notes: list[str]) -> Iterator[np.ndarray]:
+def _as_floats(arrays: Sequence[StoredArray], cache: Cache, notes: list[str]) -> Iterator[np.ndarray]:
     cache.require_room(_count_values(arrays) * 4)
     for array in arrays:
         first_row, rounded = 0, None
@@ -260,7 +208,7 @@ def _as_floats(arrays: Sequence[_Array], cache: Cache, notes: list[str]) -> Iter
 
 
 def _as_images(
-    arrays: Sequence[_Array], cache: Cache, facts: dict[str, Any], is_guess: bool
+    arrays: Sequence[StoredArray], cache: Cache, facts: dict[str, Any], is_guess: bool
 ) -> Iterator[np.ndarray]:
     """Channels first: as pixels from 0 to 255 where the numbers are pixels, and otherwise as they are."""
     first, notes = arrays[0], facts["warnings"]
@@ -292,7 +240,7 @@ def _as_images(
         yield channels_first(chunk)
 
 
-def _pixel_scale(arrays: Sequence[_Array]) -> tuple[int, str] | None:
+def _pixel_scale(arrays: Sequence[StoredArray]) -> tuple[int, str] | None:
     """The value of white and the type that holds every level, or None if the numbers are not pixels."""
     if all(array.dtype == np.uint8 for array in arrays):
         return 255, "uint8"
@@ -312,14 +260,9 @@ def _are_bytes(chunk: np.ndarray, white: int) -> bool:
     return chunk.dtype.kind != "f" or are_whole(chunk.astype(np.float32) * (255 / white))
 
 
-def _chunks(arrays: Sequence[_Array]) -> Iterator[np.ndarray]:
+def _chunks(arrays: Sequence[StoredArray]) -> Iterator[np.ndarray]:
     return (chunk for array in arrays for chunk in array.chunks())
 
 
-def _count_values(arrays: Sequence[_Array]) -> int:
+def _count_values(arrays: Sequence[StoredArray]) -> int:
     return sum(math.prod(array.shape) for array in arrays)
-
-
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    first_version = npy.read_magic(file) == (1, 0)
-    return npy.read_array_header_1_0(file) if first_version else npy.read_array_header_2_0(file)

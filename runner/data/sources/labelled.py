@@ -1,7 +1,7 @@
 """Numbering the classes of labelled samples, and splitting them into training, validation and test sets."""
 
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,9 +21,10 @@ PARTS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_PLACEHOLDERS = {"?", "-100", "unlabeled", "unlabelled"}
+_PLACEHOLDERS = {"?", "-100", "n/a", "nan", "null", "unlabeled", "unlabelled"}
 # With fewer samples than this, a part may well have a single class by chance.
 _MIN_SUSPECT_SAMPLES = 10
+_MAX_STRAY_LABELS = 3
 _PROBES = 16
 
 # Row numbers, by part.
@@ -55,6 +56,8 @@ def number_classes(names: Sequence[str], by_value: bool) -> tuple[np.ndarray, li
         alike[_loose_spelling(name)].append(f"'{name}'")
     if twins := [" and ".join(group) for group in alike.values() if len(group) > 1]:
         warn(f"These labels count as different classes: {some_of(twins)}. If they are one, spell them alike.")
+    if strays := _stray_labels(Counter(map(composed.__getitem__, names))):
+        warn(f"These labels are unlike the others, and may be mistakes: {some_of(strays)}. Each is a class.")
     numbers = {name: number for number, name in enumerate(classes)}
     return np.array([numbers[composed[name]] for name in names], dtype=np.int64), classes
 
@@ -162,6 +165,17 @@ def _shuffled_ranks(labels: np.ndarray, random: np.random.RandomState) -> tuple[
     rank = np.empty_like(labels)
     rank[order] = np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
     return rank, counts[labels]
+
+
+def _stray_labels(counts: Counter[str]) -> list[str]:
+    """A few words among numbers, or a few labels used only once among common ones: typos, usually."""
+    words = [name for name in counts if not isinstance(_loose_spelling(name.removeprefix("-")), float)]
+    single = [name for name, count in counts.items() if count == 1]
+    if 0 < len(words) <= _MAX_STRAY_LABELS and 2 * len(words) < len(counts):
+        return list(map(repr, words))
+    if len(single) <= _MAX_STRAY_LABELS and counts.total() >= _MIN_SUSPECT_SAMPLES * len(counts):
+        return list(map(repr, single))
+    return []
 
 
 def _loose_spelling(name: str) -> object:

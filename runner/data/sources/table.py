@@ -98,7 +98,7 @@ def _entry(place: str, table: _Table, cells: list[str], image_dir: Path) -> Entr
 
 
 def _locate(image_dir: Path, written: str) -> Path:
-    """The path as written, or else with Windows' slashes, a Mac's accents or a missing ending mended."""
+    """Try the path as written, then with forward slashes, either form of accents, or an added ending."""
     slashed = written.replace("\\", "/")
     names = [written, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
     for name in [*names, *(slashed + ending for ending in (".jpg", ".png", ".jpeg"))]:
@@ -182,7 +182,12 @@ def _simplified(heading: str) -> str:
 
 
 def _no_headings(path: Path, cells: list[str], chosen: Mapping[str, str | None]) -> RequestError:
-    if len(cells) < 2 or any(Path(cell).suffix.lower() in ENDINGS for cell in cells):
+    if len(cells) == 1:
+        return RequestError(
+            f"{path} has a single column. It needs one of images and one of labels, separated by commas, "
+            "semicolons, tabs or bars."
+        )
+    if not cells or any(Path(cell).suffix.lower() in ENDINGS for cell in cells):
         return RequestError(f"{path} has no row of headings. Begin it with one, such as: path,label")
     lacking = [
         role for role, name in chosen.items() if (name or role != "split") and not _matches(cells, role, name)

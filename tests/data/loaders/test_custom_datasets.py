@@ -8,6 +8,7 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as vision
 
+from runner.errors import TrialWarning
 from tests.support import custom
 from tests.support.batches import epoch, load
 from tests.support.custom import use
@@ -32,13 +33,15 @@ def test_every_form_of_image_gives_the_same_batches(device, form, engine):
 
 def test_floats_reach_the_model_as_they_are():
     assert torch.equal(epoch(load(*use("dataset", "points")).val)[0], custom.X)
-    data = load(*use("dataset", "Pictures", "form=numpy_floats"))
+    with pytest.warns(TrialWarning, match=r"\(8, 8, 3\) are read as images of shape \(3, 8, 8\)"):
+        data = load(*use("dataset", "Pictures", "form=numpy_floats"))
     first = torch.from_numpy(noise(data.val._loader.dataset._split.rows[0]) / 255).float().permute(2, 0, 1)
     assert torch.equal(epoch(data.val)[0][0], first)
 
 
 def test_mixed_pictures_with_names_for_labels():
-    data = load(*use("dataset", "Pictures", "form=mixed", "named=true"))
+    with pytest.warns(TrialWarning, match="one of 27x8 loses 70%"):
+        data = load(*use("dataset", "Pictures", "form=mixed", "named=true"))
     inputs, labels = epoch(data.train)
     assert (data.classes, inputs.shape, labels.bincount().tolist()) == (["cat", "dog"], (16, 3, 8, 8), [8, 8])
 

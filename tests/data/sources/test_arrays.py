@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.data.sources import arrays
+from runner.data.sources import arrays, npz_file
 from runner.errors import RequestError, TrialWarning
 from tests.support.batches import epoch, load
 from tests.support.custom import use
@@ -34,7 +34,7 @@ def npz(tmp_path, *overrides, **named):
     ],
 )
 def test_arrays_however_they_were_saved(tmp_path, named, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 400)
+    monkeypatch.setattr(npz_file, "_CHUNK_BYTES", 400)
     data = npz(tmp_path, **named)
     assert np.array_equal(data.samples.read(range(10)), X.transpose(0, 3, 1, 2))
     assert (data.classes, data.labels.tolist()) == (["0", "1"], Y.tolist())

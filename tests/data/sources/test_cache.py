@@ -130,6 +130,7 @@ def test_data_larger_than_memory_streams_to_the_same_weights(root, train, monkey
     assert streamed.metrics.data_bytes == 0
 
 
+@pytest.mark.mac
 def test_workers_that_are_not_forked_can_read_it(root):
     samples = read("folder", root).samples
     shutil.rmtree(root.parent / "data")

@@ -1,12 +1,15 @@
 """dataset=csv."""
 
 import csv
+import re
+import warnings
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.data.sources.labelled import number_classes
 from runner.data.sources.table import list_rows
 from runner.errors import RequestError, TrialWarning
 from tests.support.pictures import contents, make_folder, read
@@ -81,6 +84,7 @@ def test_columns_splits_and_numbered_classes(table, tmp_path):
     [
         (ROWS, "no row of headings"),
         ("", "no row of headings"),
+        (TABLE.replace(",", ":"), "a single column"),
         ("path,label\n", "no rows"),
         ("path,breed\n" + ROWS, "'path', 'breed'. Say which to use: dataset.label_column"),
         ("path,label,class\n" + ROWS, "could be 'label' or 'class'"),
@@ -104,12 +108,29 @@ def test_what_is_ambiguous_is_said(table, text, message):
     [
         (TABLE.replace(",dog", ",chèvre"), "read as Windows-1252"),
         (TABLE.replace("4.png,dog", "4.png,Dog"), "'Dog' and 'dog'"),
+        (TABLE.replace("4.png,dog", "4.png,NaN"), "the label 'NaN', which is learned as a class"),
         (TABLE + "set/cat/0.png,cat\n", "more than once.*line 12"),
     ],
 )
 def test_what_is_doubtful_is_said(table, text, warning):
     with pytest.warns(TrialWarning, match=warning):
         assert len(read("csv", table(text, "cp1252")).labels) == 10
+
+
+@pytest.mark.parametrize(
+    ("labels", "stray"),
+    [
+        ("01210", "#DIV/0!"),
+        ("01210", "about 0"),
+        (["cat", "dog"] * 15, "**cat**"),
+        (["cat", "dog"] * 15, "cta"),
+    ],
+)
+def test_a_dirty_cell_does_not_become_a_class_in_silence(labels, stray):
+    with warnings.catch_warnings(action="error"):
+        number_classes(labels, by_value=True)
+    with pytest.warns(TrialWarning, match=f"may be mistakes: {re.escape(repr(stray))}"):
+        assert stray in number_classes([*labels, stray], by_value=True)[1]
 
 
 @pytest.mark.parametrize(
