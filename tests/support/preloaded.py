@@ -153,9 +153,9 @@ def _serve(scratch):
 
 def _copy_new_databases_from(template):
     from runner.records.outputs import replacing
-    from runner.tracking import store
+    from runner.tracking import database
 
-    create = store._create
+    create = database._create
     create(template)
 
     def copy(path):
@@ -163,9 +163,9 @@ def _copy_new_databases_from(template):
             return create(path)
         with replacing(path) as scratch:
             shutil.copy(template, scratch)
-        return store._follow_move()
+        return database._follow_move()
 
-    store._create = copy
+    database._create = copy
 
 
 def _run_and_report(request, status, stdout, stderr):
