@@ -6,6 +6,7 @@ leave word there if they fail.
 
 import json
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -98,6 +99,7 @@ def _die_with(parent: int) -> NoReturn:
 def main() -> NoReturn:
     threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
     os.environ[targets.IN_TRIAL] = "1"
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # As in worker.py, so that the trial ends as `killed`.
     sys.stdout, sys.stderr = HidingStream(1), HidingStream(2)
     if rank := int(os.environ["RANK"]):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It would repeat what the leader prints.

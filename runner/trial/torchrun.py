@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import torch
 from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from runner.errors import STOP_SIGNAL
@@ -32,6 +33,10 @@ def train_together(spec: Spec, folder: TrialFolder) -> None:
         torchrun.main([*options, sys.executable, "-P", "-u", "-m", rank.__name__])
     except ChildFailedError as error:
         _record_death(spec, folder, {number: failure.exitcode for number, failure in error.failures.items()})
+    except SignalException as error:
+        # torchrun has ended its processes. Dying of the same signal makes the trial `killed`, not an error.
+        signal.signal(error.sigval, signal.SIG_DFL)
+        signal.raise_signal(error.sigval)
 
 
 def _pass_on(number: int, frame: object) -> None:

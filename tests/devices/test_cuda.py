@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from runner import devices
 from runner.devices.cuda import Cuda
 from runner.errors import TrialWarning
 from tests.support import spec_of
@@ -78,6 +79,14 @@ def test_a_driver_that_cuda_cannot_use_is_named(gpu, error, advice):
     gpu(get_device_capability=raising(RuntimeError(error)))
     assert advice in Cuda.why_missing(0)
     assert Cuda.why_unusable(0) == Cuda.why_missing(0)
+
+
+def test_auto_says_why_it_passed_over_a_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(devices.Mps, "why_missing", lambda index: "This is no Mac.")
+    gpu(get_device_capability=lambda _: (7, 0))
+    with pytest.warns(TrialWarning, match="The GPU was not used. This torch has no kernels for Tesla"):
+        assert devices.select(spec_of("device=auto")).kind == "cpu"
+    assert "no kernels for Tesla" in devices.why_missing("gpu")
 
 
 def test_a_gpu_that_is_not_there_is_missing_but_not_unusable(gpu):

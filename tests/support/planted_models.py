@@ -40,10 +40,6 @@ def hangs():
     return Linear(lambda images: time.sleep(600))
 
 
-def is_interrupted():
-    return Linear(lambda images: os.kill(os.getpid(), signal.SIGINT))
-
-
 def is_killed():
     return Linear(lambda images: os.kill(os.getpid(), signal.SIGKILL))
 

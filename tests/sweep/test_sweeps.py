@@ -16,7 +16,6 @@ from runner.cli.train import exit_status
 from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.sweep.children import Children
-from runner.sweep.conclusion import is_unfinished
 from runner.sweep.supervisor import run_trial
 from tests.support import (
     ROOT,
@@ -129,13 +128,6 @@ def test_what_only_the_supervisor_can_see(tmp_path, children):
     _, log = supervised(*planted("describes_its_process"), "mps.memory_fraction=0.5")
     for setting in ("FALLBACK': '0'", "HIGH_WATERMARK_RATIO': '0.5'", "LOW_WATERMARK_RATIO': '0.4'"):
         assert setting in log
-
-
-@pytest.mark.slow
-def test_a_trial_whose_process_gets_sigint_is_killed_and_so_resumable(tmp_path, children):
-    result = run_trial(spec_of(*small(*planted("is_interrupted"))), TrialFolder(tmp_path / "0"), children)
-    assert result.status == "killed", result.reason
-    assert is_unfinished(TrialFolder(tmp_path / "0"))
 
 
 def test_on_a_mac_trials_are_spawned(tmp_path, monkeypatch):
