@@ -113,7 +113,7 @@ class Plan:
         return config
 
     def chosen_folder(self) -> Path | None:
-        """Where the user told Hydra to write, if anywhere."""
+        """The folder that the user gave as `hydra.sweep.dir` or `hydra.run.dir`, if any."""
         for name in ("sweep", "run"):
             if any(override.startswith(f"hydra.{name}.dir=") for override in self._hydra_overrides):
                 with explaining():

@@ -1,4 +1,4 @@
-"""What a recipe prescribes, apart from the overrides that it is run with."""
+"""Reads and checks a recipe's protocol: its published figures, and its settings without any overrides."""
 
 from typing import Any, get_args
 
@@ -49,8 +49,8 @@ def read_protocol(composer: Composer) -> Protocol | None:
 
 
 def _check(name: str, reference: Reference, trials: list[dict[str, Any]]) -> None:
-    meant = [trial for trial in trials if reference.where.items() <= trial.items()]
-    if not meant:
+    matching = [trial for trial in trials if reference.where.items() <= trial.items()]
+    if not matching:
         is_nested = any(isinstance(value, list | dict) for value in reference.where.values())
         fix = (
             "Give `where` one value for each key, as in {dataset.size: 32}"
@@ -60,7 +60,7 @@ def _check(name: str, reference: Reference, trials: list[dict[str, Any]]) -> Non
         raise RequestError(f"{name}: no trial of the recipe has {reference.where}. {fix}.")
     if reference.step and any(trial["log_every"] != 1 for trial in trials):
         raise RequestError(f"{name}: the loss of a single step needs `log_every: 1`. Add that.")
-    for trial in meant if reference.has_tolerance else []:
+    for trial in matching if reference.has_tolerance else []:
         if missing := _missing_for(reference, trial):
             raise RequestError(f"{name}: {reference.metric} cannot be measured without {missing}.")
 

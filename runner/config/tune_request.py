@@ -126,7 +126,7 @@ def _keys_in_files(plan: Plan) -> Iterator[str]:
     folders = [Path(source.path) for source in loader.get_sources() if isinstance(source, FolderSource)]
     used = loader.compute_defaults_list(plan.composer.config_name, plan.trial_overrides()[0], RunMode.RUN)
     for entry in used.defaults:
-        file = next(filter(None, (find_file(folder, str(entry.config_path)) for folder in folders)), None)
+        file = find_file(folders, str(entry.config_path))
         if file and not entry.package and file != BUILT_IN / "conf" / "config.yaml":
             yield from read_yaml(file).content
 

@@ -18,8 +18,9 @@ from runner.spec import Spec
 
 T = TypeVar("T")
 
-# How the CUDA runtime, its libraries and Triton word it. The second is for torch's two allocators.
+# Out-of-memory errors as the CUDA runtime, its libraries and Triton word them.
 _OUT_OF_MEMORY = re.compile(r"(?i:cuda).{0,20}out of memory|_ALLOC_FAILED")
+# The same from torch's default allocator and from cudaMallocAsync. Only these two enforce `memory_limit`.
 _ALLOCATOR_FULL = re.compile(r"CUDA out of memory|Allocation on device|would exceed allowed memory")
 _OTHER_BUILD = "install a build of torch for an older CUDA from pytorch.org"
 
@@ -113,7 +114,7 @@ class Cuda(Device):
         return tensor.to(self.torch, non_blocking=True)
 
     def normalise(self, images: Tensor, scale: Tensor, shift: Tensor, layout: torch.memory_format) -> Tensor:
-        # One kernel converts, scales and lays out.
+        # A single kernel converts the type, scales the values and sets the memory format.
         inputs = torch.empty(images.shape, device=self.torch, memory_format=layout)
         return torch.addcmul(shift, images, scale, out=inputs)
 
@@ -126,7 +127,7 @@ class Cuda(Device):
 
     def fast_defaults(self) -> set[str]:
         defaults = super().fast_defaults() | {"cuda_graph", "cudnn_benchmark"}
-        # The layout pays on tensor cores, which true fp32 does not use.
+        # channels_last is faster only on tensor cores, which fp32 without TF32 does not use.
         return defaults | {"channels_last"} if self.dtype != torch.float32 or self.tf32 else defaults
 
     def apply_speedups(self, on: dict[str, bool]) -> None:

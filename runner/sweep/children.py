@@ -1,4 +1,4 @@
-"""Starting child processes. runner/trial/worker.py is the other end."""
+"""Starts the child processes that run trials and checks. Their entry point is runner/trial/worker.py."""
 
 import json
 import os
@@ -19,14 +19,14 @@ from runner.spec import Spec
 from runner.sweep.slot import Slot
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
-_AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
+_READ_AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
 _LOW_WATERMARK = "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 # Below its low watermark, MPS puts a tensor of 10 to 512 MiB in a 1 GiB heap, all of which counts against
 # the cap. So the watermark must leave room for one more heap and one such tensor.
 _HEAP_HEADROOM_BYTES = 1.5 * 2**30
 # Metal recommends at least this share of a Mac's RAM, and at most all of it.
 _MIN_RECOMMENDED_SHARE = 0.6
-# As good as zero, which would turn the watermark off.
+# Practically zero. Zero itself would turn the watermark off.
 _MIN_WATERMARK = 1e-6
 
 
@@ -35,9 +35,10 @@ class NoAnswerError(Exception):
 
 
 def environment_for(spec: Spec) -> dict[str, str]:
+    """The variables that a trial's process needs for its settings."""
     captures = spec.profile and spec.profiler.metal_capture
     return {
-        # Exactly "0" is off; "false" would turn it on.
+        # torch takes only "0" as off, so even "false" would turn it on.
         "PYTORCH_ENABLE_MPS_FALLBACK": "1" if spec.mps.fallback else "0",
         "PYTORCH_MPS_HIGH_WATERMARK_RATIO": str(spec.mps.memory_fraction),
         _LOW_WATERMARK: str(_low_watermark(spec)),
@@ -62,6 +63,8 @@ def _low_watermark(spec: Spec) -> float:
 
 
 class _Worker:
+    """A process that runs runner/trial/worker.py: a fork server, or one that does a single job itself."""
+
     def __init__(self, forking: bool, environment: Mapping[str, str], folder: Path) -> None:
         self.forking = forking
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
@@ -72,7 +75,7 @@ class _Worker:
             stderr=self.errors,
             bufsize=0,
             cwd=folder,
-            env={**os.environ, **finding_runner(), **_AT_IMPORT, **environment},
+            env={**os.environ, **finding_runner(), **_READ_AT_IMPORT, **environment},
             # Ctrl-C then reaches the parent alone, which ends the child and records why.
             start_new_session=True,
         )
@@ -88,6 +91,8 @@ class _Worker:
 
 
 class Child:
+    """One job in its own process."""
+
     def __init__(self, worker: _Worker, job: Mapping[str, object], interrupted: threading.Event) -> None:
         self._worker = worker
         self._interrupted: threading.Event | None = interrupted
@@ -129,7 +134,7 @@ class Child:
 
 
 class Children:
-    """A fresh process per job: forked from one that has imported torch, or else started from nothing."""
+    """Gives each job a fresh process. On Linux, it is forked from a server that has imported torch."""
 
     def __init__(self, reuse_imports: bool) -> None:
         # On macOS, Metal and Objective-C hang or abort after a fork.
@@ -141,7 +146,7 @@ class Children:
         # Only the main thread receives Ctrl-C. This passes it on to a thread that waits for a child.
         self.interrupted = threading.Event()
 
-    def lanes(self, count: int) -> list["Children"]:
+    def pool(self, count: int) -> list["Children"]:
         """One instance for each job that is to run at the same time. Closing this one closes them all."""
         self._others += [Children(self._forking) for _ in range(count - 1 - len(self._others))]
         for other in self._others:
@@ -149,7 +154,7 @@ class Children:
         return [self, *self._others][:count]
 
     def warm_up(self) -> None:
-        """Have torch imported in the background, while this process does other work."""
+        """Start the fork server, which imports torch while this process does other work."""
         if self._forking and (self._server is None or self._server.process.poll() is not None):
             self._close_server()
             self._server = _Worker(True, {}, self._folder)
@@ -164,12 +169,12 @@ class Children:
             self.warm_up()
             worker = self._server
             if worker is None or any(
-                environment.get(name, same) != same for name, same in _AT_IMPORT.items()
+                environment.get(name, same) != same for name, same in _READ_AT_IMPORT.items()
             ):
                 worker = _Worker(False, environment, self._folder)
                 cleanup.callback(worker.close)
             job = {"function": function, "arguments": arguments, "log": str(log), "environment": environment}
-            job["path"] = list(map(str, sys.path))  # where a script or notebook finds the user's modules
+            job["path"] = list(map(str, sys.path))  # A script or notebook may have extended it.
             child = Child(worker, job, self.interrupted)
             cleanup.callback(child.kill)
             yield child
@@ -206,7 +211,7 @@ class Children:
 
 
 def finding_runner() -> dict[str, str]:
-    """In a bare checkout, the child needs to be told where this package is."""
+    """The variables with which a child can import this package from a checkout that is not installed."""
     root = Path(__file__).resolve().parents[2]
     if root == Path(sysconfig.get_path("purelib")).resolve():
         return {}

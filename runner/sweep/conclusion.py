@@ -13,6 +13,7 @@ from runner.sweep.conditions import Conditions
 
 RESUMED_MARK = "--- resumed ---\n"
 
+# A trial's status, and the reason for it.
 Ending = tuple[Status, str]
 
 
@@ -30,8 +31,8 @@ def conclude(
     if result.status == "killed" and not result.reason:
         result.status, result.reason = ending
     log = read_log(folder)
-    # The log of a resumed trial also holds what ended the attempts before.
-    _add_what_only_the_log_shows(result, log.rpartition(RESUMED_MARK)[2].partition(LOG_MARK)[0])
+    # Only this attempt's part of the log counts, without the output of the profiler that runs after it.
+    _add_log_findings(result, log.rpartition(RESUMED_MARK)[2].partition(LOG_MARK)[0])
     if (hidden := hide_secrets(log)) != log:  # Output from C libraries bypasses the child's redaction.
         with replacing(folder.log_file) as scratch:
             scratch.write_text(hidden, encoding="utf-8")
@@ -58,12 +59,12 @@ def _add_check(result: Result, check: StepCheck) -> None:
         result.environment = check.environment
 
 
-def _add_what_only_the_log_shows(result: Result, log: str) -> None:
+def _add_log_findings(result: Result, log: str) -> None:
     """Metal reports some failures, and torch its CPU fallback, only on standard error."""
     ran_out = "OutOfMemory" in log or "Insufficient Memory" in log
     # After one command buffer has run out of memory, later ones fail with errors that do not say so.
-    unsound = ("ok", "diverged", "error") if ran_out else ("ok", "diverged")
-    if "command buffer exited with error status" in log and result.status in unsound:
+    overruled = ("ok", "diverged", "error") if ran_out else ("ok", "diverged")
+    if "command buffer exited with error status" in log and result.status in overruled:
         result.status = "oom" if ran_out else "error"
         result.reason = (
             "Metal reported a failed command buffer, so the numbers are unsound. Try a smaller batch."
@@ -81,6 +82,7 @@ def read_log(folder: TrialFolder) -> str:
 
 
 def is_unfinished(trial: TrialFolder) -> bool:
+    """Whether `resume` has to run this trial."""
     try:
         result = trial.read_result()
     except DamagedError:

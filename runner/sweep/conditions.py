@@ -1,4 +1,4 @@
-"""The state of the machine during a trial: what could make its figures untypical."""
+"""Watches for what distorts a trial's figures: swapping, heat, battery power, sleep and other sweeps."""
 
 import os
 import re
@@ -56,7 +56,7 @@ class Conditions:
         self.slot = slot or Slot()
         self.swap_growth: int | None = None
         self._own_marker = _marker(sweep)
-        # Both are sets that keep their order.
+        # These dicts serve as ordered sets.
         self._found: dict[str, None] = {}
         self._unreadable: dict[str, None] = {}
         self._swap_at_start = self._read("swap", machine.swap_used())
@@ -119,7 +119,7 @@ def _another_sweep_runs(own_marker: Path) -> bool:
 
 @contextmanager
 def announcing(sweep: Path) -> Iterator[None]:
-    """Let this user's other sweeps see this one, whichever folder they run in."""
+    """Hold a lock file that tells this user's other sweeps, in any folder, that this one is running."""
     marker = _marker(sweep)
     with ExitStack() as stack:
         with suppress(OSError):

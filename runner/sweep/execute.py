@@ -1,4 +1,4 @@
-"""A sweep from its plan to its results."""
+"""Runs a planned sweep: checks the request, launches and tracks the trials, and writes the report."""
 
 import importlib
 import time

@@ -1,4 +1,4 @@
-"""Putting in order what a killed sweep left behind, and bringing MLflow up to the files."""
+"""Cleans up after a sweep that was killed, and brings MLflow up to date with its files."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +22,7 @@ _KILLED = "The sweep's own process was killed."
 
 @contextmanager
 def claiming(folder: SweepFolder) -> Iterator[None]:
-    """Only one process works in a sweep's folder at a time."""
+    """Lock a sweep's folder, so that only one command works in it at a time."""
     with ExitStack() as claim:
         try:
             with writing(folder.path):
@@ -35,7 +35,7 @@ def claiming(folder: SweepFolder) -> Iterator[None]:
 
 
 def finalize(folder: SweepFolder, reason: str = _KILLED) -> None:
-    """Give a result to every trial that began and has nobody left to end it."""
+    """Write a result for every trial that started and whose process is gone."""
     try:
         on_slurm = queue.queued(folder)
     except queue.QueueError:
@@ -52,12 +52,12 @@ def finalize(folder: SweepFolder, reason: str = _KILLED) -> None:
 
 
 def close_abandoned() -> Iterator[str]:
-    """Yields a sentence for each sweep in outputs/ whose process had died."""
+    """Clean up each sweep in outputs/ whose command has died, and yield messages about it."""
     if is_follower():
         return
     for marker in sorted(OUTPUTS.glob(f"*/{MARKER}")):
         folder = SweepFolder(marker.parent.resolve())
-        # A sweep that is running, read-only or damaged is no reason to fail the command at hand.
+        # A sweep that is running, read-only or damaged is no reason to fail the current command.
         with suppress(HeldError, OSError, RequestError), holding(marker, wait_seconds=0):
             sweep = folder.read()
             finalize(folder)
@@ -66,15 +66,15 @@ def close_abandoned() -> Iterator[str]:
                 sweep.status = "interrupted"
                 folder.write(sweep)
                 yield f"{sweep.name} was cut short. To go on: {format_command(['resume', folder.argument])}"
-            if is_remote(sweep.tracking_uri):  # The command at hand must not wait for a server.
+            if is_remote(sweep.tracking_uri):  # The current command must not wait for a server.
                 yield f"To bring its MLflow runs up to date: {format_command(['sync', folder.argument])}"
             else:
                 yield from sync(folder, stored_uri(sweep)).remarks()
 
 
 def sync(folder: SweepFolder, uri: str | None) -> "Mirror":
-    """Give MLflow whatever it lacks of a sweep that is not running."""
-    from runner.tracking.mirror import Mirror  # Late: most commands find nothing abandoned.
+    """Log whatever MLflow lacks of a sweep that is not running."""
+    from runner.tracking.mirror import Mirror  # MLflow is slow to import, and most commands never get here.
 
     sweep = folder.read()
     mirror = Mirror(folder, sweep, uri)

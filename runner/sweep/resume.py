@@ -32,7 +32,7 @@ def resume(
     display: Display,
     started: float,
 ) -> Outcome:
-    """Each trial runs as its stored config.yaml says, whatever has become of conf/ since.
+    """Each trial runs as its stored config.yaml says, even if conf/ has changed.
 
     Only a search, which has yet to pick its further trials, is planned again from its arguments.
     """
@@ -45,17 +45,19 @@ def resume(
     with recovery.claiming(folder):
         on_slurm = queue.queued(folder).keys()
         recovery.finalize(folder)
-        left = [trial for trial in folder.trials() if is_unfinished(trial)]
+        unfinished = [trial for trial in folder.trials() if is_unfinished(trial)]
         earlier = with_secrets(sweep.changes)
         if "dataset.path" in changes:
-            _check_one_dataset([stored_spec(trial, earlier) for trial in left])
+            _check_one_dataset([stored_spec(trial, earlier) for trial in unfinished])
         changes = earlier | changes
         sweep.changes = {key: value for key, value in changes.items() if key != "tracking.uri"}
-        trials = [PlannedTrial(trial.number, stored_spec(trial, changes)) for trial in left]
+        trials = [PlannedTrial(trial.number, stored_spec(trial, changes)) for trial in unfinished]
+        # A search's further trials are not known yet, so the plan's samples stand in for them.
         samples = [with_changes(spec, changes) for spec in plan.specs] if plan else []
         needed = [*(trial.spec for trial in trials), *samples]
         is_local = all(spec.launcher == "local" for spec in needed)
-        for trial in left:
+        for trial in unfinished:
+            # The Slurm launcher can wait for a queued job. No launcher can take over a local process.
             if is_local if trial.number in on_slurm else is_held(trial.marker):
                 raise RequestError(
                     f"Trial {trial.number} of {folder.argument} is still running. Wait for it to end."
@@ -87,9 +89,9 @@ def _check_one_dataset(specs: Sequence[Spec]) -> None:
 def _set_trial_count(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
     if sweep.search is None:
         raise RequestError(f"{folder.argument} is not a search. Leave out {MORE_TRIALS}.")
-    least = max(1, len(folder.numbers()))
-    if type(trials) is not int or not least <= trials <= MAX_TRIALS:
+    lowest = max(1, len(folder.numbers()))
+    if type(trials) is not int or not lowest <= trials <= MAX_TRIALS:
         raise RequestError(
-            f"{MORE_TRIALS} counts the search's trials in all. Give a number from {least} to {MAX_TRIALS:,}."
+            f"{MORE_TRIALS} counts the search's trials in all. Give a number from {lowest} to {MAX_TRIALS:,}."
         )
     sweep.search.trials = trials

@@ -72,6 +72,7 @@ class Search:
         self._launcher.launch(new)
         for number in picks:
             result = self._folder.trial(number).read_result()
+            # The sampler must get the same answer at each replay, even once `resume` has finished the trial.
             if (result is None or result.status in RESUMABLE) and number not in self._record.written_off:
                 self._record.written_off.append(number)
                 self._folder.write(self._sweep)

@@ -18,7 +18,7 @@ from runner.sweep.memory_guard import MemoryGuard
 
 _JOBS = {"torch": "train", "keras": "train_in_keras"}
 _CHECK_EVERY_SECONDS = 1.0
-# A longer gap between two checks means that the whole job was suspended, which timeouts leave out.
+# A longer gap between two checks means that the job was suspended. That time does not count for timeouts.
 _MAX_GAP_SECONDS = 5.0
 # How long an interrupted trial gets to finish its step and save its state.
 _GRACE_SECONDS = 5.0
@@ -77,20 +77,20 @@ def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
 
 
 def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions) -> Ending:
-    """How the process ended. It is the trial's ending unless the child recorded one of its own."""
-    checked, elapsed, last_sign = time.monotonic(), 0.0, 0.0
-    signs, guard = None, MemoryGuard(spec, child.pid, folder)
+    """Enforce the time and memory limits until the process ends, and return a status and reason for it."""
+    checked, elapsed, last_output = time.monotonic(), 0.0, 0.0
+    mtimes, guard = None, MemoryGuard(spec, child.pid, folder)
     while (code := guard.watch(child.wait, min(_CHECK_EVERY_SECONDS, spec.timeout or math.inf))) is None:
         if guard.breach:
             return "oom", guard.breach
         conditions.sample()
         before, checked = checked, time.monotonic()
         elapsed += min(checked - before, _MAX_GAP_SECONDS)
-        if (latest := [file.stat().st_mtime_ns for file in (folder.metrics_file, folder.log_file)]) != signs:
-            signs, last_sign = latest, elapsed
+        if (latest := [file.stat().st_mtime_ns for file in (folder.metrics_file, folder.log_file)]) != mtimes:
+            mtimes, last_output = latest, elapsed
         if spec.timeout and elapsed >= spec.timeout:
             return "timeout", f"Stopped after timeout={spec.timeout:g} seconds. Raise it, or train less."
-        if spec.stall_timeout and elapsed - last_sign >= spec.stall_timeout:
+        if spec.stall_timeout and elapsed - last_output >= spec.stall_timeout:
             return "timeout", (
                 f"No sign of life for {spec.stall_timeout:g} seconds. "
                 "If it was only slow, raise stall_timeout."
@@ -100,7 +100,7 @@ def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions)
     if code > 0 and (free := machine.free_disk(folder.path)) is not None and free < _FULL_DISK_BYTES:
         return "interrupted", "The disk is full. Free some space."
     last_line = read_log(folder).strip().rpartition("\n")[2][:300]
-    last_words = f" The last line of trial.log: {last_line}" if last_line else ""
+    log_tail = f" The last line of trial.log: {last_line}" if last_line else ""
     if code < 0:
-        return "killed", f"Killed by signal {-code} ({signal.strsignal(-code)}).{last_words}"
-    return "error", f"The process exited with code {code} before the trial was done.{last_words}"
+        return "killed", f"Killed by signal {-code} ({signal.strsignal(-code)}).{log_tail}"
+    return "error", f"The process exited with code {code} before the trial was done.{log_tail}"

@@ -1,4 +1,4 @@
-"""`tune` from its request to its outcome."""
+"""Starts or resumes `tune`: finds the device's memory and precisions, and runs the search as a sweep."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -63,7 +63,7 @@ def _survey(spec: Spec, arguments: Sequence[str], children: Children) -> Survey:
         raise RequestError(f"device={spec.device} could not be started. {error}") from None
     survey = Survey.model_validate_json(answer)
     if survey.problem:
-        preflight.check_devices([spec], arguments, children)  # It has the better message for a missing one.
+        preflight.check_devices([spec], arguments, children)  # Its message for a missing device is better.
         raise RequestError(survey.problem)
     return survey
 

@@ -61,6 +61,7 @@ class Search:
 
     def _find_first_fit(self) -> bool:
         for batch, mode in self._shrinking_settings():
+            # fp16 needs as much memory as bf16.
             twin = self._evidence.probes.get(self._space.setting(batch, mode._replace(precision="bf16")))
             if mode.precision == "fp16" and twin and twin.status == "oom":
                 continue
@@ -77,16 +78,16 @@ class Search:
     def _shrinking_settings(self) -> Iterator[tuple[int, Mode]]:
         space, modes = self._space, self._modes
         # A batch of 1 is the last resort, since BatchNorm may refuse it.
-        least = next((batch for batch in space.batches if batch > 1), 1)
+        smallest = next((batch for batch in space.batches if batch > 1), 1)
         batch = self._at_most(_FIRST_BATCH)
-        while batch > least:
+        while batch > smallest:
             yield batch, modes[0]
             batch = self._at_most(batch / _BATCH_STRIDE)
-        for batch in dict.fromkeys([least, space.batches[0]]):
+        for batch in dict.fromkeys([smallest, space.batches[0]]):
             yield from ((batch, mode) for mode in modes)
 
     def _retry_half_precision(self, first: Setting) -> None:
-        """Half precision gains most at large batches, and may have lost at a small one for its casts."""
+        """Half precision gains most at large batches. At a small one, its casts may have made it lose."""
         for precision in self._space.precisions:
             leader, mode = self._evidence.leader.setting, first.mode._replace(precision=precision)
             near = 0.7 if leader.precision == "fp32" else _WITHIN_NOISE
@@ -159,14 +160,14 @@ class Search:
         has_gap = best > 2 * below and speeds[below] > 0.7 * speeds[best]
         return self._between(below, best, mode) if has_gap else None
 
-    def _larger(self, mode: Mode, most: float) -> int | None:
+    def _larger(self, mode: Mode, limit: float) -> int | None:
         """A batch above all that fitted in this mode, and likely to fit too."""
         fitting, ceiling = self._evidence.fitting(mode), self._evidence.ceiling(mode)
         max_batch, top = self._forecast.max_batch(mode), fitting[-1].setting.batch if fitting else 0
         untried = [batch for batch in self._above(top) if batch < ceiling]
         if max_batch >= ceiling:  # The forecast has proved wrong.
             max_batch = math.sqrt(top * ceiling) if top else ceiling / 2
-        if likely := [batch for batch in untried if batch <= min(max_batch, most)]:
+        if likely := [batch for batch in untried if batch <= min(max_batch, limit)]:
             return likely[-1]
         return untried[0] if untried and (self._forecast.is_rough or untried[0] <= 1.05 * max_batch) else None
 
@@ -221,11 +222,11 @@ class Search:
         samples = max((probe.train_samples for probe in self._evidence.fitting()), default=math.inf)
         return [batch for batch in self._space.batches if batch <= samples] or self._space.batches[:1]
 
-    def _at_most(self, most: float) -> int:
-        return max((batch for batch in self._batches if batch <= most), default=self._batches[0])
+    def _at_most(self, limit: float) -> int:
+        return max((batch for batch in self._batches if batch <= limit), default=self._batches[0])
 
-    def _above(self, least: int) -> list[int]:
-        return [batch for batch in self._batches if batch > least]
+    def _above(self, limit: int) -> list[int]:
+        return [batch for batch in self._batches if batch > limit]
 
     def _speed(self, batch: int, mode: Mode) -> float:
         probe = self._evidence.probes.get(self._space.setting(batch, mode))

@@ -29,7 +29,7 @@ class LocalLauncher:
     def _launch_in_parallel(self, trials: Sequence[PlannedTrial]) -> None:
         first = self._trial_runner.children
         assert first
-        pool = first.lanes(min(len(trials), self._parallel))
+        pool = first.pool(min(len(trials), self._parallel))
         needs_gpus = any(trial.spec.device not in ("cpu", "mps") for trial in trials)
         slots = Slots(find_gpus(first) if needs_gpus else [])
         idle = SimpleQueue[Children]()
