@@ -45,10 +45,10 @@ def _variants(work: Work, device: str) -> dict[str, list[str]]:
     return variants
 
 
-def _case(work: Work, way: list[str], device: str, text: Path) -> cases.Case:
+def _case(work: Work, variant: list[str], device: str, text: Path) -> cases.Case:
     if device == "cpu":
         length = [f"steps={work.steps}", "untimed_steps=1"]
-    elif "activations=disk" in way:
+    elif "activations=disk" in variant:
         length = [f"steps={work.steps - 1}", "untimed_steps=1"]
     else:
         length = ["steps=10"]
@@ -57,20 +57,28 @@ def _case(work: Work, way: list[str], device: str, text: Path) -> cases.Case:
     else:
         dataset, data = "synthetic", ["dataset.size=224", f"dataset.limit={10 * work.batch}"]
     common = ["dataset.val_limit=2", "offload.release_memory=true", "speedups.cudnn_benchmark=false"]
-    return [f"model={work.model}", f"dataset={dataset}", f"batch={work.batch}", *length, *data, *common, *way]
+    return [
+        f"model={work.model}",
+        f"dataset={dataset}",
+        f"batch={work.batch}",
+        *length,
+        *data,
+        *common,
+        *variant,
+    ]
 
 
 def _sweep(chosen: list[tuple[Work, str]], device: str, folder: Path) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         text = cases.write_text(Path(scratch), 200_000)
-        trials = [_case(work, _variants(work, device)[way], device, text) for work, way in chosen]
+        trials = [_case(work, _variants(work, device)[variant], device, text) for work, variant in chosen]
         commands = _COMMANDS_ON_CUDA if device == "cuda" else 1
         return cases.run(trials, f"device={device}", f"offload.dir={folder}", commands=commands)
 
 
 def report(works: list[Work], device: str, rounds: int, folder: Path) -> None:
-    first = [(work, way) for work in works for way in _variants(work, device)]
-    again = [(work, way) for work in works if work.target for way in _REPEATED]
+    first = [(work, variant) for work in works for variant in _variants(work, device)]
+    again = [(work, variant) for work in works if work.target for variant in _REPEATED]
     # Every other round is reversed, so that a machine that drifts favours neither side.
     chosen = first + [case for done in range(1, rounds) for case in again[:: -1 if done % 2 else 1]]
     runs: dict[tuple[Work, str], list[dict[str, Any]]] = defaultdict(list)
@@ -79,12 +87,12 @@ def report(works: list[Work], device: str, rounds: int, folder: Path) -> None:
 
     machine = runs[first[0]][0]["environment"]
     print(f"{machine['chip']}; {machine['cpu_count']} cores of {machine['cpu']}; {machine['versions']}\n")
-    rows = [_row(work, way, runs[work, way], runs[work, "keep"]) for work, way in first]
+    rows = [_row(work, variant, runs[work, variant], runs[work, "keep"]) for work, variant in first]
     print_table("Training memory and step time against keep; medians, and the range of the rounds", rows)
 
 
-def _row(work: Work, way: str, ours: list[dict[str, Any]], kept: list[dict[str, Any]]) -> dict[str, str]:
-    row = {"work": work.name, "way": way}
+def _row(work: Work, variant: str, ours: list[dict[str, Any]], kept: list[dict[str, Any]]) -> dict[str, str]:
+    row = {"work": work.name, "variant": variant}
     if failed := next((result for result in (*ours, *kept) if result["status"] != "ok"), None):
         return row | {"failed": failed["reason"]}
 
@@ -104,7 +112,7 @@ def _row(work: Work, way: str, ours: list[dict[str, Any]], kept: list[dict[str, 
         "time": f"{time:.2f}x{spread}",
         "written MB/step": f"{written / 1e6:,.0f}" if written else "",
     }
-    if way == "disk" and work.target and ours[0]["environment"]["device"] == "cpu":
+    if variant == "disk" and work.target and ours[0]["environment"]["device"] == "cpu":
         min_saving, max_time = work.target
         is_met = saving >= min_saving and time <= max_time
         row["target"] = f"{min_saving}x in {max_time}x: {'met' if is_met else 'MISSED'}"

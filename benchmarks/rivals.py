@@ -53,7 +53,7 @@ class Timer:
         return time.perf_counter()
 
 
-class Pictures(Dataset[tuple[Tensor, int]]):
+class RandomImages(Dataset[tuple[Tensor, int]]):
     """Serves samples as torchvision's CIFAR10 does: from an array, through PIL and the transforms."""
 
     def __init__(self, work: Workload) -> None:
@@ -88,7 +88,7 @@ def autocast(work: Workload) -> torch.autocast:
 def textbook(work: Workload) -> float:
     model = build(work).to(work.device)
     optimizer = torch.optim.Adam(model.parameters())
-    loader, timer = DataLoader(Pictures(work), work.batch, shuffle=True), Timer(work)
+    loader, timer = DataLoader(RandomImages(work), work.batch, shuffle=True), Timer(work)
     while True:
         for inputs, targets in loader:
             inputs, targets = inputs.to(work.device), targets.to(work.device)
@@ -123,7 +123,7 @@ def with_lightning(work: Workload) -> float:
 
     logging.disable(logging.WARNING)
     loader = DataLoader(
-        Pictures(work),
+        RandomImages(work),
         work.batch,
         shuffle=True,
         num_workers=workers,

@@ -132,9 +132,9 @@ def _tune(work: Work, common: list[str], folder: Path) -> tuple[list[Result], st
 
 def _grid_rows(work: Work, grid: dict[str, Result]) -> list[dict[str, str]]:
     return [
-        {"precision": str(precision), "activations": way}
-        | {f"batch {batch}": _cell(grid[_overrides((precision, way, batch))]) for batch in work.batches}
-        for precision, way in itertools.product(work.axes["precision"], work.activations)
+        {"precision": str(precision), "activations": mode}
+        | {f"batch {batch}": _cell(grid[_overrides((precision, mode, batch))]) for batch in work.batches}
+        for precision, mode in itertools.product(work.axes["precision"], work.activations)
     ]
 
 

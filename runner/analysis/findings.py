@@ -14,10 +14,10 @@ from runner.analysis.columns import (
 )
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
-from runner.analysis.notes import first_of
-from runner.analysis.searched import best_found
+from runner.analysis.notes import first_and_more
+from runner.analysis.search_findings import best_found
 from runner.analysis.statistics import verdict
-from runner.analysis.tuned import conclusions
+from runner.analysis.tune_findings import conclusions
 from runner.common.text import format_number
 
 
@@ -72,7 +72,7 @@ def findings(comparison: Comparison) -> list[str]:
 
 
 def _names(comparison: Comparison, rows: Sequence[Row]) -> str:
-    return first_of([comparison.name(row) for row in rows])
+    return first_and_more([comparison.name(row) for row in rows])
 
 
 def _any_learned(comparison: Comparison) -> bool:

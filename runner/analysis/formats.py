@@ -83,7 +83,7 @@ def as_markdown(comparison: Comparison) -> str:
         *columns.captions(comparison),
         *key_findings(comparison),
         *notes.diagnoses(comparison),
-        *notes.cautions(comparison),
+        *notes.sweep_warnings(comparison),
         *notes.trial_notes(comparison),
     ]
     common = shared_settings(comparison)

@@ -11,7 +11,7 @@ from runner.analysis.stored import Trial
 _THREAD_SETTINGS = {"threads": None, "parallel": 1, "processes": 1}
 
 
-def cautions(comparison: Comparison) -> list[str]:
+def sweep_warnings(comparison: Comparison) -> list[str]:
     """Warnings about the comparison as a whole."""
     found = [*_unfinished(comparison), *differences(comparison), *_differing_threads(comparison)]
     baseline = comparison.baseline
@@ -106,12 +106,14 @@ def _differing_threads(comparison: Comparison) -> Iterator[str]:
             labels[requested][threads].append(f"#{row.label}")
     for counts in labels.values():
         if len(counts) > 1:
-            found = " against ".join(f"{threads} ({first_of(rows)})" for threads, rows in counts.items())
+            found = " against ".join(
+                f"{threads} ({first_and_more(rows)})" for threads, rows in counts.items()
+            )
             yield (
                 f"CPU threads differ, though no setting does: {found}. "
                 "OMP_NUM_THREADS or the machine chose them; threads=N makes them equal."
             )
 
 
-def first_of(names: Sequence[str]) -> str:
+def first_and_more(names: Sequence[str]) -> str:
     return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)

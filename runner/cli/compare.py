@@ -40,6 +40,6 @@ def main(arguments: Sequence[str]) -> int:
     sys.stdout.write(_FORMATS[flags.format](comparison))
     if flags.format != "md":
         # Sentences go to stderr, so that a pipe receives only the rows.
-        for sentence in [*key_findings(comparison), *notes.cautions(comparison)]:
+        for sentence in [*key_findings(comparison), *notes.sweep_warnings(comparison)]:
             print(sentence, file=sys.stderr)
     return 0

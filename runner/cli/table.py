@@ -24,7 +24,7 @@ def print_comparison(console: Console, comparison: Comparison, recommend: bool =
         print_sentences(console, columns.captions(comparison), "dim")
         console.print()
     print_sentences(console, [*key_findings(comparison), *notes.diagnoses(comparison)])
-    print_sentences(console, [*notes.cautions(comparison), *notes.trial_notes(comparison)], "yellow")
+    print_sentences(console, [*notes.sweep_warnings(comparison), *notes.trial_notes(comparison)], "yellow")
     if recommend:
         print_recommendation(console, comparison)
 

@@ -54,13 +54,13 @@ def _train(plan: Plan, arguments: Sequence[str], started: float, quiet: bool) ->
 
 def run_with_progress(sweep: Callable[["Display"], "Outcome"], quiet: bool = False) -> "Outcome":
     from runner.cli.console import make_console
-    from runner.cli.ending import print_ending
     from runner.cli.progress import ProgressDisplay
+    from runner.cli.summary import print_summary
 
     console = make_console(quiet)
     with ProgressDisplay(console) as display:
         outcome = sweep(display)
-    print_ending(console, outcome)
+    print_summary(console, outcome)
     if outcome.sweep.status == "interrupted":
         raise KeyboardInterrupt
     return outcome

@@ -57,13 +57,13 @@ def _request(arguments: Sequence[str]) -> TuneRequest:
 
 def _run_with_progress(search: Callable[["Display"], "Outcome"]) -> int:
     from runner.cli.console import make_console
-    from runner.cli.ending import print_ending
+    from runner.cli.summary import print_summary
     from runner.cli.tune_progress import TuneProgressDisplay
 
     console = make_console()
     with TuneProgressDisplay(console) as display:
         outcome = search(display)
-    print_ending(console, outcome)
+    print_summary(console, outcome)
     if outcome.sweep.status == "interrupted":
         raise KeyboardInterrupt
     # `tune` expects some settings to be too large, too slow or unstable, so only an error fails it.

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from runner.analysis.searched import cost
+from runner.analysis.search_findings import cost
 from runner.common.redaction import without_secrets
 from runner.config.multirun import Multirun
 from runner.config.plan import PlannedTrial

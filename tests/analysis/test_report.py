@@ -9,7 +9,7 @@ from scipy import stats
 
 import runner
 from runner.analysis.report import drawing, page
-from runner.analysis.report.arrangement import Grid, as_grid, plotted_keys
+from runner.analysis.report.layout import Grid, as_grid, plotted_keys
 from runner.analysis.report.setting_charts import setting_charts
 from runner.records.outputs import write_record
 from runner.records.result import Confusion, Event
@@ -119,7 +119,7 @@ def test_charts_draw_the_means_and_intervals(tmp_path, drawn, key):
         ({"model": ["a", "b"], "compile": [False, True]}, None),
     ],
 )
-def test_arrangement(tmp_path, axes, expected):
+def test_the_swept_keys_get_their_places_in_the_charts(tmp_path, axes, expected):
     comparison = compared(grid(tmp_path / "s", axes))
     assert as_grid(plotted_keys(comparison), comparison.rows) == expected
 

@@ -34,7 +34,7 @@ def test_parallel_commands_give_the_results_in_the_order_of_the_cases():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("preloaded_command")
-def test_a_small_grid_is_held_against_tune(capsys):
+def test_tune_is_compared_with_a_small_grid(capsys):
     work = tune.Work(
         ("model.layers=1", "memory_limit=1GB"), ("keep",), (4, 8), time_budget=20, grid_seconds=0.05
     )

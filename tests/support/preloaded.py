@@ -27,7 +27,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 PRELOADED = (
-    *("runner.cli.train", "runner.cli.ending", "runner.cli.progress", "runner.sweep.execute"),
+    *("runner.cli.train", "runner.cli.summary", "runner.cli.progress", "runner.sweep.execute"),
     *("runner.tracking.mirror", "runner.analysis.report.page", "sklearn.datasets"),
     *("runner.trial.trial", "torchvision.models", "torch._dynamo"),
 )

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from runner.analysis import formats
 from runner.analysis.report.page import render
-from runner.analysis.tuned import conclusions
+from runner.analysis.tune_findings import conclusions
 from runner.cli.table import print_comparison
 from runner.common import machine
 from runner.config.tune_request import TuneRequest

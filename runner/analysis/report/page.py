@@ -56,7 +56,7 @@ def render(comparison: Comparison) -> str:
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(sweep.started)),
         shared_settings=shared_settings(comparison),
         findings=findings(comparison),
-        cautions=notes.cautions(comparison),
+        sweep_warnings=notes.sweep_warnings(comparison),
         recipe_headline=sweep.recipe and reproduction_tables.headline(sweep.recipe),
         recipe_blocks=sweep.recipe and reproduction_tables.blocks(sweep.recipe, comparison),
         labels=columns.row_labels(comparison),

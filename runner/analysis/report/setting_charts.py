@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.report import drawing
-from runner.analysis.report.arrangement import (
+from runner.analysis.report.drawing import Chart, Panel
+from runner.analysis.report.layout import (
     MAX_COLOURS,
     Grid,
     as_grid,
@@ -16,7 +17,6 @@ from runner.analysis.report.arrangement import (
     plotted_keys,
     values_of,
 )
-from runner.analysis.report.drawing import Chart, Panel
 
 _MAX_BARS = 30
 _MAX_TICKS = 10

@@ -8,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig
 
-from runner.analysis.searched import cost
+from runner.analysis.search_findings import cost
 from runner.config.composer import explaining, to_spec
 from runner.config.multirun import Multirun
 from runner.config.plan import PlannedTrial

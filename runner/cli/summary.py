@@ -12,7 +12,7 @@ from runner.tracking import server
 from runner.tracking.locations import is_server, sweep_link
 
 
-def print_ending(console: Console, outcome: Outcome) -> None:
+def print_summary(console: Console, outcome: Outcome) -> None:
     console.print()
     print_comparison(console, outcome.comparison, recommend=False)
     if outcome.sweep.recipe:
