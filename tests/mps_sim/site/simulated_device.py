@@ -70,17 +70,6 @@ def _repair_fallback(torch, library, generator):
 
     library.impl("scaled_dot_product_attention", attention, "AutogradMPS")
 
-    # The schema does not say that the running statistics are written, so the fallback would lose them.
-    def batch_norm(inputs, weight, bias, mean, variance, *options):
-        host = _on_host(inputs, weight, bias, mean, variance)
-        outputs = torch.ops.aten.native_batch_norm(*host, *options)
-        if mean is not None:
-            mean.data.copy_(host[3])
-            variance.data.copy_(host[4])
-        return tuple(output.to(inputs.device) for output in outputs)
-
-    library.impl("native_batch_norm", batch_norm, "MPS")
-
 
 def _add_operators_of_mps(torch, library):
     """Other devices split these into simpler operators. MPS has kernels for them, and for their gradients."""
