@@ -1,9 +1,8 @@
 """MPS: the real device on a Mac, the simulated one on Linux."""
 
 import gc
-import platform
-import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -241,9 +240,9 @@ def test_before_torch_2_13_the_peak_is_a_labelled_lower_bound(train, on_torch):
     ],
 )
 def test_why_a_mac_lacks_mps(monkeypatch, processor, chip, built, release, cause):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(platform, "machine", lambda: processor)
-    monkeypatch.setattr(platform, "mac_ver", lambda: (release, (), processor))
+    mac = SimpleNamespace(machine=lambda: processor, mac_ver=lambda: (release, (), processor))
+    monkeypatch.setattr("runner.devices.mps.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("runner.devices.mps.platform", mac)
     monkeypatch.setattr("runner.devices.mps.cpu_name", lambda: chip)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_built", lambda: built)

@@ -23,9 +23,12 @@ def is_active():
     return "MPS_SIM_LIBRARY" in os.environ
 
 
-def environment():
-    """The variables under which Python, and every child that it starts, runs on the simulated Mac."""
-    paths = filter(None, [str(HERE / "site"), os.environ.get("PYTHONPATH")])
+def environment(path):
+    """The variables under which Python, and every child that it starts, runs on the simulated Mac.
+
+    `path` is what PYTHONPATH should hold besides.
+    """
+    paths = filter(None, [str(HERE / "site"), path])
     return {
         "MPS_SIM_LIBRARY": str(_library()),
         "PYTHONPATH": os.pathsep.join(paths),
