@@ -1,5 +1,6 @@
 """Each private name of torch that the product uses still does what the product relies on."""
 
+import ast
 import subprocess
 import sys
 from collections import Counter, OrderedDict
@@ -186,3 +187,81 @@ def test_tracing_applies_decompositions_and_keeps_captured_tensors():
     graph = torch_private.trace_with_fake_tensors(function, rules, inputs)
     assert not {aten.silu.default, aten.relu.default} & {node.target for node in graph.graph.nodes}
     torch.testing.assert_close(graph(inputs), function(inputs))
+
+
+# These belong to the standard library, Hydra and ExecuTorch, whose version is pinned.
+NOT_TORCHS = {
+    *("_asdict", "_exit", "_fields", "_replace", "_target_"),
+    *("_get_training_metadata", "_load_for_executorch_for_training_from_buffer"),
+}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in NOT_TORCHS
+
+
+def foreign_private_names(tree, inherited=frozenset()):
+    """The lines and private names that a module imports from torch, or reads from an object not its own.
+
+    The type of an object is unknown here, so an attribute counts as foreign unless the module defines it.
+    `self` may also have the `inherited` names.
+    """
+    own = set(defined_names(tree))
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names)
+            names = [part for path in paths if path.startswith("torch") for part in path.split(".")]
+        elif isinstance(node, ast.Attribute) and node.attr not in own:
+            is_inherited = node.attr in inherited and ast.unparse(node.value) in ("self", "super()")
+            names = [] if is_inherited else [node.attr]
+        elif isinstance(node, ast.Constant) and str(node.value).startswith("torch._"):
+            names = node.value.split(".")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            names = {str(getattr(node.args[1], "value", ""))} - own
+        yield from ((node.lineno, name) for name in names if is_private(name))
+
+
+def defined_names(tree):
+    """The functions, classes, variables and attributes of `self` that a module defines."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield ast.unparse(node).removeprefix("self.")
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("from torch.utils._pytree import tree_map", ["_pytree"]),
+        ("from torch.nn.modules.batchnorm import _BatchNorm", ["_BatchNorm"]),
+        ("import torch._dynamo", ["_dynamo"]),
+        ("import_module('torch._dynamo')", ["_dynamo"]),
+        ("state._metadata = tensor._version", ["_metadata", "_version"]),
+        ("getattr(state, '_metadata', None)", ["_metadata"]),
+        ("self._parameters.clear()", ["_parameters"]),
+        ("self._from_base(module._from_base)", ["_from_base"]),
+        ("self._mine = other._mine + len(torch.__version__)", []),
+    ],
+)
+def test_the_scan_finds_each_way_to_reach_a_private_name(source, found):
+    assert [name for _, name in foreign_private_names(ast.parse(source), {"_from_base"})] == found
+
+
+@pytest.mark.xfail(strict=True, reason="The trial, the torch backend and the models still use some.")
+def test_no_other_module_uses_torchs_private_names():
+    files = (ROOT / "runner").rglob("*.py")
+    sources = {file.relative_to(ROOT).as_posix(): file.read_text("utf-8") for file in files}
+    del sources["runner/devices/torch_private.py"]
+    trees = {file: ast.parse(source) for file, source in sources.items()}
+    inherited = {name for tree in trees.values() for name in defined_names(tree)}
+    # import-linter keeps torch out of the other packages.
+    packages = ("backends", "data/loaders", "devices", "models", "optim", "tasks", "tools", "trial")
+    found = [
+        f"{file}:{line}: {name}"
+        for file, tree in sorted(trees.items())
+        if file.removeprefix("runner/").startswith(packages) or "import torch" in sources[file]
+        for line, name in foreign_private_names(tree, inherited)
+    ]
+    assert not found, "Move these into runner/devices/torch_private.py:\n" + "\n".join(found)
