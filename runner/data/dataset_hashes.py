@@ -25,7 +25,8 @@ def hash_dataset(dataset: Any, content: list[int] | None) -> np.ndarray:
     """Each sample's two hashes. `content` is the `hash_input` of each, if all have been read already."""
     root, rows = dataset, np.arange(len(dataset))
     while isinstance(root, Subset):
-        root, rows = root.dataset, np.asarray(root.indices)[rows]
+        rows = np.asarray(root.indices)[rows]
+        root = root.dataset
     files = _files(root)
     origins = [files[row] if files else (id(root), row) for row in rows.tolist()]
 

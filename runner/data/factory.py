@@ -41,7 +41,7 @@ def _own_generator_rewinds(factory: partial[Any]) -> Iterator[Callable[[], objec
     defaults = getattr(function.__init__ if isinstance(function, type) else function, "__defaults__", None)  # type: ignore[misc]
     for value in (*(vars(module).values() if module else ()), *factory.keywords.values(), *(defaults or ())):
         if isinstance(value, torch.Generator | np.random.RandomState):
-            yield partial(value.set_state, value.get_state())
+            yield partial(value.set_state, value.get_state())  # type: ignore[arg-type]
         elif isinstance(value, np.random.Generator):
             yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif type(value) is random.Random:

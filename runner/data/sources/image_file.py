@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -114,7 +115,7 @@ def deep_values(image: Image.Image, file: Path | None = None) -> np.ndarray | No
 
 def _colour_of_16_bits(image: Image.Image, file: Path) -> np.ndarray | None:
     """Pillow keeps only the high byte of 16-bit colour. The other byte order gives the low one."""
-    tiles = []
+    tiles: list[Any] = []
     for tile in getattr(image, "tile", ()):
         raw_mode, *options = [tile[3]] if isinstance(tile[3], str) else tile[3]
         if not re.fullmatch("RGB[AX]?;16[BLN]", raw_mode):
