@@ -51,9 +51,8 @@ def _is_own(file: str) -> bool:
         path.is_file()
         and not {"site-packages", "dist-packages"} & set(path.parts)
         and not any(path.is_relative_to(Path(folder).resolve()) for folder in libraries)
-        and not any(
-            part.startswith("torchinductor_") for part in path.parts
-        )  # torch.compile's generated code
+        # torch.compile writes its generated code to such a folder.
+        and not any(part.startswith("torchinductor_") for part in path.parts)
     )
 
 

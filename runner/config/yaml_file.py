@@ -19,6 +19,8 @@ MAX_VALUES = 50_000  # Counted with every alias expanded.
 _TAG = "tag:yaml.org,2002:"
 # `batch:77` or `batch=77`, which YAML reads as one word.
 _PAIR_WITHOUT_SPACE = re.compile(r"\s*([A-Za-z_][\w.]*)(?::(?![\s/\\])| *= *)(\S+)")
+# Text copied from a web page has these in its indentation or after a key, and they look like spaces.
+_NO_BREAK_SPACE = re.compile(r" *(?:[\w.]+:)?\xa0")
 _ZERO_PADDED = re.compile(r"[-+]?0[0-9]{1,18}$")
 
 # The path to a value, such as ("dataset", "mean", "0").
@@ -68,7 +70,7 @@ def _parse(content: bytes, path: Path) -> YamlFile:
         if (root := loader.get_single_node()) is None or root.tag == f"{_TAG}null":
             return YamlFile()
         if not isinstance(root, yaml.MappingNode):
-            _check_pair_has_space(root)
+            _check_spacing(root)
             raise _error_at(root, "this is not a setting. Write each as `key: value`.")
         loader.visit(root, (), 0)
         return YamlFile(loader.construct_document(root), _package(text), loader.lines, loader.spellings)
@@ -77,11 +79,7 @@ def _parse(content: bytes, path: Path) -> YamlFile:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise _LineError(line, "YAML does not allow this control character. Remove it.") from None
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-    ) as error:  # An explicit tag that does not fit, as in `!!int abc`.
+    except (ValueError, TypeError, KeyError) as error:  # A tag does not fit, as in `!!int abc`.
         raise _LineError(1, f"a value below cannot be read ({error}). Correct it.") from None
 
 
@@ -97,22 +95,21 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> _LineError:
         return _LineError(number, "YAML does not allow a tab here. Use spaces.")
     # The parser may only notice a missing space on the next line.
     for suspect in range(number, max(0, number - 2), -1):
-        if pair := _PAIR_WITHOUT_SPACE.match(lines[suspect - 1]):
-            return _LineError(suspect, _add_space(pair))
+        if advice := _spacing_advice(lines[suspect - 1]):
+            return _LineError(suspect, advice)
     return _LineError(number, f"{error.problem}. Correct the YAML there.")
 
 
-def _add_space(pair: re.Match[str]) -> str:
-    return f"write `{pair[1]}: {pair[2]}`, with a colon and a space."
+def _spacing_advice(text: str) -> str | None:
+    if _NO_BREAK_SPACE.match(text):
+        return "YAML does not allow a no-break space here. Type the spaces again."
+    pair = _PAIR_WITHOUT_SPACE.match(text)
+    return f"write `{pair[1]}: {pair[2]}`, with a colon and a space." if pair else None
 
 
-def _check_pair_has_space(node: yaml.Node) -> None:
-    if (
-        isinstance(node, yaml.ScalarNode)
-        and not node.style
-        and (pair := _PAIR_WITHOUT_SPACE.match(node.value))
-    ):
-        raise _error_at(node, _add_space(pair))
+def _check_spacing(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode) and not node.style and (advice := _spacing_advice(node.value)):
+        raise _error_at(node, advice)
 
 
 def _check_level(node: yaml.Node | yaml.Event, level: int) -> None:
@@ -175,9 +172,9 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
             if name in seen:
                 raise _error_at(key, f"{name} is already set on line {seen[name]}. Keep one of the two.")
             seen[name] = self.lines[(*keys, name)] = line
-            _check_pair_has_space(key)
+            _check_spacing(key)
             if value.start_mark.line > key.start_mark.line:
-                _check_pair_has_space(value)
+                _check_spacing(value)
             if key.tag == f"{_TAG}bool":  # A key such as `on` or `no` is a name.
                 key.tag = f"{_TAG}str"
             if key.tag == f"{_TAG}merge":

@@ -147,7 +147,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
     [
         ("lr: 1\nmps:\n\tfallback: true", "line 3: YAML does not allow a tab"),
         ("batch: 1\nlr: 1\nbatch: 2", "line 3: batch is already set on line 1"),
-        ("lr: 1\n\0\xe9", "is not UTF-8 text. Save it as UTF-8"),
+        ("lr: 1\n\0\udce9", "is not UTF-8 text. Save it as UTF-8"),
         ("lr: 1\nx: \x07", "line 2: YAML does not allow this control character"),
         ("lr: 1\ntimeout: 1:30", "line 2: timeout=1:30: timeout should be a valid number"),
         ("batch:77", "line 1: write `batch: 77`"),
@@ -155,6 +155,8 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("lr: 1\nbatch=77\nseed: 1", "line 2: write `batch: 77`"),
         ("mps: {fallback:true}", "line 1: write `fallback: true`"),
         ("mps:\n  fallback:true", "line 2: write `fallback: true`"),
+        ("batch:\xa077\nlr: 1", "line 1: YAML does not allow a no-break space"),
+        ("mps:\n\xa0\xa0fallback: true", "line 2: YAML does not allow a no-break space"),
         ("- batch", "line 1: this is not a setting"),
         ("lr: [1\nseed: 2\n", "line 2: expected ',' or ']'"),
         ("lr: 1\nbach: 3", "line 2: There is no setting 'bach'. Did you mean 'batch'?"),
@@ -174,7 +176,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
 )
 def test_what_cannot_be_read_is_named_with_its_line(tmp_path, capsys, text, message):
     (tmp_path / "recipes").mkdir()
-    (tmp_path / "recipes/mine.yaml").write_bytes(text.encode("latin-1"))
+    (tmp_path / "recipes/mine.yaml").write_bytes(text.encode(errors="surrogateescape"))
     assert main(["recipe=mine"]) == 2
     line, *more = capsys.readouterr().err.splitlines()
     assert not more, line
