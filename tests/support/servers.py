@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -58,8 +59,9 @@ def postgresql():
 
 
 class MlflowServer:
-    def __init__(self, database, folder):
-        self._database, self._folder, self._port = database, folder, free_port()
+    def __init__(self, database, folder, *flags, env=None):
+        self.database, self._folder, self._port = database, folder, free_port()
+        self._flags, self._env = ["--workers=1", *flags], env or {}
         self.uri = f"http://{HOST}:{self._port}"
         self._process = None
 
@@ -68,11 +70,16 @@ class MlflowServer:
         if self._process:
             return
         command = [sys.executable, "-m", "mlflow", "server", f"--host={HOST}", f"--port={self._port}"]
-        command += [f"--backend-store-uri={self._database}", f"--artifacts-destination={self._folder}/served"]
+        command += [f"--backend-store-uri={self.database}", f"--artifacts-destination={self._folder}/served"]
         env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [*command, "--workers=1"], cwd=self._folder, env=env, stdout=log, stderr=log, process_group=0
+                [*command, *self._flags],
+                cwd=self._folder,
+                env=env | self._env,
+                stdout=log,
+                stderr=log,
+                process_group=0,
             )
         wait_until(self._answers)
 
@@ -88,8 +95,9 @@ class MlflowServer:
 
     def _answers(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
-        with suppress(OSError):
+        try:
             # Unlike /health, this needs the database.
             build_opener(ProxyHandler({})).open(f"{self.uri}/api/2.0/mlflow/experiments/get?experiment_id=0")
-            return True
-        return False
+        except OSError as error:
+            return getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED
+        return True

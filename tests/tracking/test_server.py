@@ -11,6 +11,7 @@ from runner.records.outputs import SweepFolder
 from tests.support import ROOT, small, start, stored_results, sweep_folder, wait_until
 from tests.support.gated import gate
 from tests.support.servers import HOST, MlflowServer, postgresql
+from tests.tracking.test_skinny import FOR_SQL, NOT_FOR_SQL, run_without
 
 LACKING = "MLflow did not get everything"
 
@@ -29,6 +30,7 @@ def _server(tmp_path_factory):
 @pytest.fixture
 def server(_server):
     _server.start()
+    _server.send(signal.SIGCONT)  # A test that failed may have left it stopped.
     return _server
 
 
@@ -117,6 +119,25 @@ def test_trials_end_while_the_server_hangs_and_it_catches_up_when_it_is_back(ser
             process.kill()
     assert (process.returncode, stderr, LACKING in stdout) == (0, "", False)
     assert stdout.splitlines()[-1].startswith(f"{server.uri}/#/experiments/")
+    assert_mirrored(server, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_servers_database_can_be_written_directly(server, run, store_sweep, tmp_path):
+    """Its `mlflow-artifacts:` root works only through the server, so the user is told where the files are."""
+    store_sweep(experiment="direct", tracking_uri=server.database)
+    status, printed = run("sync")
+    assert (status, f"keeps its files in {tmp_path}/outputs/artifacts" in printed) == (0, True)
+    assert [each.data.metrics["samples_per_second"] for each in runs_on(server, tmp_path)[1]] == [80, 160]
+
+
+@pytest.mark.slow
+def test_mlflow_skinny_alone_is_enough_for_a_server(server, run, store_sweep, tmp_path):
+    folder = store_sweep("skinny")
+    for file in (folder.report_file, *(trial.log_file for trial in folder.trials())):
+        file.write_text(file.name)
+    statuses, printed = run_without(f"{NOT_FOR_SQL} {FOR_SQL}", "sync", f"sync tracking.uri={server.uri}")
+    assert (statuses, "Run: pip install alembic sqlalchemy" in printed) == ([2, 0], True)
     assert_mirrored(server, tmp_path)
 
 

@@ -1,5 +1,7 @@
 """Hosted stores. A local client stands in for each, so no request leaves this process."""
 
+import os
+
 import pytest
 
 from runner.tracking import mirror
@@ -39,3 +41,13 @@ def test_a_service_chooses_its_own_artifact_root_and_no_trial_waits_for_it(
     tracker.connect()
     assert (tracker.problem, created) == (None, [(name, None)])
     assert sweep_link(uri, folder.read()) == f"The experiment '{name}' at {uri}, with tags.sweep = 'sweep'"
+
+
+def test_a_shared_database_keeps_artifacts_where_its_owner_does(client, created, store_sweep, tmp_path):
+    (root := tmp_path / "outputs/artifacts").mkdir()
+    assert client.get_experiment("0").artifact_location == f"{root.as_uri()}/0"
+    folder = store_sweep()
+    (elsewhere := tmp_path / "another user").mkdir()
+    os.chdir(elsewhere)
+    mirror.Mirror(folder, folder.read(), "postgresql://db.invalid/runs").connect()
+    assert created == [("runner", root.as_uri())]
