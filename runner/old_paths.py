@@ -1,36 +1,169 @@
-"""Keeps the module paths of earlier releases working, both as imports and as `_target_`s."""
+"""Keeps the import paths of earlier releases working, both in code and as `_target_`s.
+
+The tables leave out the leading `runner.`. tests/compatibility checks them against the first release.
+"""
 
 import importlib
+import pkgutil
 import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-MOVED = {
-    "runner.checkup": "runner.records.checkup",
-    "runner.datasets.arrays": "runner.data.sources.arrays",
-    "runner.datasets.folder": "runner.data.sources.folder",
-    "runner.datasets.table": "runner.data.sources.table",
-    "runner.exported": "runner.records.export",
-    "runner.outputs": "runner.records.outputs",
-    "runner.profile": "runner.records.profile",
-    "runner.recipe": "runner.records.recipe",
-    "runner.result": "runner.records.result",
-    "runner.training.data.builtin": "runner.data.builtin",
-    "runner.training.data.images": "runner.data.images",
-    "runner.training.data.text": "runner.data.text",
-    "runner.training.evaluation": "runner.backends.torch.evaluation",
-    "runner.training.hooks": "runner.trial.hooks",
-    "runner.training.keras_worker.models": "runner.backends.keras.worker.models",
-    "runner.training.models.building": "runner.models.building",
-    "runner.training.models.cifar_resnet": "runner.models.cifar_resnet",
-    "runner.training.models.gpt": "runner.models.gpt",
-    "runner.training.models.published": "runner.models.published",
-    "runner.training.models.small": "runner.models.small",
-    "runner.training.models.weights": "runner.models.weights",
-    "runner.training.models.zoo": "runner.models.zoo",
-    "runner.training.schedules": "runner.optim.schedules",
-    "runner.tuning": "runner.records.tuning",
+# Modules that kept their names: their old package, their new package, and the names.
+_MOVED_TOGETHER = [
+    ("", "common", "locks redaction targets text"),
+    ("", "records", "checkup outputs profile recipe result tuning"),
+    ("datasets", "data.sources", "arrays cache download files folder labelled table"),
+    ("sweep", "sweep.launchers", "slurm torchrun"),
+    ("sweep.slurm", "sweep.launchers.slurm", "job queue"),
+    ("sweep.tuning", "tune", "budget evidence execute forecast probing search"),
+    ("training", "", "data devices models"),
+    (
+        "training",
+        "backends.torch",
+        "activations closures distributed engine evaluation flops losses optimizers step",
+    ),
+    ("training", "common", "tracebacks"),
+    ("training", "devices", "environment speedups"),
+    ("training", "optim", "schedulers schedules"),
+    ("training", "spec", "factories"),
+    ("training", "tools", "export"),
+    ("training", "trial", "checkpoint curve failures hooks loop signatures stopwatch summary trial worker"),
+    ("training.activations", "backends.torch.activations", "blocks recompute saved spill spill_file"),
+    ("training.checks", "tools.doctor", "comparison mps_operators probes randomness speed tolerance"),
+    ("training.data", "data", "builtin fingerprint images loading text"),
+    ("training.data", "data.loaders", "choices samples transforms"),
+    ("training.devices", "devices", "base cpu cuda cuda_graphs host_random mps"),
+    (
+        "training.export",
+        "tools.export",
+        "check draws job objective obstacles operators program recompute tracing",
+    ),
+    ("training.keras_trial", "backends.keras", "limits link remote survey transfer translation trial"),
+    (
+        "training.keras_worker",
+        "backends.keras.worker",
+        "backends memory models samples server step trainer wire",
+    ),
+    ("training.models", "models", "building cifar_resnet gpt published small weights zoo"),
+    ("training.profiling", "tools.profiler", "boundaries diagnosis layers memory operators pace phases"),
+    ("training.profiling", "tools.profiler", "profiler stepping"),
+]
+
+_RENAMED_MODULES = {
+    "analysis.departures": "analysis.protocol_changes",
+    "analysis.report.arrangement": "analysis.report.layout",
+    "analysis.searched": "analysis.search_findings",
+    "analysis.tuned": "analysis.tune_findings",
+    "cli.ending": "cli.summary",
+    "cli.probe_screen": "cli.tune_progress",
+    "datasets": "data.sources",
+    "datasets.listed": "data.sources.image_list",
+    "datasets.own": "data.sources.read",
+    "datasets.pictures": "data.sources.image_file",
+    "exported": "records.export",
+    "naming": "common.text",
+    "sweep.dispatch": "sweep.launchers.choice",
+    "sweep.parallel": "sweep.launchers.local",
+    "sweep.seat": "sweep.slot",
+    "sweep.slurm.submission": "sweep.launchers.slurm.request",
+    "sweep.task": "sweep.trial_runner",
+    "sweep.tuning": "tune",
+    "training": "trial",
+    "training.activations.moment": "backends.torch.activations.snapshot",
+    "training.activations.resting": "backends.torch.activations.optimizer_state",
+    "training.checks": "tools.doctor",
+    "training.checks.taps": "tools.doctor.forward_hooks",
+    "training.data.feeds": "data.loaders.loaders",
+    "training.data.forms": "data.loaders.sample_layout",
+    "training.data.order": "data.loaders.sampler",
+    "training.data.own": "data.custom",
+    "training.data.own_feed": "data.loaders.dataset_loader",
+    "training.distributed.launch": "trial.torchrun",
+    "training.distributed.member": "trial.rank",
+    "training.distributed.ranks": "backends.torch.distributed.process_group",
+    "training.distributed.step": "backends.torch.distributed.step",
+    "training.journal": "trial.metrics_log",
+    "training.keras_trial": "backends.keras",
+    "training.keras_worker": "backends.keras.worker",
+    "training.process": "devices.process_memory",
+    "training.profiling": "tools.profiler",
+    "training.setup": "backends.torch.build",
+    "training.team": "backends.torch.process_group",
 }
+
+# By today's module, what its functions and classes were called. A value with a dot is in another module.
+_RENAMED = {
+    "analysis.columns": {"Figure": "MetricColumn", "figure_columns": "metric_columns"},
+    "analysis.findings": {"decisions": "key_findings", "what_ran": "shared_settings"},
+    "analysis.notes": {"cautions": "sweep_warnings", "first_of": "first_and_more"},
+    "analysis.protocol_changes": {"Departure": "ProtocolDiff", "departure": "diff_from_protocol"},
+    "analysis.stored": {"thinned": "downsample"},
+    "backends.keras.transfer": {"RowFeed": "RowLoader"},
+    "backends.torch.activations.optimizer_state": {"RestingState": "OffloadedOptimizerState"},
+    "backends.torch.activations.saved": {"Version": "VersionCheck"},
+    "backends.torch.activations.snapshot": {"Moment": "Snapshot"},
+    "backends.torch.activations.spill": {
+        "Stored": "SpilledStorage",
+        "tensors_on": "devices.torch_private.storage_use_count",
+    },
+    "backends.torch.distributed.process_group": {"Ranks": "DistributedGroup"},
+    "backends.torch.process_group": {"Team": "ProcessGroup"},
+    "cli.progress": {"Screen": "ProgressDisplay"},
+    "cli.summary": {"print_ending": "print_summary"},
+    "cli.train": {"on_screen": "run_with_progress"},
+    "cli.tune_progress": {"ProbeScreen": "TuneProgressDisplay"},
+    "data.custom": {"OwnSplit": "CustomSplit", "call_factory": "data.factory.call_factory"},
+    "data.loaders.choices": {"choose_loading": "choose_loader_options", "training_order": "training_sampler"},
+    "data.loaders.dataset_loader": {"DatasetFeed": "DatasetLoader", "Form": "SampleLayout"},
+    "data.loaders.loaders": {
+        "Feed": "Loader",
+        "LoaderFeed": "HostLoader",
+        "Loading": "LoaderOptions",
+        "PlainFeed": "PlainLoader",
+        "ResidentFeed": "ResidentLoader",
+        "StreamedFeed": "StreamingLoader",
+    },
+    "data.loaders.sample_layout": {"choose_form": "choose_layout"},
+    "data.loaders.sampler": {"Order": "Sampler"},
+    "data.sources.image_file": {"NoImageError": "NotAnImageError", "read_picture": "read_image"},
+    "data.sources.image_list": {"decode_listed": "decode_images"},
+    "data.sources.labelled": {"divide": "split_rows"},
+    "devices.speedups": {"Switches": "SpeedupFlags"},
+    "sweep.execute": {"Work": "Workload", "conduct": "run_sweep"},
+    "sweep.launchers.slurm.queue": {"announce": "register_array", "logs_of": "log_folder"},
+    "sweep.recovery": {"settle": "finalize"},
+    "sweep.search": {"changed": "with_changes"},
+    "sweep.slot": {"Seat": "Slot", "Seating": "Slots"},
+    "sweep.trial_runner": {"TrialTask": "TrialRunner"},
+    "tools.doctor.forward_hooks": {"tapping": "visiting_tensors"},
+    "tools.profiler.stepping": {"full_groups": "endless_batches"},
+    "tracking.store": {"open_experiment": "tracking.experiment.open_experiment"},
+    "trial.metrics_log": {"Journal": "MetricsLog"},
+}
+
+# Internals that have no direct successor, with what does their work now. Importing one says so.
+_REMOVED = {
+    "data.sources.image_file": {"short_side": "data.sources.image_file.inspect_image"},
+    "sweep.launchers.choice": {"own_dispatch": "sweep.launchers.choice.choose_launcher"},
+    "sweep.launchers.local": {"side_by_side": "sweep.launchers.local.LocalLauncher"},
+    "sweep.launchers.slurm.request": {"on_slurm": "sweep.launchers.slurm.launcher.SlurmLauncher"},
+    "sweep.memory_guard": {"group_quota": "common.machine.total_memory"},
+    "sweep.trial_runner": {"in_turn": "sweep.launchers.local.LocalLauncher"},
+}
+
+
+def _path(*parts: str) -> str:
+    return ".".join(filter(None, ["runner", *parts]))
+
+
+# The full path of each module that moved, and its full path today.
+MOVED = {
+    _path(old, name): _path(new, name) for old, new, names in _MOVED_TOGETHER for name in names.split()
+} | {_path(old): _path(new) for old, new in _RENAMED_MODULES.items()}
+_OLD_PACKAGES = MOVED.keys() & {old.rpartition(".")[0] for old in MOVED}
 
 
 def current_target(target: str) -> str:
@@ -42,15 +175,46 @@ def current_target(target: str) -> str:
 class OldPathImporter:
     """Imports an old path as the very module that replaced it, so that classes keep their identity."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        is_old_package = name.startswith("runner.") and any(old.startswith(f"{name}.") for old in MOVED)
-        if name in MOVED or is_old_package:
-            return ModuleSpec(name, self, is_package=is_old_package)  # type: ignore[arg-type]
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if name in MOVED:
+            return ModuleSpec(name, self, is_package=name in _OLD_PACKAGES)  # type: ignore[arg-type]
+        short = name.removeprefix("runner.")
+        if short != name and (short in _RENAMED or short in _REMOVED):
+            spec = PathFinder.find_spec(name, path)
+            if spec and isinstance(spec.loader, SourceFileLoader):
+                spec.loader = _LoaderWithOldNames(name, spec.loader.path)
+                return spec
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ in MOVED:
-            sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+        old = module.__name__
+        if old in _OLD_PACKAGES:
+            # An old package is a module of its own, or its children would be attached to the new package.
+            vars(module)["__getattr__"] = partial(_from_old_package, old)
+        else:
+            sys.modules[old] = importlib.import_module(MOVED[old])
+
+
+class _LoaderWithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["__getattr__"] = partial(_by_old_name, self.name.removeprefix("runner."))
+
+
+def _from_old_package(package: str, name: str) -> object:
+    if f"{package}.{name}" in MOVED:
+        return importlib.import_module(f"{package}.{name}")
+    return getattr(importlib.import_module(MOVED[package]), name)
+
+
+def _by_old_name(module: str, name: str) -> object:
+    if new := _RENAMED.get(module, {}).get(name):
+        return pkgutil.resolve_name(_path(new) if "." in new else _path(module, new))
+    if successor := _REMOVED.get(module, {}).get(name):
+        raise ImportError(f"{name} is no longer part of runner. {_path(successor)} does its work now.")
+    raise AttributeError(f"module '{_path(module)}' has no attribute '{name}'")
