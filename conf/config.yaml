@@ -6,6 +6,7 @@ defaults:
   - optimizer: adamw
   - scheduler: cosine
   - loss: cross_entropy
+  - task: auto
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

@@ -3,6 +3,7 @@
 import errno
 import signal
 import warnings
+from typing import Any
 
 # This signal asks a trial to save its state and end with StoppedError.
 STOP_SIGNAL = signal.SIGUSR1
@@ -14,6 +15,14 @@ class RequestError(Exception):
 
 class UnsupportedError(Exception):
     """The request is valid, but this machine or device cannot do it."""
+
+
+class TrialError(RuntimeError):
+    """A failure whose status in the result is already known."""
+
+    def __init__(self, status: Any, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
 
 
 class SetUpMemoryError(MemoryError):

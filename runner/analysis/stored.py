@@ -51,7 +51,7 @@ class Trial:
         value = getattr(self.result.metrics, name, None)
         if value is None:
             split, _, score = name.partition("_")
-            value = _scores(self.result, split).get(score)
+            value = self.result.scores.get(split, {}).get(score)
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
     def read_confusion(self) -> Confusion | None:
@@ -102,14 +102,10 @@ def read_sweep(folder: SweepFolder) -> StoredSweep:
 def main_score(result: Result) -> tuple[str, float] | None:
     """The name and value of the first validation score besides the loss, for a result without accuracy."""
     if result.metrics.val_accuracy is None:
-        for name, value in _scores(result, "val").items():
+        for name, value in result.scores.get("val", {}).items():
             if name != "loss" and value is not None:
                 return name, value
     return None
-
-
-def _scores(result: Result, split: str) -> dict[str, float | None]:
-    return dict((getattr(result, "scores", None) or {}).get(split) or {})
 
 
 def comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""All that depends on the framework, behind `Backend`."""
+"""Where the arithmetic happens: a package per framework, whose backend.py defines a `Backend`."""

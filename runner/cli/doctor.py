@@ -43,8 +43,8 @@ def main(arguments: Sequence[str]) -> int:
     checks_step = flags.config_name or any(not word.startswith("keras.") for word in flags.overrides)
     # Check each distinct setting once, whatever `repeats` is.
     steps = list({repr(spec): spec for spec in plan.specs}.values()) if checks_step else []
-    in_keras = [spec for spec in steps if spec.framework == "keras"]
-    steps = [spec for spec in steps if spec.framework == "torch"]
+    in_keras = [spec for spec in steps if not spec.trains_torch_module]
+    steps = [spec for spec in steps if spec.trains_torch_module]
 
     with closing(Children(reuse_imports=True)) as children:
         children.warm_up()

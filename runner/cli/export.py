@@ -122,7 +122,7 @@ def _check_exportable(spec: Spec) -> None:
             f"activations={spec.activations} cannot be exported: it relies on autograd's hooks, which a "
             "program lacks. Use activations=recompute. docs/export.md sketches how an app could do it."
         )
-    if spec.framework != "torch":
+    if not spec.trains_torch_module:
         raise RequestError("ExecuTorch takes PyTorch models. Use framework=torch.")
     if spec.precision != "fp32":
         raise RequestError("ExecuTorch trains without autocast or loss scaling. Use precision=fp32.")

@@ -12,6 +12,7 @@ from runner.errors import RequestError
 from runner.records.recipe import Protocol, Published, Reference
 from runner.records.result import Metrics, flatten
 from runner.spec import Spec
+from runner.spec.dataset_traits import dataset_traits
 
 
 class _Recipe(BaseModel):
@@ -67,18 +68,18 @@ def _check(name: str, reference: Reference, trials: list[dict[str, Any]]) -> Non
 
 def _missing_for(reference: Reference, trial: dict[str, Any]) -> str | None:
     """What the trial lacks to measure this figure, as far as its settings show."""
-    metric, is_text = reference.metric, trial["dataset.task"] == "text"
+    metric, holds_text = reference.metric, trial["dataset.task"] == "text"
     if "to_target" in metric and trial["target_accuracy"] is None:
         return "a target. Add `target_accuracy`"
-    if metric in ("val_perplexity", "tokens_per_second") and not is_text:
+    if metric in ("val_perplexity", "tokens_per_second") and not holds_text:
         return "text. Use another metric"
     if reference.step and trial["steps"] and reference.step > trial["steps"]:
         return f"a step {reference.step}. Lower `step`, or raise `steps`"
     if metric.startswith("test_"):
         instead = metric.replace("test_", "val_")
-        if is_text:
+        if holds_text:
             return f"a test set. Use {instead}"
         # The user's own data may bring a test set.
-        if trial["dataset._target_"].startswith("runner.data.builtin.") and not trial["dataset.holdout"]:
+        if dataset_traits(trial["dataset._target_"]).lacks_test_set and not trial["dataset.holdout"]:
             return f"a test set. Add `dataset.holdout`, or use {instead}"
     return None

@@ -110,7 +110,7 @@ def _plan(overrides: Sequence[str], config_name: str | None, config_dir: str | N
         raise RequestError(
             "tune picks its own trials and runs them here. Leave out the sweeper, launcher and parallel."
         )
-    if any(spec.framework != "torch" for spec in plan.specs):
+    if any(not spec.trains_torch_module for spec in plan.specs):
         raise RequestError("tune needs memory_limit, which Keras trials lack. Use framework=torch.")
     if others := [key for key in plan.keys if key not in Setting._fields]:
         raise RequestError(

@@ -26,7 +26,7 @@ from runner.errors import RequestError
 from runner.spec import factories
 from runner.spec.components import DatasetSpec
 
-_OVERLAP_ADVICE = (
+OVERLAP_ADVICE = (
     "Make all the samples first, then split them with a seeded generator: "
     "each call of the factory starts from the same random state."
 )
@@ -63,7 +63,7 @@ class _Numbering:
 
 
 def split_datasets(made: Any, spec: DatasetSpec) -> tuple[dict[str, CustomSplit], list[str]]:
-    datasets = _by_part(made, spec)
+    datasets = by_part(made, spec)
     labels, content = {}, {}
     for part, dataset in datasets.items():
         labels[part], content[part] = _read_labels(dataset)
@@ -81,7 +81,7 @@ def split_datasets(made: Any, spec: DatasetSpec) -> tuple[dict[str, CustomSplit]
             datasets[source], rows, torch.from_numpy(whole.labels[chosen]), whole.numbers[source]
         )
         split_hashes[part] = hashes[source][rows]
-    warn_of_overlap(split_hashes, _OVERLAP_ADVICE)
+    warn_of_overlap(split_hashes, OVERLAP_ADVICE)
     return splits, whole.classes
 
 
@@ -106,7 +106,7 @@ def _number(datasets: dict[str, Any], given: dict[str, list[int | str]], count: 
     return _Numbering(rows, labels, classes, numbers)
 
 
-def _by_part(made: Any, spec: DatasetSpec) -> dict[str, Any]:
+def by_part(made: Any, spec: DatasetSpec) -> dict[str, Any]:
     if isinstance(made, Mapping) and all(str(key).lower() in PARTS for key in made):
         datasets = {PARTS[key.lower()]: dataset for key, dataset in made.items()}
     elif isinstance(made, tuple | list) and len(made) in (2, 3):

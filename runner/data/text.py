@@ -61,10 +61,6 @@ def _warn_of_repeats(text: str, cut: int) -> None:
         )
 
 
-def _shifted(windows: Tensor) -> tuple[Tensor, Tensor]:
-    return windows[:, :-1].long(), windows[:, 1:].long()
-
-
 class ResidentText(Loader):
     """Keeps the text on the device, so that a batch needs only the start of each window."""
 
@@ -79,8 +75,8 @@ class ResidentText(Loader):
         for first in range(0, len(starts), self.sampler.batch):
             yield (starts[first : first + self.sampler.batch],)
 
-    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
-        return _shifted(self._tokens[batch[0] + self._offsets])
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> Tensor:
+        return self._tokens[batch[0] + self._offsets]
 
 
 class _Windows(Dataset[Batch]):
@@ -94,8 +90,9 @@ class _Windows(Dataset[Batch]):
 class LoadedText(HostLoader):
     """A DataLoader cuts the windows on the CPU."""
 
-    def __init__(self, tokens: Tensor, sampler: Sampler, loading: LoaderOptions) -> None:
-        super().__init__(_Windows(tokens, sampler.context), sampler, False, loading)
+    def __init__(self, tokens: Tensor, sampler: Sampler, options: LoaderOptions) -> None:
+        super().__init__(_Windows(tokens, sampler.context), sampler, False, options)
 
-    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
-        return _shifted(batch[0])
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> Tensor:
+        windows: Tensor = batch[0]
+        return windows

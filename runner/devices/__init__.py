@@ -1,11 +1,13 @@
 """All that differs between MPS, CUDA and CPU, behind `Device`."""
 
+import importlib
+
 from runner.devices.base import Device
 from runner.devices.cpu import Cpu
 from runner.devices.cuda import Cuda
 from runner.devices.mps import Mps
 from runner.errors import UnsupportedError, warn
-from runner.spec import Spec
+from runner.spec.device import DeviceSpec
 
 __all__ = ["Device", "select", "why_missing"]
 
@@ -18,16 +20,29 @@ def why_missing(name: str) -> str | None:
     kind, _, index = name.partition(":")
     if kind == "gpu" and _best() == "cpu":
         return Cuda.why_unusable(0) or "This machine has neither CUDA nor MPS."
-    return None if kind in ("auto", "gpu") else KINDS[kind].why_missing(int(index or 0))
+    if kind in ("auto", "gpu"):
+        return None
+    found = _class_of(kind)
+    return found.why_missing(int(index or 0)) if found else f"There is no device called {kind}."
 
 
-def select(spec: Spec) -> Device:
+def select(spec: DeviceSpec) -> Device:
     if reason := why_missing(spec.device):
         raise UnsupportedError(reason)
     kind, _, index = spec.device.partition(":")
     if kind == "auto" and (reason := Cuda.why_unusable(0)):
         warn(f"The GPU was not used. {reason}")
-    return KINDS[kind if kind in KINDS else _best()](spec, int(index or 0))
+    found = _class_of(_best() if kind in ("auto", "gpu") else kind)
+    assert found
+    return found(spec, int(index or 0))
+
+
+def _class_of(kind: str) -> type[Device] | None:
+    """A device that `auto` does not try is found by the name of its module."""
+    if kind in KINDS:
+        return KINDS[kind]
+    members = vars(importlib.import_module(f"{__name__}.{kind}")).values()
+    return next((each for each in members if getattr(each, "kind", None) == kind), None)
 
 
 def _best() -> str:

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Protocol
 import torch as pytorch
 from torch import Tensor, nn
 
+from runner.devices.torch_private import tree_flatten, tree_map
 from runner.errors import UnsupportedError
 from runner.records.result import Environment, Status
-from runner.spec import Spec
+from runner.spec.device import DeviceSpec
 
 DTYPES = {"fp32": pytorch.float32, "bf16": pytorch.bfloat16, "fp16": pytorch.float16}
 _ONLY_ON = {
@@ -22,9 +23,21 @@ _ONLY_ON = {
     "flush_denormals": "cpu",
 }
 
-# Work on the batches of one step, each a tuple of tensors.
-MicroBatches = Sequence[tuple[Tensor, ...]]
+# A batch begins with a tensor that has a row per sample. Its other parts are tensors, or nests of them.
+Batch = tuple[Any, ...]
+MicroBatches = Sequence[Batch]
 Work = Callable[[MicroBatches], None]
+
+
+def shapes_of(micro_batches: MicroBatches) -> Hashable:
+    """What a CUDA graph or a tuned kernel depends on: each tensor's shape and type, and all else's value."""
+    leaves, structure = tree_flatten(list(micro_batches))
+    return str(structure), *((x.shape, x.dtype) if isinstance(x, Tensor) else _value_of(x) for x in leaves)
+
+
+def _value_of(leaf: object) -> Hashable:
+    """An object of another kind may hold tensors that a graph would not refresh, so it equals nothing."""
+    return leaf if leaf is None or isinstance(leaf, int | float | str) else object()
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,10 @@ class Replayer(Protocol):
 
     def is_ready(self, key: Hashable) -> bool: ...
 
-    def run(self, key: Hashable, work: Work, group: MicroBatches) -> None: ...
+    def run(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> None: ...
+
+    def forget(self) -> None:
+        """Drop all recordings."""
 
 
 class Device(ABC):
@@ -51,7 +67,7 @@ class Device(ABC):
     # Whether freed tensors go straight back to the system, where that is a choice.
     releases_memory: bool | None = None
 
-    def __init__(self, spec: Spec, index: int) -> None:
+    def __init__(self, spec: DeviceSpec, index: int) -> None:
         self.spec = spec
         self.dtype = DTYPES[spec.precision]
         self.torch = pytorch.device(self.kind) if self.kind == "cpu" else pytorch.device(self.kind, index)
@@ -105,6 +121,20 @@ class Device(ABC):
     def receive(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.torch)
 
+    def receive_batch(self, batch: Batch) -> Batch:
+        # Most batches hold only tensors, and walking a nest costs microseconds in every step.
+        return tuple(self.receive(x) if isinstance(x, Tensor) else self._receive_nest(x) for x in batch)
+
+    def _receive_nest(self, nest: Any) -> Any:
+        """Objects such as PackedSequence move themselves, since they know what must stay on the CPU."""
+
+        def receive(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return self.receive(leaf)
+            return leaf.to(self.torch) if hasattr(leaf, "to") else leaf
+
+        return tree_map(receive, nest, is_leaf=lambda node: hasattr(node, "to"))
+
     def normalise(
         self, images: Tensor, scale: Tensor, shift: Tensor, layout: pytorch.memory_format
     ) -> Tensor:
@@ -145,7 +175,8 @@ class Device(ABC):
         """Measure the peak above what is held now."""
 
     @abstractmethod
-    def peak(self) -> Peak: ...
+    def peak(self) -> Peak | None:
+        """None where it cannot be read."""
 
     def sample_peak(self) -> None:  # noqa: B027
         """Called after each forward pass, for devices that keep no peak themselves."""

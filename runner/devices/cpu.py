@@ -11,7 +11,7 @@ from runner.devices.base import Device, Peak
 from runner.devices.environment import cpu_name
 from runner.errors import SetUpMemoryError, warn
 from runner.records.result import Environment, Status
-from runner.spec import Spec
+from runner.spec.device import DeviceSpec
 
 
 class _OverLimitError(MemoryError):
@@ -26,7 +26,7 @@ def _held() -> int:
 class Cpu(Device):
     kind = "cpu"
 
-    def __init__(self, spec: Spec, index: int) -> None:
+    def __init__(self, spec: DeviceSpec, index: int) -> None:
         super().__init__(spec, index)
         self._has_glibc = platform.libc_ver()[0] == "glibc"
         self.releases_memory = spec.releases_memory if self._has_glibc else None

@@ -14,7 +14,7 @@ from runner.devices.base import Device, Peak, Replayer
 from runner.devices.cuda_graphs import Graphs
 from runner.errors import UnsupportedError, warn
 from runner.records.result import Status
-from runner.spec import Spec
+from runner.spec.device import DeviceSpec
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Cuda(Device):
     kind = "cuda"
     pins_memory = True
 
-    def __init__(self, spec: Spec, index: int) -> None:
+    def __init__(self, spec: DeviceSpec, index: int) -> None:
         super().__init__(spec, index)
         torch.cuda.set_device(self.torch)
         self._ampere_or_later = torch.cuda.get_device_capability() >= (8, 0)

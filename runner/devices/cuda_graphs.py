@@ -9,22 +9,31 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from runner.common.text import first_line
 from runner.devices.base import MicroBatches, Work
 from runner.devices.host_random import HostRandomness
+from runner.devices.torch_private import tree_leaves, tree_map
 
 
 @dataclass(frozen=True)
 class _Graph:
     graph: torch.cuda.CUDAGraph
-    inputs: MicroBatches
+    # The tensors that the graph reads its batches from.
+    inputs: list[Tensor]
 
-    def replay(self, group: MicroBatches) -> None:
-        for held, batch in zip(self.inputs, group, strict=True):
-            for target, tensor in zip(held, batch, strict=True):
-                target.copy_(tensor, non_blocking=True)
+    def replay(self, micro_batches: MicroBatches) -> None:
+        for target, tensor in zip(self.inputs, _tensors(micro_batches), strict=True):
+            target.copy_(tensor, non_blocking=True)
         self.graph.replay()
+
+
+def _tensors(micro_batches: MicroBatches) -> list[Tensor]:
+    parts = [part for batch in micro_batches for part in batch]
+    if all(isinstance(part, Tensor) for part in parts):  # Much quicker than walking a nest.
+        return parts
+    return [leaf for leaf in tree_leaves(parts) if isinstance(leaf, Tensor)]
 
 
 class Graphs:
@@ -41,20 +50,24 @@ class Graphs:
     def is_ready(self, key: Hashable) -> bool:
         return key in self._graphs
 
-    def run(self, key: Hashable, work: Work, group: MicroBatches) -> None:
+    def run(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> None:
         if key in self._graphs:
-            self._graphs[key].replay(group)
+            self._graphs[key].replay(micro_batches)
         elif key not in self._tried:
             # Outside the graphs' pool, this run would need as much memory again.
             self._release()
-            work(group)
+            work(micro_batches)
             self._tried.add(key)
-        elif (obstacle := self._capture(key, work, group)) is None:
-            self._graphs[key].replay(group)
+        elif (obstacle := self._capture(key, work, micro_batches)) is None:
+            self._graphs[key].replay(micro_batches)
         else:
             self._release()
             self._on_failure(obstacle)
-            work(group)
+            work(micro_batches)
+
+    def forget(self) -> None:
+        self._tried.clear()
+        self._release()
 
     def _release(self) -> None:
         if self._graphs:
@@ -62,9 +75,12 @@ class Graphs:
             self._graphs.clear()
             torch.cuda.empty_cache()
 
-    def _capture(self, key: Hashable, work: Work, group: MicroBatches) -> str | None:
+    def _capture(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> str | None:
         """What stood in the way, if anything."""
-        inputs = [tuple(torch.empty_like(tensor, device=self._device) for tensor in batch) for batch in group]
+        inputs = tree_map(
+            lambda x: torch.empty_like(x, device=self._device) if isinstance(x, Tensor) else x,
+            list(micro_batches),
+        )
         # The graphs can share memory, since none leaves a tensor in it for another to read.
         pool = next((held.graph.pool() for held in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
@@ -80,7 +96,7 @@ class Graphs:
         if host_random.was_used():
             host_random.restore()
             return "the model draws random numbers on the CPU, which a graph would freeze"
-        self._graphs[key] = _Graph(graph, inputs)
+        self._graphs[key] = _Graph(graph, _tensors(inputs))
         return None
 
     def _end_failed_capture(self) -> None:
@@ -89,12 +105,12 @@ class Graphs:
             torch.zeros(1, device=self._device)
 
 
-def _without_waiting(work: Work, group: MicroBatches) -> None:
+def _without_waiting(work: Work, micro_batches: MicroBatches) -> None:
     """Have torch raise at a read-back before CUDA sees it, which would spoil the whole capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
     try:
-        work(group)
+        work(micro_batches)
     finally:
         torch.cuda.set_sync_debug_mode(before)

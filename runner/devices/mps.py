@@ -17,7 +17,7 @@ from runner.devices.base import Device, Peak
 from runner.devices.environment import cpu_name
 from runner.errors import RequestError, UnsupportedError, warn
 from runner.records.result import Status
-from runner.spec import Spec
+from runner.spec.device import DeviceSpec
 
 # These make torch choose other kernels, and so change both speed and results.
 _KERNEL_VARIABLES = ("PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")
@@ -26,7 +26,7 @@ _KERNEL_VARIABLES = ("PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")
 class Mps(Device):
     kind = "mps"
 
-    def __init__(self, spec: Spec, index: int) -> None:
+    def __init__(self, spec: DeviceSpec, index: int) -> None:
         super().__init__(spec, index)
         # torch's own cap lies above the RAM of many Macs, which then swap instead of raising.
         share = int(self.total_memory() * spec.mps.memory_fraction)

@@ -2,11 +2,11 @@
 
 from runner.devices import Device
 from runner.errors import warn
-from runner.spec import Spec
+from runner.spec.device import DeviceSpec
 
 
 class SpeedupFlags:
-    def __init__(self, spec: Spec, device: Device) -> None:
+    def __init__(self, spec: DeviceSpec, device: Device) -> None:
         asked: dict[str, bool | None] = spec.speedups.model_dump()
         if asked["resident_data"] and asked["batched_transforms"] is None:
             asked["batched_transforms"] = True

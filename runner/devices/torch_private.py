@@ -32,6 +32,7 @@ __all__ = [
     "parameter_table",
     "private_operator",
     "sparse_values",
+    "stop_scaling_in_step",
     "storage_id",
     "storage_use_count",
     "tensor_version",
@@ -102,6 +103,11 @@ def copy_layer_versions(state: Any, *sources: Mapping[str, Any]) -> None:
     """
     versions = (getattr(source, "_metadata", None) for source in sources)
     state._metadata = next((found for found in versions if found is not None), None)
+
+
+def stop_scaling_in_step(optimizer: torch.optim.Optimizer) -> None:
+    """Have GradScaler unscale the gradients itself, for an optimizer that was fused and no longer is."""
+    optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
 # Operators and modes

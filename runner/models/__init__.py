@@ -1,1 +1,6 @@
-"""Built-in model factories."""
+"""The built-in models, and building any model from its settings."""
+
+# Importing them declares their traits.
+from runner.models import cifar_resnet, gpt, published, small, zoo
+
+__all__ = ["cifar_resnet", "gpt", "published", "small", "zoo"]

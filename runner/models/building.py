@@ -1,14 +1,17 @@
 """From a model's settings to the model that the first step gets."""
 
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from runner.data.loading import Data
+from runner.devices.torch_private import buffer_table
 from runner.errors import RequestError, warn
 from runner.models import published, weights
+from runner.models.heads import Run, find_heads
+from runner.models.traits import traits_of
 from runner.spec import factories
 from runner.spec.components import TORCHVISION, ModelSpec
 
@@ -20,32 +23,63 @@ def resolve_model(spec: ModelSpec) -> partial[Any]:
     return factory
 
 
-def make_model(spec: ModelSpec, data: Data) -> nn.Module:
+def make_model(spec: ModelSpec, facts: Mapping[str, Any], run: Run) -> nn.Module:
+    """`facts` are offered to the factory."""
     factory = resolve_model(spec)
-    if "image_size" in factories.lacking(factory) and "image_size" not in data.facts:
+    if "image_size" in factories.lacking(factory) and "image_size" not in facts and "input_shape" in facts:
         raise RequestError(
-            f"{spec.name} takes square images, but the samples have shape {data.input_shape}. "
+            f"{spec.name} takes square images, but the samples have shape {facts['input_shape']}. "
             "Use model=mlp or a model of your own; for images, set dataset.size."
         )
     pretrained = False if spec.weights_file else spec.pretrained
-    model = factories.call(spec, factory, **data.facts, pretrained=pretrained, freeze=spec.freeze)
+    model = factories.call(spec, factory, **facts, pretrained=pretrained, freeze=spec.freeze)
     if not isinstance(model, nn.Module):
         raise factories.wrong_kind(spec, model, "a torch.nn.Module")
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        with torch.no_grad():  # Lazy layers take their shapes from a first batch.
-            model.eval()(torch.zeros(2, *data.input_shape, dtype=data.input_dtype))
-    model.train()
 
-    classes, file = len(data.classes), spec.weights_file
+    stay_in_eval = list(_meant_for_eval(model, is_parent_training=False))
+    run = partial(_run_without_trace, run)
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        with torch.no_grad():
+            run(model)  # Lazy layers take their shapes from a first batch.
+    heads = find_heads(model, facts.get("num_classes", 0), run) if spec.pretrained or spec.freeze else []
+    model.train()
+    for module in stay_in_eval:
+        module.training = False
+
     if spec.target == TORCHVISION and spec.pretrained:
-        file = file or published.torchvision_file(spec)
-        weights.load_weights(model, published.read_for_torchvision(file, model), classes, file)
-    elif file:
-        weights.load_weights(model, weights.read_weights(file), classes, file)
+        file = spec.weights_file or published.torchvision_file(spec)
+        weights.load_into(model, published.read_for_torchvision(file, model), heads, file)
+    elif spec.weights_file:
+        weights.load_into(model, weights.read_weights(spec.weights_file), heads, spec.weights_file)
     if spec.freeze and not factories.takes(factory, "freeze"):
-        weights.freeze(model, None if spec.freeze is True else spec.freeze, classes)
-        if spec.target.startswith("runner.") and not spec.pretrained:
+        weights.freeze_layers(model, None if spec.freeze is True else spec.freeze, heads)
+        if traits_of(spec.target).is_built_in and not spec.pretrained:
             warn("The frozen layers keep their random weights. Set model.pretrained.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RequestError(f"{spec.name} has no weights to train. Give it some, or freeze fewer layers.")
     return model
+
+
+def _meant_for_eval(module: nn.Module, is_parent_training: bool) -> Iterator[nn.Module]:
+    """The modules that the user put in eval mode for good: frozen parts, and single layers.
+
+    A trainable part in eval mode does not count, since that is how many libraries hand out their models.
+    """
+    trainable = [parameter.requires_grad for parameter in module.parameters()]
+    is_frozen = bool(trainable) and not any(trainable)
+    is_singled_out = is_parent_training and not (trainable and list(module.children()))
+    if not module.training and (is_frozen or is_singled_out):
+        yield from (each for each in module.modules() if not each.training)
+    else:
+        for child in module.children():
+            yield from _meant_for_eval(child, module.training)
+
+
+def _run_without_trace(run: Run, model: nn.Module) -> None:
+    """In eval mode, and without keeping any buffer that `forward` fills in."""
+    empty = [(m, name) for m in model.modules() for name, value in buffer_table(m).items() if value is None]
+    try:
+        run(model.eval())
+    finally:
+        for module, name in empty:
+            setattr(module, name, None)

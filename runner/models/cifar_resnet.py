@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.errors import RequestError
+from runner.models.traits import built_in
 
 
 def _convolve(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
@@ -27,6 +28,7 @@ class Block(nn.Module):
         return functional.relu(self.branch(images) + shortcut)
 
 
+@built_in(images="square")
 def cifar_resnet(in_channels: int, num_classes: int, depth: int = 20) -> nn.Module:
     if depth < 8 or depth % 6 != 2:
         raise RequestError(f"model.depth={depth} must be 6n + 2: 8, 14, 20, 32, 44, 56 or 110, for example.")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.errors import RequestError
+from runner.models.traits import built_in
 
 _WEIGHT_STD = 0.02
 
@@ -50,6 +51,7 @@ class Block(nn.Module):
         return result
 
 
+@built_in()
 class GPT(nn.Module):
     def __init__(
         self, num_classes: int, context: int, layers: int, heads: int, width: int, dropout: float, bias: bool

@@ -11,6 +11,7 @@ from torch import nn
 
 from runner.common.text import did_you_mean, first_line
 from runner.errors import RequestError
+from runner.models.traits import built_in
 from runner.models.weights import read_weights
 from runner.spec.components import TIMM, TORCHVISION, ModelSpec
 
@@ -71,6 +72,7 @@ def read_for_torchvision(file: Path, model: nn.Module) -> dict[str, Any]:
     return weights  # type: ignore[no-any-return]
 
 
+@built_in(images="square")
 def timm_classifier(
     architecture: str,
     in_channels: int,

@@ -6,14 +6,17 @@ from itertools import pairwise
 from torch import nn
 
 from runner.errors import RequestError
+from runner.models.traits import built_in
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 
 
+@built_in(images="square", is_layer_stack=True)
 def simplecnn(in_channels: int, num_classes: int, image_size: int, dropout: float = 0.0) -> nn.Module:
     return convnet(in_channels, num_classes, image_size, padding=1, pool_every=1, dropout=dropout)
 
 
+@built_in(images="square", is_layer_stack=True)
 def convnet(
     in_channels: int,
     num_classes: int,
@@ -42,6 +45,7 @@ def convnet(
     return _initialised(nn.Sequential(*layers, *head), init)
 
 
+@built_in(images="one_shape", is_layer_stack=True)
 def mlp(
     in_features: int,
     num_classes: int,
@@ -54,6 +58,7 @@ def mlp(
     return _initialised(nn.Sequential(nn.Flatten(), *layers), init)
 
 
+@built_in(images="square", is_layer_stack=True)
 def lenet(in_channels: int, num_classes: int, image_size: int) -> nn.Module:
     side = ((image_size - 4) // 2 - 4) // 2
     return nn.Sequential(

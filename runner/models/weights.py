@@ -3,7 +3,7 @@
 import importlib
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.text import did_you_mean, first_line, some_of
+from runner.devices.torch_private import buffer_table, copy_layer_versions
 from runner.errors import RequestError, warn
+from runner.models.heads import find_heads
 
 # Where training scripts keep the weights in a checkpoint, and what wrappers put before their names.
 _HOLDERS = ("state_dict", "model_state_dict", "model", "weights")
@@ -43,22 +45,23 @@ def read_weights(file: Path) -> dict[str, Any]:
     return content
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any], classes: int, source: object) -> None:
-    """All of the model must be there, but for a last layer that was made for other classes."""
-    own, head = model.state_dict(), _head(model, classes)
+def load_into(model: nn.Module, weights: Mapping[str, Any], heads: Collection[str], source: object) -> None:
+    """All of the model must be there, except for heads that were made for other classes."""
+    own = model.state_dict()
     state = OrderedDict(weights)
     for prefix in _PREFIXES * 2:
         if not state.keys() & own.keys():
             state = OrderedDict((str(key).removeprefix(prefix), value) for key, value in state.items())
-    # Layers convert what their earlier versions saved by this.
-    state._metadata = getattr(weights, "_metadata", getattr(own, "_metadata", None))  # type: ignore[attr-defined]
+    copy_layer_versions(state, weights, own)
+    _fill_empty_buffers(model, state)
+    own = model.state_dict()
 
     stem = next((key for key, value in own.items() if getattr(value, "ndim", 0) == 4), "")
     if stem in state and state[stem].shape[1:2] == (3,) and own[stem].shape[1] != 3:
         state[stem] = for_channels(state[stem], own[stem].shape[1])
     for key in [key for key, value in own.items() if isinstance(value, Tensor) and key in state]:
         if (shape := getattr(state[key], "shape", ())) != own[key].shape:
-            if key.rpartition(".")[0] != head:
+            if key.rpartition(".")[0] not in heads:
                 raise RequestError(
                     f"{source} does not fit this model: {key} is {tuple(shape)} there and "
                     f"{tuple(own[key].shape)} here. Use the model that the weights were saved from."
@@ -66,7 +69,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], classes: int, sou
             del state[key]
 
     missing, unused = model.load_state_dict(state, strict=False)
-    new = [key for key in missing if key.rpartition(".")[0] == head]
+    new = [key for key in missing if key.rpartition(".")[0] in heads]
     absent = [key for key in missing if key not in new and not key.endswith("num_batches_tracked")]
     if absent or len(missing) == len(own):
         raise RequestError(
@@ -74,9 +77,21 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], classes: int, sou
             "Use the model that the weights were saved from."
         )
     if new:
-        print(f"The last layer, {head}, starts afresh: {source} has none for {classes} classes.")
+        fresh = ", ".join(dict.fromkeys(key.rpartition(".")[0] for key in new))
+        print(f"The last layer, {fresh}, starts afresh: {source} has none of its size.")
     if unused:
         warn(f"The model has no place for these weights of {source}: {some_of(unused)}.")
+
+
+def _fill_empty_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Make room for buffers that `forward` fills in, which a new model holds as None or empty."""
+    for path, module in model.named_modules():
+        for name, own in buffer_table(module).items():
+            saved = state.get(f"{path}.{name}".lstrip("."))
+            # A norm layer holds None for the running statistics that it was told not to keep.
+            is_unwanted = getattr(module, "track_running_stats", True) is False
+            if isinstance(saved, Tensor) and (own is None or own.numel() == 0) and not is_unwanted:
+                setattr(module, name, saved.clone())
 
 
 def for_channels(rgb: Tensor, channels: int) -> Tensor:
@@ -85,15 +100,17 @@ def for_channels(rgb: Tensor, channels: int) -> Tensor:
     return weight.contiguous()
 
 
-def freeze(model: nn.Module, layers: Sequence[str] | None, classes: int) -> None:
-    """Freeze the named layers; without names, all but the last. Their running statistics stay too."""
+def freeze_layers(model: nn.Module, layers: Sequence[str] | None, heads: Collection[str]) -> None:
+    """Freeze the named layers or, without names, all but the heads. Their running statistics stay too."""
     modules = dict(model.named_modules())
     for name in layers or ():
         if name not in modules:
-            hint = did_you_mean(name, modules) or f" It has {some_of(list(model._modules), 12)}."
+            hint = (
+                did_you_mean(name, modules) or f" It has {some_of(list(dict(model.named_children())), 12)}."
+            )
             raise RequestError(f"model.freeze: the model has no layer '{name}'.{hint}")
     if layers is None:
-        frozen = set(modules.values()) - set(modules[_head(model, classes)].modules())
+        frozen = set(modules.values()) - {module for name in heads for module in modules[name].modules()}
     else:
         frozen = {module for name in layers for module in modules[name].modules()}
     for module in frozen:
@@ -103,9 +120,11 @@ def freeze(model: nn.Module, layers: Sequence[str] | None, classes: int) -> None
             module.training = False
 
 
-def _head(model: nn.Module, classes: int) -> str:
-    """The name of the layer that gives the scores."""
-    kinds = nn.Linear | nn.modules.conv._ConvNd
-    widths = {name: len(layer.weight) for name, layer in model.named_modules() if isinstance(layer, kinds)}
-    fitting = [name for name, width in widths.items() if width == classes]
-    return str((fitting or list(widths) or [""])[-1])
+def load_weights(model: nn.Module, weights: Mapping[str, Any], classes: int, source: object) -> None:
+    """`load_into` for users' scripts, which have no data to find several heads with."""
+    load_into(model, weights, find_heads(model, classes), source)
+
+
+def freeze(model: nn.Module, layers: Sequence[str] | None, classes: int) -> None:
+    """`freeze_layers` for users' scripts, likewise."""
+    freeze_layers(model, layers, find_heads(model, classes))

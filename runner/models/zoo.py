@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from runner.models.traits import built_in
 from runner.models.weights import for_channels
 
 
+@built_in(images="square")
 def torchvision_classifier(
     architecture: str,
     in_channels: int,

@@ -1,1 +1,1 @@
-"""Learning-rate schedules."""
+"""Optimizers and learning-rate schedules."""

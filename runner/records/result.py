@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from runner.old_paths import current_target
 from runner.records.recipe import Reproduction, Verdict
@@ -15,6 +15,10 @@ Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "killed", "e
 RESUMABLE: tuple[Status, ...] = ("interrupted", "killed", "timeout")
 
 
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 class Record(BaseModel):
     # Fields from a later version survive being read and written again.
     model_config = ConfigDict(extra="allow", validate_assignment=True, defer_build=True)
@@ -22,7 +26,7 @@ class Record(BaseModel):
     @field_validator("*")
     @classmethod
     def _null_unless_finite(cls, value: Any) -> Any:
-        return None if isinstance(value, float) and not math.isfinite(value) else value
+        return _finite(value)
 
 
 class Environment(Record):
@@ -119,6 +123,11 @@ class Result(Record):
     environment: Environment = Field(default_factory=Environment)
     applied: Applied = Field(default_factory=Applied)
     metrics: Metrics = Field(default_factory=Metrics)
+    task: str | None = None
+    # For "val" and "test": the loss, and then the task's scores, the leading one first.
+    scores: dict[str, dict[str, Annotated[float | None, AfterValidator(_finite)]]] = Field(
+        default_factory=dict
+    )
     memory_method: str | None = None
     memory_is_lower_bound: bool = False
     learned: bool | None = None

@@ -1,7 +1,9 @@
 """The validated settings of one trial. Their defaults are in conf/config.yaml."""
 
 from runner.spec.components import GROUPS, Component, Download
-from runner.spec.trial import Shuffle, Spec, Speedups, TrackingSpec
+from runner.spec.data import Shuffle
+from runner.spec.device import Speedups
+from runner.spec.trial import Spec, TrackingSpec
 from runner.spec.values import Count, NonNegative, Settings
 
 __all__ = [

@@ -14,6 +14,8 @@ _THRIFTIER = {
 
 
 def less_memory(spec: Spec) -> str:
+    if not spec.trains_torch_module:
+        return "Lower batch, and raise accumulation."
     halved = f"batch={spec.batch // 2} accumulation={spec.accumulation * 2}" if spec.batch > 1 else None
     settings = ", ".join(filter(None, [halved, _THRIFTIER[spec.activations]]))
     smaller = "a smaller model, dataset.size or dataset.limit"

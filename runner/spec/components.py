@@ -7,33 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from runner.old_paths import current_target
+from runner.spec.dataset_traits import dataset_traits
 from runner.spec.values import BelowOne, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
-Task = Literal["images", "text"]
+# What a dataset holds and a model takes. Their YAML calls it `task`.
+Modality = Literal["images", "text"]
 
-GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss")
+GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss", "task")
 
 TORCHVISION = "runner.models.zoo.torchvision_classifier"
 TIMM = "runner.models.published.timm_classifier"
 # The targets whose arguments are known. Others may use the same names for other things.
 _BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
-
-# By how their targets begin, the built-in datasets and the keys that they have no use for.
-_UNUSED = {
-    "runner.data.builtin.": (
-        "path",
-        "val_share",
-        "split_seed",
-        "val_split",
-        "num_classes",
-        "context",
-    ),
-    "runner.data.text.downloaded": ("path",),
-    "runner.data.text.": (
-        *("size", "resize", "holdout", "mean", "std", "split_seed", "val_split", "num_classes"),
-    ),
-    "runner.data.sources.": ("val_split", "num_classes", "context"),
-}
 
 # `512` for `[512]`.
 _ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, int | float) else given)
@@ -101,6 +86,10 @@ class Component(Settings):
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
+    @property
+    def is_torchs_own(self) -> bool:
+        return self.target.partition(".")[0] == "torch"
+
     @model_validator(mode="before")
     @classmethod
     def _check_built_in(cls, given: Any) -> Any:
@@ -110,7 +99,7 @@ class Component(Settings):
 
 
 class ModelSpec(Component):
-    task: Task = "images"
+    task: Modality = "images"
     min_size: Count = 1
     size_multiple: Count = 1
     # True for the usual published weights, or the name of others, or a file.
@@ -152,7 +141,7 @@ class Download(Settings):
 
 
 class DatasetSpec(Component):
-    task: Task = "images"
+    task: Modality = "images"
     path: _Path | None = None
     context: Count | None = None
     size: Count | None = None
@@ -174,12 +163,11 @@ class DatasetSpec(Component):
     @property
     def unused_keys(self) -> list[str]:
         """Those that are set, and would change nothing."""
-        keys = (key for start, keys in _UNUSED.items() if self.target.startswith(start) for key in keys)
-        return [key for key in keys if getattr(self, key) is not None]
+        return [key for key in dataset_traits(self.target).unused_keys if getattr(self, key) is not None]
 
     @property
     def is_own_files(self) -> bool:
-        return self.target.startswith("runner.data.sources.")
+        return dataset_traits(self.target).reads_own_files
 
     @property
     def published(self) -> Download | None:

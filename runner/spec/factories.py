@@ -87,3 +87,19 @@ def build(component: Component, **offered: Any) -> Any:
 
 def wrong_kind(component: Component, made: object, wanted: str) -> RequestError:
     return RequestError(f"'{component.target}' returned {type(made).__name__}, not {wanted}.")
+
+
+def resolve_scheduler(component: Component) -> partial[Any]:
+    """Without `unit`, which is ours, or any inner schedulers, which need the optimizer first."""
+    return resolve(component, without=("unit", "schedulers") if inner_schedulers(component) else ("unit",))
+
+
+def inner_schedulers(component: Component) -> list[Component]:
+    """Those that torch's SequentialLR or ChainedScheduler is to be built from."""
+    listed = component.arguments.get("schedulers")
+    if not (component.is_torchs_own and isinstance(listed, list)):
+        return []
+    if not all(isinstance(each, dict) and "_target_" in each for each in listed):
+        raise RequestError(f"Each entry of scheduler.schedulers in {component.name}.yaml needs a _target_.")
+    settings = ({key: value for key, value in each.items() if key != "_partial_"} for each in listed)
+    return [Component.model_validate({"name": component.name, **each}) for each in settings]

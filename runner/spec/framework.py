@@ -1,20 +1,23 @@
-"""The settings that choose between PyTorch and Keras."""
+"""The settings that choose the framework."""
 
 import importlib.util
 import os
 import shutil
 import sys
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from runner.spec.values import Settings, absolute
 
-Backend = Literal["tensorflow", "torch"]
+_BACKEND_PACKAGES = Path(__file__).parents[1] / "backends"
+
+KerasLibrary = Literal["tensorflow", "torch"]
 
 
 class KerasSpec(Settings):
-    backend: Backend | None = None
+    backend: KerasLibrary | None = None
     python: str | None = None
 
     @property
@@ -34,8 +37,28 @@ class KerasSpec(Settings):
 
 
 class FrameworkSpec(Settings):
-    framework: Literal["torch", "keras"] = "torch"
+    framework: str = "torch"
     keras: KerasSpec = Field(default=KerasSpec(), validate_default=True)
+
+    @property
+    def trains_torch_module(self) -> bool:
+        """`doctor`, `export`, `tune` and the memory settings all work on a torch module."""
+        return self.framework == "torch"
+
+    @property
+    def why_framework_missing(self) -> str | None:
+        return self.keras.why_no_interpreter if self.keras.backend else None
+
+    @field_validator("framework")
+    @classmethod
+    def _check_framework(cls, name: str) -> str:
+        """A framework is a package in runner/backends. It is not imported here, because it imports torch."""
+        if not (name.isidentifier() and (_BACKEND_PACKAGES / name / "backend.py").exists()):
+            known = sorted(
+                (file.parent.name for file in _BACKEND_PACKAGES.glob("*/backend.py")), reverse=True
+            )
+            raise ValueError(f"should be {' or '.join(known)}")
+        return name
 
     @field_validator("keras")
     @classmethod

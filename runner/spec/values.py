@@ -23,6 +23,12 @@ BelowOne = Annotated[float, Field(ge=0, lt=1), NUMBER]
 Share = Annotated[float, Field(gt=0, le=1), NUMBER]
 
 
+def usual_spelling(**synonyms: list[str]) -> BeforeValidator:
+    """Accepts a word in any letter case, and by any of its synonyms."""
+    usual = {synonym: word for word, others in synonyms.items() for synonym in others}
+    return BeforeValidator(lambda given: usual.get(str(given).lower(), str(given).lower()))
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid",

@@ -48,7 +48,7 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
 def check_signatures(specs: Sequence[Spec], children: Children) -> None:
     """If trials build different components, check all their arguments before the first trial runs."""
     built = {repr([*(getattr(s, group) for group in GROUPS), s.hooks]): s for s in specs}
-    configs = [spec.as_config() for spec in built.values() if spec.framework == "torch"]
+    configs = [spec.as_config() for spec in built.values() if spec.trains_torch_module]
     with suppress(NoAnswerError):  # Each trial will say what is wrong.
         if len(built) > 1 and (mistake := children.ask("check_signatures", configs, {}, PROBE_SECONDS)):
             raise RequestError(mistake)
@@ -78,7 +78,7 @@ def check_names(specs: Sequence[Spec]) -> None:
     """Modules and files are only looked for. None of the user's code runs in this process."""
     components = [getattr(spec, group) for spec in specs for group in GROUPS if group != "model"]
     # A Keras model may live in another Python environment, so it cannot be looked for here.
-    components += [spec.model for spec in specs if spec.framework == "torch"]
+    components += [spec.model for spec in specs if spec.trains_torch_module]
     components += [hook for spec in specs for hook in spec.hooks.values()]
     for target in dict.fromkeys(component.target for component in components):
         targets.check_module(target)
@@ -90,7 +90,7 @@ def check_names(specs: Sequence[Spec]) -> None:
             _check_exists("dataset.path", dataset.path, is_file=dataset.target == _TEXT_FILE)
         elif dataset.is_own_files or dataset.target == _TEXT_FILE:
             raise RequestError(f"dataset={dataset.name} needs your data. Add dataset.path=...")
-        if spec.framework == "keras" and (reason := spec.keras.why_no_interpreter):
+        if reason := spec.why_framework_missing:
             raise RequestError(reason)
         if spec.model.weights_file:
             _check_exists("model.pretrained", spec.model.weights_file, is_file=True)

@@ -16,7 +16,6 @@ from runner.sweep.conclusion import RESUMED_MARK, Ending, conclude, read_log
 from runner.sweep.conditions import Conditions
 from runner.sweep.memory_guard import MemoryGuard
 
-_JOBS = {"torch": "train", "keras": "train_in_keras"}
 _CHECK_EVERY_SECONDS = 1.0
 # A longer gap between two checks means that the job was suspended. That time does not count for timeouts.
 _MAX_GAP_SECONDS = 5.0
@@ -57,7 +56,7 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 
 def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Conditions) -> Ending:
     arguments = [str(folder.path), spec.as_config()]
-    with children.start(_JOBS[spec.framework], arguments, folder.log_file, environment_for(spec)) as child:
+    with children.start("train", arguments, folder.log_file, environment_for(spec)) as child:
         try:
             return _wait(child, spec, folder, conditions)
         except KeyboardInterrupt:

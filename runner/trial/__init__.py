@@ -1,1 +1,1 @@
-"""The child process of a trial: the only code that imports torch."""
+"""One trial, inside its own process."""

@@ -1,16 +1,17 @@
 """The user's own code, called as a trial goes along."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.backends.torch.evaluation import Score
 from runner.errors import RequestError
-from runner.spec import Spec, factories
-from runner.trial.metrics_log import MetricsLog
+from runner.records.metrics_log import MetricsLog
+from runner.spec import Component, Spec, factories
+from runner.tasks import Score
+from runner.trial.state import TrainState
 
 MOMENTS = ("start", "step", "epoch", "end")
 
@@ -36,15 +37,19 @@ class TrialView:
 class Hooks:
     def __init__(self, view: TrialView) -> None:
         self.view = view
+        components: Mapping[str, Component] = view.spec.hooks
+        self.objects = {name: factories.build(component) for name, component in components.items()}
         self._methods: dict[str, list[Callable[[TrialView], object]]] = {moment: [] for moment in MOMENTS}
-        self.objects = {name: factories.build(component) for name, component in view.spec.hooks.items()}
-        for component, hook in zip(view.spec.hooks.values(), self.objects.values(), strict=True):
+        for name, hook in self.objects.items():
             known = [moment for moment in MOMENTS if callable(getattr(hook, moment, None))]
             if not known:
-                raise RequestError(f"The hook '{component.target}' needs a method: {', '.join(MOMENTS)}.")
+                raise RequestError(
+                    f"The hook '{components[name].target}' needs a method: {', '.join(MOMENTS)}."
+                )
             for moment in known:
                 self._methods[moment].append(getattr(hook, moment))
 
-    def call(self, moment: str) -> None:
+    def call(self, moment: str, state: TrainState) -> None:
         for method in self._methods[moment]:
+            self.view.steps, self.view.epochs, self.view.score = state.steps, state.epochs, state.score
             method(self.view)

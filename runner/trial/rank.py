@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from torch import distributed
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from runner.backends.torch.distributed.process_group import DistributedGroup
 from runner.common import targets
 from runner.common.redaction import HidingStream
+from runner.distributed.gloo_group import GlooGroup
 from runner.records.outputs import TrialFolder, write_record
 from runner.spec import Spec
 from runner.trial.trial import Trial
@@ -44,7 +44,7 @@ def lead(spec: Spec, folder: TrialFolder) -> bool:
     """Whether the trial went well."""
     store = _connect()
     store.set("job", describe(spec, folder))
-    trial, ended = Trial(spec, folder, DistributedGroup(spec, store, 0)), threading.Event()
+    trial, ended = Trial(spec, folder, GlooGroup(spec, store, 0)), threading.Event()
     threading.Thread(target=_end_with_a_follower, args=[store, trial, ended], daemon=True).start()
     result = trial.run()
     ended.set()
@@ -73,7 +73,7 @@ def _follow(rank: int) -> bool:
     spec = Spec.model_validate(job["config"])
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, Path(job["folder"]).name)).mkdir()
-        result = Trial(spec, TrialFolder(path), DistributedGroup(spec, store, rank)).run()
+        result = Trial(spec, TrialFolder(path), GlooGroup(spec, store, rank)).run()
     if result.status == "ok":
         return True
     with suppress(distributed.DistError):

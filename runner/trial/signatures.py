@@ -1,4 +1,4 @@
-"""Holding a sweep's arguments against its factories, before the first trial and without calling any."""
+"""Checking a sweep's arguments against the signatures of its factories, before the first trial."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 from runner.errors import RequestError
 from runner.models.building import resolve_model
 from runner.spec import Spec, factories
+from runner.tasks.building import choose_task
 
 
 def first_mistake(specs: Iterable[Spec]) -> str:
@@ -21,6 +22,8 @@ def first_mistake(specs: Iterable[Spec]) -> str:
 
 def _resolve(spec: Spec) -> None:
     resolve_model(spec.model)
-    factories.resolve(spec.scheduler, without=("unit",))
+    for scheduler in (spec.scheduler, *factories.inner_schedulers(spec.scheduler)):
+        factories.resolve_scheduler(scheduler)
+    choose_task(spec.task, spec.dataset.task)
     for component in (spec.optimizer, spec.loss, spec.dataset, *spec.hooks.values()):
         factories.resolve(component)

@@ -1,9 +1,10 @@
 """Timing steps in windows that are synchronised at both ends."""
 
-import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, field
+
+from runner.common import suspension
+from runner.distributed.process_group import ProcessGroup
 
 # Long enough that waiting for the device costs nothing, short enough for a live progress bar.
 WINDOW_SECONDS = 0.5
@@ -18,44 +19,47 @@ class Window:
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
-    joules: float = 0.0
+    # None once any reading was missing.
+    joules: float | None = 0.0
 
     def add(self, other: "Window") -> None:
         self.steps += other.steps
         self.samples += other.samples
         self.seconds += other.seconds
-        self.joules += other.joules
+        self.joules = None if self.joules is None or other.joules is None else self.joules + other.joules
 
 
-class Stopwatch:
-    """Runs only from `start` to `stop`; whatever happens between two windows is not counted."""
-
-    def __init__(
-        self,
-        synchronize: Callable[[], None],
-        joules: Callable[[], float | None] = lambda: None,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> None:
-        self.steady, self.warmup = Window(warm=True), Window(warm=False)
-        self.open: Window | None = None
-        self._synchronize, self._joules, self.clock = synchronize, joules, clock
-        self._started = self._joules_at_start = 0.0
-        self._window_steps = _FIRST_WINDOW_STEPS
+@dataclass
+class Timings:
+    steady: Window = field(default_factory=lambda: Window(warm=True))
+    warmup: Window = field(default_factory=lambda: Window(warm=False))
 
     @property
     def seconds(self) -> float:
         return self.steady.seconds + self.warmup.seconds
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"steady": asdict(self.steady), "warmup": asdict(self.warmup)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steady, self.warmup = Window(**state["steady"]), Window(**state["warmup"])
+class Stopwatch:
+    """Adds to `timings`. Whatever happens between `stop` and the next `start` is not counted."""
+
+    def __init__(
+        self,
+        timings: Timings,
+        synchronize: Callable[[], None],
+        joules: Callable[[], float | None] = lambda: None,
+        clock: Callable[[], float] = suspension.clock,
+    ) -> None:
+        self.timings, self.clock = timings, clock
+        self.open: Window | None = None
+        self._synchronize, self._joules = synchronize, joules
+        self._started = 0.0
+        self._joules_at_start: float | None = None
+        self._window_steps = _FIRST_WINDOW_STEPS
 
     def start(self, warm: bool) -> None:
         self._synchronize()
         self.open = Window(warm)
-        self._joules_at_start = self._joules() or 0.0
+        self._joules_at_start = self._joules()
         self._started = self.clock()
 
     def count(self, samples: int) -> bool:
@@ -65,7 +69,7 @@ class Stopwatch:
         window.steps += 1
         window.samples += samples
         # The clock alone will not do: the host can queue minutes of a GPU's work in an instant.
-        too_long = window.steps >= self._window_steps or self.clock() - self._started >= WINDOW_SECONDS
+        too_long = self.clock() - self._started >= WINDOW_SECONDS or window.steps >= self._window_steps
         return too_long or not window.warm
 
     def stop(self) -> Window:
@@ -73,8 +77,33 @@ class Stopwatch:
         assert window is not None
         self._synchronize()
         window.seconds = self.clock() - self._started
-        window.joules = (self._joules() or 0.0) - self._joules_at_start
-        (self.steady if window.warm else self.warmup).add(window)
-        if self.steady.seconds > 0:
-            self._window_steps = max(1, round(WINDOW_SECONDS * self.steady.steps / self.steady.seconds))
+        before, now = self._joules_at_start, self._joules()
+        window.joules = None if before is None or now is None else now - before
+        steady = self.timings.steady
+        (steady if window.warm else self.timings.warmup).add(window)
+        if steady.seconds > 0:
+            self._window_steps = max(1, round(WINDOW_SECONDS * steady.steps / steady.seconds))
+        return window
+
+
+class DistributedStopwatch(Stopwatch):
+    """All processes must close a window after the same step, so the leader's clock sets its length."""
+
+    def __init__(self, timings: Timings, synchronize: Callable[[], None], group: ProcessGroup) -> None:
+        def synchronize_all() -> None:
+            synchronize()
+            group.barrier()
+
+        super().__init__(timings, synchronize_all)  # Without joules, which would be those of one GPU.
+        self._group, self._window_steps = group, 1
+
+    def count(self, samples: int) -> bool:
+        super().count(samples)
+        assert self.open
+        return self.open.steps >= self._window_steps or not self.open.warm
+
+    def stop(self) -> Window:
+        window, timings = super().stop(), self.timings
+        own = (timings.steady, timings.warmup, self._window_steps)
+        timings.steady, timings.warmup, self._window_steps = self._group.broadcast(own)
         return window

@@ -1,114 +1,94 @@
-"""What a finished or failed loop measured, as the fields of a result."""
+"""Turning a trial's state into the figures and warnings of its result."""
 
 import math
 import statistics
-import sys
 
-import torch
-
-from runner.records.result import Applied, Confusion, Metrics
-from runner.trial.loop import Loop
+from runner.backends.base import Backend
+from runner.records.result import Applied, Metrics, Result
+from runner.spec.training import LoopSpec
+from runner.trial.state import TrainState
 
 _MIN_TIMED_STEPS = 10
 _MIN_TIMED_SECONDS = 0.02
 # The energy counter ticks about ten times a second.
 _MIN_ENERGY_SECONDS = 2
+# Before this, BatchNorm's running statistics can lag enough to explain a poor validation score.
+_MIN_STEPS_TO_OVERFIT = 100
+_OVERFIT_LOSS_RATIO = 0.7
 
 
-def applied(loop: Loop) -> Applied:
-    setup = loop.setup
-    data, engine = setup.data, setup.engine
-    dtype = loop.validator.output_dtype
-    activations = setup.activations
-    return Applied(
-        input_shape=data.input_shape,
-        classes=len(data.classes),
-        parameters=sum(parameter.numel() for parameter in setup.model.parameters()),
-        trained_parameters=sum(p.numel() for p in setup.model.parameters() if p.requires_grad),
+def measure(result: Result, state: TrainState, backend: Backend) -> None:
+    """Replace the result's figures with those of the training so far."""
+    data = backend.data
+    result.applied = Applied(
+        input_shape=data.input_shape or None,
+        classes=len(data.classes) or None,
         mean=data.mean,
         std=data.std,
-        output_dtype=str(dtype).removeprefix("torch.") if dtype else None,
-        loss_scaling=engine.step.scaler.is_enabled(),
-        tf32=setup.device.tf32,
-        threads=torch.get_num_threads(),
+        tf32=backend.device.tf32,
         workers=data.workers,
-        speedups=engine.flags.on,
-        speedups_left_out=engine.flags.left_out,
-        compile_cache_hit=_compile_cache_hit() if engine.flags["compile"] else None,
-        recomputed_blocks=activations.recomputation.names if activations.recomputation else None,
-        spill_cache_bypass=activations.spill.file.cache_bypass if activations.spill else None,
-        optimizer_state_spilled=activations.resting.was_spilled if activations.resting else None,
-        releases_memory=setup.device.releases_memory,
-        rss_limit_bytes=setup.device.rss_limit,
     )
-
-
-def _compile_cache_hit() -> bool:
-    counts = torch._dynamo.utils.counters["inductor"]
-    return counts["fxgraph_cache_hit"] > 0 and counts["fxgraph_cache_miss"] == 0
-
-
-def metrics(loop: Loop) -> Metrics:
-    data, engine = loop.setup.data, loop.setup.engine
-    steady, warmup = loop.stopwatch.steady, loop.stopwatch.warmup
-    norm = engine.step.first_gradient_norm
-    measured = Metrics(
-        timed_steps=steady.steps,
-        timed_seconds=steady.seconds,
-        warmup_seconds=max(0, warmup.seconds - (engine.compile_seconds or 0)),
-        compile_seconds=engine.compile_seconds,
-        train_seconds=loop.stopwatch.seconds,
-        eval_seconds=loop.eval_seconds,
+    metrics = result.metrics = Metrics(
+        steps=state.steps,
+        train_loss=state.train_loss,
         data_bytes=data.resident_bytes,
-        train_loss=loop.curve.epoch_mean,
-        first_gradient_norm=None if norm is None else norm.item(),
-        steps=loop.steps,
-        samples_seen=steady.samples + warmup.samples,
         train_samples=data.train.sampler.samples,
         val_samples=data.val.sampler.samples,
     )
-    if (spill := loop.setup.activations.spill) and loop.steps:
-        measured.spill_bytes = spill.file.written_bytes
-        measured.spill_bytes_per_step = spill.file.written_bytes // loop.steps
+    _add_timings(metrics, state, data.train.sampler.steps, backend.task.tokens_per_sample)
+    _add_scores(result, state)
+    backend.report(result)
+    metrics.warmup_seconds = max(0, state.timings.warmup.seconds - (metrics.compile_seconds or 0))
+
+
+def add_earlier(metrics: Metrics, earlier: Metrics) -> None:
+    """Fold in the figures that a resumed trial's earlier processes kept only for themselves."""
+    for name in ("peak_memory_bytes", "peak_rss_bytes"):
+        if peak := getattr(earlier, name):
+            setattr(metrics, name, max(peak, getattr(metrics, name) or 0))
+    if earlier.compile_seconds and metrics.warmup_seconds is not None:
+        metrics.compile_seconds = (metrics.compile_seconds or 0) + earlier.compile_seconds
+        metrics.warmup_seconds = max(0, metrics.warmup_seconds - earlier.compile_seconds)
+
+
+def _add_timings(
+    metrics: Metrics, state: TrainState, epoch_steps: int, tokens_per_sample: int | None
+) -> None:
+    steady, seconds = state.timings.steady, state.timings.seconds
+    metrics.timed_steps, metrics.timed_seconds = steady.steps, steady.seconds
+    metrics.train_seconds, metrics.eval_seconds = seconds, state.eval_seconds
+    metrics.samples_seen = steady.samples + state.timings.warmup.samples
     if steady.seconds > 0:
-        measured.samples_per_second = steady.samples / steady.seconds
-        measured.tokens_per_second = (
-            data.tokens_per_sample and data.tokens_per_sample * steady.samples / steady.seconds
-        )
-        measured.step_ms = 1000 * steady.seconds / steady.steps
-    if steady.joules > 0 and steady.seconds >= _MIN_ENERGY_SECONDS:
-        measured.joules_per_sample = steady.joules / steady.samples
-    if loop.epoch_seconds:
-        measured.first_epoch_seconds = loop.epoch_seconds[0]
-        measured.epoch_seconds = statistics.median(loop.epoch_seconds[1:] or loop.epoch_seconds)
-        epochs = loop.steps / data.train.sampler.steps
-        measured.mean_epoch_seconds = loop.stopwatch.seconds / epochs
-        measured.mean_epoch_seconds_with_eval = (loop.stopwatch.seconds + loop.eval_seconds) / epochs
-    if loop.score:
-        measured.val_loss, measured.val_accuracy = loop.score.loss, loop.score.accuracy
-        measured.best_val_loss, measured.best_val_accuracy = loop.best_loss, loop.best_accuracy
-        in_nats = data.tokens_per_sample and engine.step.loss.is_plain_cross_entropy
-        if in_nats and loop.score.loss < math.log(sys.float_info.max):
-            measured.val_perplexity = math.exp(loop.score.loss)
-    if loop.test_score:
-        measured.test_loss, measured.test_accuracy = loop.test_score.loss, loop.test_score.accuracy
-    if loop.reached:
-        measured.steps_to_target, measured.time_to_target_seconds = loop.reached
-    return measured
+        metrics.samples_per_second = steady.samples / steady.seconds
+        metrics.tokens_per_second = tokens_per_sample and tokens_per_sample * steady.samples / steady.seconds
+        metrics.step_ms = 1000 * steady.seconds / steady.steps
+    if steady.joules and steady.seconds >= _MIN_ENERGY_SECONDS:
+        metrics.joules_per_sample = steady.joules / steady.samples
+    if state.epoch_seconds:
+        metrics.first_epoch_seconds = state.epoch_seconds[0]
+        metrics.epoch_seconds = statistics.median(state.epoch_seconds[1:] or state.epoch_seconds)
+        epochs = state.steps / epoch_steps
+        metrics.mean_epoch_seconds = seconds / epochs
+        metrics.mean_epoch_seconds_with_eval = (seconds + state.eval_seconds) / epochs
+    if state.reached_target:
+        metrics.steps_to_target, metrics.time_to_target_seconds = state.reached_target
 
 
-def learned(loop: Loop) -> bool | None:
-    """Whether accuracy is two standard errors above guessing. None where accuracy means nothing."""
-    chance, score = loop.setup.data.chance, loop.score
-    if score is None or chance is None or chance == 1:
-        return None
-    return score.accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / score.targets)
+def _add_scores(result: Result, state: TrainState) -> None:
+    parts = {"val": state.score, "test": state.test_score}
+    result.scores = {part: dict(score.values) for part, score in parts.items() if score}
+    for part, values in result.scores.items():
+        for name, value in values.items():
+            if f"{part}_{name}" in Metrics.model_fields:  # Such as val_loss and test_accuracy.
+                setattr(result.metrics, f"{part}_{name}", value)
+    if state.score:
+        result.metrics.best_val_loss, result.metrics.best_val_accuracy = state.best_loss, state.best_accuracy
 
 
-def doubts(loop: Loop) -> list[str]:
+def warnings(result: Result, state: TrainState, backend: Backend, settings: LoopSpec) -> list[str]:
     """Reasons not to take a finished trial's figures at face value."""
-    steady, data, found = loop.stopwatch.steady, loop.setup.data, []
-    was_stopped = steady.seconds >= (loop.spec.stop_after or math.inf)
+    steady, found = state.timings.steady, []
+    was_stopped = steady.seconds >= (settings.stop_after or math.inf)
     longer = "Raise stop_after or, for tune, time_budget." if was_stopped else "Raise epochs or steps."
     if steady.steps == 0:
         found.append(f"Too short to time: every step was warm-up. {longer}")
@@ -116,17 +96,26 @@ def doubts(loop: Loop) -> list[str]:
         found.append(
             f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. {longer}"
         )
-    if loop.score and learned(loop) is False and not loop.spec.stop_after:
-        twin = "" if loop.setup.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
-        found.append(
-            f"The model is at chance: {loop.score.accuracy:.1%} accuracy, where guessing gives "
-            f"{data.chance:.1%}. Train longer or change lr.{twin}"
-        )
-    if loop.spec.target_accuracy is not None and loop.reached is None:
-        found.append(f"target_accuracy={loop.spec.target_accuracy} was never reached.")
+    if state.score:
+        found += backend.task.warnings(state.score)
+        if result.learned is False and not settings.stop_after:
+            twin = "" if backend.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
+            cause = _likely_cause(result.metrics, state)
+            found.append(f"{backend.task.describe_failure_to_learn(state.score)} {cause}{twin}")
+    if settings.target_accuracy is not None and state.reached_target is None:
+        found.append(f"target_accuracy={settings.target_accuracy} was never reached.")
     return found
 
 
-def confusion(matrix: torch.Tensor, classes: list[str]) -> Confusion:
-    cells, counts = matrix.nonzero().tolist(), matrix[matrix > 0].tolist()
-    return Confusion(classes=classes, counts=[(*cell, n) for cell, n in zip(cells, counts, strict=True)])
+def _likely_cause(metrics: Metrics, state: TrainState) -> str:
+    """Why a model may have learned nothing."""
+    train_loss, val_loss = metrics.train_loss, metrics.val_loss
+    if metrics.first_gradient_norm == 0:
+        return "Its first gradient was zero: check that the loss depends on the weights."
+    is_overfit = train_loss is not None and val_loss and 0 <= train_loss < _OVERFIT_LOSS_RATIO * val_loss
+    if is_overfit and state.steps >= _MIN_STEPS_TO_OVERFIT:
+        return (
+            f"It does fit the training data (loss {train_loss:.3g}, against {val_loss:.3g}), so check that "
+            "the targets belong to the inputs, and that both parts are labelled alike."
+        )
+    return "Train longer or change lr."

@@ -18,12 +18,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from runner.common import targets
+from runner.common import processes, targets
 from runner.common.redaction import HidingStream
 from runner.records.outputs import TrialFolder, write_record
 from runner.spec import Spec
 
-_PRELOADED = ("runner.trial.trial", "torchvision.models", "torch._dynamo")
+_PRELOADED = ("runner.trial.trial", "torchvision.models", "runner.backends.torch.backend")
 
 
 def main() -> None:
@@ -35,6 +35,7 @@ def main() -> None:
     if forking:
         for module in _PRELOADED:
             importlib.import_module(module)
+        importlib.import_module("runner.devices.torch_private").import_compiler()
         gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
     while line := jobs.readline():
         child = os.fork() if forking else 0
@@ -52,7 +53,7 @@ def main() -> None:
 def _die_with_parent(jobs: int) -> None:
     # No other job comes while this one runs, so the read returns only when the parent's end closes.
     if not os.read(jobs, 1):
-        os.killpg(0, signal.SIGKILL)
+        processes.kill_family(os.getpid())
 
 
 def _do(job: dict[str, Any]) -> NoReturn:
@@ -84,18 +85,12 @@ def train(path: str, config: dict[str, Any]) -> None:
 
     # Not from config.yaml, which lacks the passwords.
     spec, folder = Spec.model_validate(config), TrialFolder(Path(path))
-    if spec.processes > 1:
+    if spec.processes > 1 and spec.trains_torch_module:
         from runner.trial.torchrun import train_together
 
         train_together(spec, folder)
     else:
         Trial(spec, folder).run()
-
-
-def train_in_keras(path: str, config: dict[str, Any]) -> None:
-    from runner.backends.keras.trial import KerasTrial
-
-    KerasTrial(Spec.model_validate(config), TrialFolder(Path(path))).run()
 
 
 def survey_tensorflow(answer_file: str, config: dict[str, Any]) -> None:
@@ -139,7 +134,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     function.__name__: function
     for function in (
         *(train, find_missing_devices, survey_device, check_step, export),
-        *(train_in_keras, survey_tensorflow, check_signatures),
+        *(survey_tensorflow, check_signatures),
     )
 }
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torchvision.models import get_model, get_model_weights
 
 from runner import devices
-from runner.backends.torch.build import set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.data import builtin
 from runner.tools.doctor.probes import check_step
 from tests.support import small, spec_of
@@ -51,7 +51,7 @@ def trained_once(name, **options):
 
 def ready(*overrides):
     spec = spec_of(*small(*FEW, *overrides))
-    return set_up(spec, devices.select(spec))
+    return TorchBackend(spec, devices.select(spec))
 
 
 @pytest.mark.slow

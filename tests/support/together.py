@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
-from runner.backends.torch.distributed.process_group import DistributedGroup
+from runner.distributed.gloo_group import GlooGroup
 from runner.records.outputs import TrialFolder
 from runner.spec import Spec
 from runner.trial.trial import Trial
@@ -76,7 +76,7 @@ def main(folder):
         if rank < spec.processes:
             (path := folder / name / str(rank)).mkdir(parents=True)
             store = distributed.FileStore(str(folder / name / "store"), spec.processes)
-            Trial(spec, TrialFolder(path), DistributedGroup(spec, store, rank)).run()
+            Trial(spec, TrialFolder(path), GlooGroup(spec, store, rank)).run()
             distributed.destroy_process_group()
 
 

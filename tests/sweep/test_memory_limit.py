@@ -13,13 +13,13 @@ from runner import devices
 from runner.common import machine
 from runner.data import builtin
 from runner.errors import RequestError
+from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder, write_record
 from runner.records.result import Applied, Result
 from runner.spec.advice import less_memory
 from runner.spec.memory import parse_size
 from runner.sweep import memory_guard
 from runner.sweep.memory_guard import MemoryGuard
-from runner.trial.metrics_log import MetricsLog
 from tests.support import command, planted, small, spec_of, stored_results, sweep_folder
 from tests.support.peak import at_its_peak
 from tests.support.planted_models import MB

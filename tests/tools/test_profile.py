@@ -11,7 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from runner import devices
 from runner.backends.torch import flops
-from runner.backends.torch.build import set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.data.loaders.transforms import SampleTransform
 from runner.devices.torch_private import TorchDispatchMode
 from runner.records.outputs import read_record
@@ -43,7 +43,7 @@ def profile_of(trained):
 
 def setup_of(*overrides):
     spec = spec_of(*small(*overrides))
-    return set_up(spec, devices.select(spec))
+    return TorchBackend(spec, devices.select(spec))
 
 
 class QueueClock:

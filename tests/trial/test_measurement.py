@@ -4,16 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 
 from runner import devices
 from runner.backends.torch import flops
-from runner.backends.torch.build import set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.devices import process_memory
+from runner.records.metrics_log import MetricsLog
+from runner.records.result import Result
 from runner.trial import summary
+from runner.trial.hooks import Hooks, TrialView
 from runner.trial.loop import Loop
-from runner.trial.metrics_log import MetricsLog
-from runner.trial.stopwatch import Stopwatch
+from runner.trial.state import TrainState
+from runner.trial.stopwatch import Stopwatch, Timings
 from tests.support import planted, small, spec_of
 from tests.support.planted_models import MB
 
@@ -30,15 +32,18 @@ class FakeMachine:
     def synchronize(self):
         self.now, self.queued, self.syncs = self.now + self.queued, 0.0, self.syncs + 1
 
-    def stopwatch(self):
-        return Stopwatch(self.synchronize, lambda: WATTS * self.now, lambda: self.now)
+    def stopwatch(self, timings):
+        return Stopwatch(timings, self.synchronize, self.joules, lambda: self.now)
+
+    def joules(self):
+        return WATTS * self.now
 
 
-def run_on_fake_machine(tmp_path, *overrides):
-    spec, machine, shapes = spec_of(*small("model.hidden=[]", *overrides)), FakeMachine(), set()
-    setup, metrics_log = set_up(spec, devices.select(spec)), MetricsLog(tmp_path / "metrics.jsonl")
-    engine, loader = setup.engine, setup.data.train
-    train, evaluate, batches, flush = engine.train, engine.evaluate, loader.batches, metrics_log.flush
+def run_on_fake_machine(tmp_path, *overrides, machine=None):
+    spec, machine, shapes = spec_of(*small("model.hidden=[]", *overrides)), machine or FakeMachine(), set()
+    backend, metrics_log = TorchBackend(spec, devices.select(spec)), MetricsLog(tmp_path / "metrics.jsonl")
+    loader = backend.data.train
+    train, evaluate, batches, flush = backend.train, backend.evaluate, loader.batches, metrics_log.flush
 
     def slow_train(sizes, *rest):
         machine.queued += STEP if sizes in shapes else FIRST_OF_ITS_SHAPE
@@ -58,15 +63,13 @@ def run_on_fake_machine(tmp_path, *overrides):
         machine.now += LOGGING
         flush()
 
-    engine.train, engine.evaluate, loader.batches, metrics_log.flush = (
-        slow_train,
-        slow_evaluate,
-        slow_batches,
-        slow_flush,
-    )
-    loop = Loop(spec, setup, metrics_log, machine.stopwatch())
-    loop.run()
-    return summary.metrics(loop), machine, summary.doubts(loop)
+    backend.train, backend.evaluate = slow_train, slow_evaluate
+    loader.batches, metrics_log.flush = slow_batches, slow_flush
+    state, result = TrainState(), Result(status="ok", config={})
+    hooks = Hooks(TrialView(spec, backend.model, backend.optimizer, tmp_path, metrics_log))
+    Loop(spec, backend, state, machine.stopwatch(state.timings), hooks, metrics_log).run()
+    summary.measure(result, state, backend)
+    return result.metrics, machine, summary.warnings(result, state, backend, spec)
 
 
 def test_speed_counts_loading_and_steps_and_nothing_else(tmp_path):
@@ -79,6 +82,13 @@ def test_speed_counts_loading_and_steps_and_nothing_else(tmp_path):
     assert metrics.epoch_seconds == pytest.approx(13 * (STEP + LOADING))
     assert metrics.first_epoch_seconds == pytest.approx(2 * FIRST_OF_ITS_SHAPE + 11 * STEP + 13 * LOADING)
     assert metrics.joules_per_sample == pytest.approx(WATTS / metrics.samples_per_second)
+
+
+def test_energy_is_null_if_the_counter_fails_in_mid_trial(tmp_path):
+    machine = FakeMachine()
+    machine.joules = lambda: None if 20 < machine.now < 40 else WATTS * machine.now
+    metrics, _, _ = run_on_fake_machine(tmp_path, "batch=16", "epochs=20", machine=machine)
+    assert (metrics.joules_per_sample, metrics.timed_seconds > 2) == (None, True)
 
 
 def test_accumulation_counts_each_sample_once(tmp_path):
@@ -105,7 +115,7 @@ def test_a_run_too_short_to_time_says_so(tmp_path, steps, timed):
 )
 def test_windows_add_up_to_the_work_inside_them(steps):
     machine = FakeMachine()
-    stopwatch = machine.stopwatch()
+    stopwatch = machine.stopwatch(timings := Timings())
     for warm, samples, seconds, pause in steps:
         if stopwatch.open and not warm:
             stopwatch.stop()
@@ -117,7 +127,7 @@ def test_windows_add_up_to_the_work_inside_them(steps):
             stopwatch.stop()
     if stopwatch.open:
         stopwatch.stop()
-    for total in (stopwatch.steady, stopwatch.warmup):
+    for total in (timings.steady, timings.warmup):
         inside = [step for step in steps if step[0] == total.warm]
         assert total.samples == sum(step[1] for step in inside)
         assert total.seconds == pytest.approx(sum(step[2] for step in inside))
@@ -156,59 +166,19 @@ def test_memory_is_logged_over_time(train, device):
         assert min(trained.series("memory", f"{name}_bytes")) > MB
 
 
+def test_a_model_that_cannot_be_counted_keeps_its_result(train, monkeypatch):
+    monkeypatch.setattr(flops, "flops_per_sample", lambda *_: [][0])
+    result = train("epochs=3").result
+    assert (result.status, result.metrics.flops_per_sample) == ("ok", None)
+    assert any("FLOP/s could not be measured" in sentence for sentence in result.warnings)
+
+
 def test_flops_match_a_count_by_hand(train, device):
     metrics = train(f"device={device}", "epochs=3").metrics
     first, rest = 3072 * 256, 256 * 128 + 128 * 10
     assert metrics.flops_per_sample == 2 * (2 * first + 3 * rest)  # the input needs no gradient
     assert metrics.flops_per_second == pytest.approx(metrics.flops_per_sample * metrics.samples_per_second)
     assert metrics.ceiling_share == pytest.approx(metrics.flops_per_second / metrics.ceiling_flops_per_second)
-
-
-def test_a_depthwise_convolution_is_not_counted_as_a_dense_one():
-    spec = spec_of(*small())
-    step = set_up(spec, devices.select(spec)).engine.step
-    step.model = nn.Sequential(nn.Conv2d(3, 12, 1), nn.Conv2d(12, 12, 32, groups=12), nn.Flatten())
-    assert flops.flops_per_sample(step) == 2 * (2 * 3 * 12 * 32 * 32 + 3 * 12 * 32 * 32)
-
-
-def test_counting_flops_starts_no_search_for_kernels(monkeypatch):
-    spec, searching = spec_of(*small()), []
-    step = set_up(spec, devices.select(spec)).engine.step
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    step.model.register_forward_hook(lambda *_: searching.append(torch.backends.cudnn.benchmark))
-    flops.flops_per_sample(step)
-    assert (searching, torch.backends.cudnn.benchmark) == ([False], True)
-
-
-class Rows(nn.Module):
-    """Reads an image as 32 tokens of 96 values."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.inward = nn.Linear(96, 16)
-        self.lstm = nn.LSTM(16, 16, batch_first=True) if kind == "lstm" else None
-
-    def forward(self, images):
-        tokens = self.inward(images.transpose(1, 2).flatten(2))
-        if self.lstm:
-            return self.lstm(tokens)[0][:, -1]
-        return nn.functional.scaled_dot_product_attention(*[tokens[:, None]] * 3)[:, 0, -1]
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(
-    ("kind", "products"),
-    # The LSTM's first state needs no gradient.
-    [("attention", 3 * 2 * 32 * 32 * 16), ("lstm", (3 * 2 * 32 - 1) * 4 * 16 * 16)],
-)
-def test_fused_kernels_count_as_by_hand(device, precision, kind, products):
-    spec = spec_of(*small(f"device={device}", f"precision={precision}"))
-    step = set_up(spec, devices.select(spec)).engine.step
-    step.model = Rows(kind).to(device)
-    if (device, kind) == ("mps", "lstm"):
-        pytest.skip("MPS's LSTM cannot be unfused")
-    assert flops.flops_per_sample(step) == 2 * (2 * 32 * 96 * 16 + products)
-    assert torch.backends.mkldnn.enabled
 
 
 @pytest.mark.cuda

@@ -1,5 +1,4 @@
-"""A trial with `framework=keras`.
+"""Training in Keras, which runs in a worker process because it may need another Python environment.
 
-The data, the order of the samples, the schedule, the loop and the stopwatch are those of a PyTorch trial.
-Only the arithmetic happens elsewhere: in ../keras_worker, which gets a window of steps at a time.
+The data, the order of the samples, the schedule and the stopwatch are those of a PyTorch trial.
 """

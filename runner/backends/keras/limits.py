@@ -36,8 +36,6 @@ def _unsupported(spec: Spec) -> Iterator[str]:
     for name, wish in spec.speedups.model_dump(exclude={"deferred_loss"}).items():
         # Keras's images are always channels-last, and it has none of the others.
         yield from unless(f"speedups.{name}", wish, None, name == "channels_last")
-    if spec.dataset.task == "text":
-        yield f"dataset={spec.dataset.name}"
 
     optimizer, loss = spec.optimizer, spec.loss
     if optimizer.target in OPTIMIZERS:

@@ -8,11 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from runner.backends.keras.worker import wire
-from runner.records.result import Status
-from runner.spec.framework import Backend, KerasSpec
+from runner.common import machine
+from runner.errors import TrialError
+from runner.spec.framework import KerasLibrary, KerasSpec
 
 # Finds this package alone: the folder that holds it may have another NumPy than the worker's.
 _BOOT = """
@@ -27,16 +26,14 @@ main()
 """
 
 
-class WorkerError(RuntimeError):
-    def __init__(self, status: Status, reason: str) -> None:
-        super().__init__(reason)
-        self.status: Status = status
+class WorkerError(TrialError):
+    """The worker could not do what it was asked."""
 
 
 class Link:
     """The worker is in this process's group, so whatever ends the trial ends it too."""
 
-    def __init__(self, keras: KerasSpec, backend: Backend, device: str) -> None:
+    def __init__(self, keras: KerasSpec, backend: KerasLibrary, device: str) -> None:
         if reason := keras.why_no_interpreter:
             raise WorkerError("unsupported", reason)
         self._python, self._has_answered = keras.interpreter, False
@@ -62,11 +59,8 @@ class Link:
             raise WorkerError(status, answer)
         return answer
 
-    def rss(self) -> int:
-        try:
-            return psutil.Process(self._process.pid).memory_info().rss
-        except psutil.Error:
-            raise self._death() from None
+    def rss(self) -> int | None:
+        return machine.rss(self._process.pid)
 
     def close(self) -> None:
         with suppress(BrokenPipeError), self._process:
@@ -84,7 +78,7 @@ class Link:
         return WorkerError("killed" if code < 0 else "error", f"The Keras worker {ending}.{hint}")
 
 
-def how_to_install(backend: Backend, platform: str = sys.platform) -> str:
+def how_to_install(backend: KerasLibrary, platform: str = sys.platform) -> str:
     if backend == "torch":
         return "Install both in it: pip install keras torch"
     # tensorflow-metal declares no versions, so pip would pair it with a TensorFlow that it cannot load.

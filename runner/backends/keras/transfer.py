@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from runner.backends.keras.link import Link
 from runner.backends.keras.translation import is_images
+from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data.loaders.choices import training_sampler
 from runner.data.loaders.loaders import Batch, Loader
@@ -40,7 +40,7 @@ class RowLoader(Loader):
         raise NotImplementedError("The worker prepares its own batches.")
 
 
-def transfer_data(spec: Spec, link: Link, alive: Callable[[], None]) -> Data:
+def transfer_data(spec: Spec, link: Link, heartbeat: Callable[[], None]) -> Data:
     data, resize = _in_order(spec), spec.dataset.resize
     sampler = training_sampler(spec, data.train.sampler.samples)
     source, border, side = data.train, 0, None
@@ -74,7 +74,7 @@ def transfer_data(spec: Spec, link: Link, alive: Callable[[], None]) -> Data:
                     side=side,
                 )
             link.ask("add_samples", part=part, inputs=inputs.numpy(), labels=labels.numpy())
-            alive()
+            heartbeat()
         return RowLoader(part, part_sampler, size)
 
     return replace(
@@ -121,7 +121,8 @@ def _refuse_random(loader: Loader, spec: Spec) -> None:
 
 
 def _refuse_too_large(size: int) -> None:
-    if size > _MEMORY_SHARE * psutil.virtual_memory().available:
+    free = machine.available_memory()
+    if free is not None and size > _MEMORY_SHARE * free:
         raise UnsupportedError(
             f"Keras trains from arrays, and {format_bytes(size)} of them would crowd memory. "
             "Lower dataset.limit or dataset.size."

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.backends.torch.build import build_model
+from runner.backends.torch.building import build_model
 from runner.data.loading import Data
+from runner.devices import Device
 from runner.errors import UnsupportedError, warn
-from runner.models import small
-from runner.spec import Spec
-from runner.spec.components import TORCHVISION
+from runner.models.traits import traits_of
+from runner.spec.components import TORCHVISION, ModelSpec
+from runner.spec.training import OptimSpec
+from runner.tasks import Task
 
 Layer = tuple[str, dict[str, Any]]
 
@@ -28,7 +30,7 @@ _UNDRAWN = {"kernel_initializer": "zeros"}  # The weights follow.
 _RESNET50 = "runner.backends.keras.worker.models.resnet50"
 
 
-def describe_optimizer(spec: Spec, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def describe_optimizer(spec: OptimSpec, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """From torch's own object, so that arguments that were left out have torch's defaults."""
     options: dict[str, Any] = {"learning_rate": float(spec.lr)}
     for key, names in OPTIMIZERS[spec.optimizer.target].items():
@@ -44,26 +46,26 @@ def describe_optimizer(spec: Spec, optimizer: torch.optim.Optimizer) -> dict[str
     return {"optimizer": (name, options), "penalty": penalty, "decays_vectors": spec.decay == "all"}
 
 
-def refuse_other_models(spec: Spec) -> None:
-    model = spec.model
-    is_ours = model.target.startswith(("runner.", "torch.", "torchvision.", "timm."))
-    if is_ours and not (_is_small(spec) or _is_resnet50(spec)):
+def refuse_other_models(model: ModelSpec) -> None:
+    traits = traits_of(model.target)
+    is_torch_module = traits.is_built_in or model.target.partition(".")[0] in ("torch", "torchvision", "timm")
+    if is_torch_module and not (traits.is_layer_stack or _is_resnet50(model)):
         raise UnsupportedError(
             f"{model.name}, as it is set here, does not exist in Keras. Use model=mlp, simplecnn, convnet, "
             "lenet or resnet50, or a _target_ that returns a keras.Model."
         )
 
 
-def describe_model(spec: Spec, data: Data) -> dict[str, Any]:
+def describe_model(spec: ModelSpec, seed: int, data: Data, task: Task, cpu: Device) -> dict[str, Any]:
     shape = data.input_shape
     shape = (*shape[1:], shape[0]) if is_images(data) else shape
-    if _is_small(spec):
-        model = build_model(spec, data)
+    if traits_of(spec.target).is_layer_stack:
+        model = build_model(spec, seed, data, task, cpu)
         assert isinstance(model, nn.Sequential)
         return {"input_shape": shape, "layers": _layers(model), "weights": _weights(model, data)}
     facts = data.facts | {"input_shape": shape}
     if not _is_resnet50(spec):
-        return {"target": spec.model.target, "arguments": spec.model.arguments, "facts": facts}
+        return {"target": spec.target, "arguments": spec.arguments, "facts": facts}
     warn(
         "Keras's ResNet50 is not torchvision's: its convolutions have biases, it strides in the first "
         "convolution of a block and so computes less, and it starts from other weights."
@@ -76,12 +78,8 @@ def is_images(data: Data) -> bool:
     return len(data.input_shape) == 3
 
 
-def _is_small(spec: Spec) -> bool:
-    return spec.model.target.startswith(f"{small.__name__}.")
-
-
-def _is_resnet50(spec: Spec) -> bool:
-    return spec.model.target == TORCHVISION and spec.model.arguments == {"architecture": "resnet50"}
+def _is_resnet50(spec: ModelSpec) -> bool:
+    return spec.target == TORCHVISION and spec.arguments == {"architecture": "resnet50"}
 
 
 def _layers(model: nn.Sequential) -> list[Layer]:

@@ -2,125 +2,185 @@
 
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 
-from runner.backends.torch.evaluation import Score, Scorer
-from runner.backends.torch.optimizers import set_rate
+from runner.backends.torch.evaluation import Evaluator, eval_mode
+from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
 from runner.common.text import first_line
+from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
-from runner.devices.base import MicroBatches, Work
+from runner.devices.base import MicroBatches, Work, shapes_of
 from runner.devices.speedups import SpeedupFlags
+from runner.devices.torch_private import is_compiler_error
+from runner.errors import RequestError, UnsupportedError
+from runner.optim.optimizers import CannotFuseError, has_modes, set_rate, unfuse
+
+# Beyond this, the shapes are taken to vary freely. Each one costs a graph and a search for kernels.
+_MAX_SHAPES = 12
 
 
 class Engine:
     def __init__(self, step: Step, flags: SpeedupFlags, untimed_steps: int) -> None:
         self.step, self.flags = step, flags
         self.compile_seconds: float | None = None
-        self._device = step.device
+        self._device, self._untimed_steps = step.device, untimed_steps
         self._seen: set[Hashable] = set()
-        self._is_proven = False
+        # The key of the latest step with these micro-batch sizes.
+        self._keys: dict[Sizes, Hashable] = {}
+        self._is_proven = self._is_training = self._has_evaluated = False
         self._lr: float | None = None
-        # Batches that workers prepared during warm-up would look free.
-        self._untimed_steps = untimed_steps + step.loader.prefetched // step.loader.sampler.accumulation
         if not flags["deferred_loss"]:
             flags.leave_out("cuda_graph", "it needs deferred_loss", cure="deferred_loss")
         self._replayer = self._device.replayer(self._give_up_graphs) if flags["cuda_graph"] else None
         if step.loader.sampler.sizes(0)[0] < step.loader.sampler.batch:
             flags.leave_out("compile", "the data does not fill one batch")
         if flags["compile"]:
-            step.compiled = torch.compile(step.forward, dynamic=False)
+            step.compiled = torch.compile(
+                step.forward, dynamic=False if step.loader.has_fixed_shapes else None
+            )
 
     def is_warm(self, sizes: Sizes) -> bool:
         """Whether the next step, if it has these sizes, pays no one-off cost."""
-        if self._untimed_steps > 0:
+        if self._untimed_steps > 0 or sizes not in self._keys:
             return False
-        return self._replayer.is_ready(sizes) if self._replayer else sizes in self._seen
+        return self._replayer.is_ready(self._keys[sizes]) if self._replayer else True
 
-    def train(self, sizes: Sizes, group: MicroBatches, lr: float) -> None:
+    def train(self, sizes: Sizes, micro_batches: MicroBatches, lr: float) -> None:
+        if not self._is_training:
+            self._set_optimizer_mode(training=True)
         if lr != self._lr:
             set_rate(self.step.optimizer, lr)
             self._lr = lr
+        key = self._keys[sizes] = sizes if self.step.loader.has_fixed_shapes else shapes_of(micro_batches)
         if self._is_proven:
-            self._run(sizes, self.step, group)
+            self._run(key, self.step, micro_batches)
         else:
-            self._first_step(sizes, group)
+            self._first_step(key, micro_batches)
         self._untimed_steps -= 1
         if not self.flags["deferred_loss"]:
             self.step.loss_sum.item()
 
-    def evaluate(self, scorer: Scorer, alive: Callable[[], None]) -> Score:
-        modules = torch.nn.ModuleList([self.step.model, self.step.loss.module])
-        frozen = [module for module in modules.modules() if not module.training]
-        modules.eval()
-        for batch in scorer.loader.batches(0):
-            self._run((scorer, len(batch[0])), scorer, [batch])
-            alive()
-        modules.train()
-        for module in frozen:
-            module.training = False
-        return scorer.take()
+    def evaluate(self, evaluator: Evaluator, heartbeat: Callable[[], None]) -> None:
+        self._set_optimizer_mode(training=False)
+        work = partial(self._evaluate, evaluator, evaluator.loader, heartbeat)
+        with eval_mode(self.step.model, self.step.task):
+            if self._has_evaluated:
+                work()
+            else:
+                self._with_fallbacks(work)  # The model may take another path than in training.
+                self._has_evaluated = True
 
-    def _run(self, key: Hashable, work: Work, group: MicroBatches) -> None:
-        if key in self._seen:
-            self._dispatch(key, work, group)
-        else:
-            with self._device.first_run():
-                self._dispatch(key, work, group)
-            self._seen.add(key)
+    def _evaluate(self, evaluator: Evaluator, loader: Loader, heartbeat: Callable[[], None]) -> None:
+        evaluator.reset()
+        for batch in loader.batches(0):
+            shapes = len(batch[0]) if loader.has_fixed_shapes else shapes_of([batch])
+            self._run((evaluator, shapes), evaluator, [batch])
+            heartbeat()
 
-    def _dispatch(self, key: Hashable, work: Work, group: MicroBatches) -> None:
+    def _set_optimizer_mode(self, training: bool) -> None:
+        """A schedule-free optimizer swaps in its averaged weights, which stay until the next step."""
+        self._is_training = training
+        if has_modes(self.step.optimizer):
+            getattr(self.step.optimizer, "train" if training else "eval")()
+
+    def _run(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> None:
+        if key in self._seen or len(self._seen) > _MAX_SHAPES:
+            self._dispatch(key, work, micro_batches)
+            return
+        with self._device.first_run():
+            self._dispatch(key, work, micro_batches)
+        self._seen.add(key)
+        if len(self._seen) > _MAX_SHAPES:
+            self._give_up_graphs("the batches vary in shape")
+            self.flags.leave_out("cudnn_benchmark", "the batches vary in shape")
+            self._device.apply_speedups(self.flags.on)
+
+    def _dispatch(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> None:
         if self._replayer:
-            self._replayer.run(key, work, group)
+            self._replayer.run(key, work, micro_batches)
         else:
-            work(group)
+            work(micro_batches)
 
-    def _first_step(self, sizes: Sizes, group: MicroBatches) -> None:
-        """If a speed-up breaks the model, undo the attempt and try again without it."""
-        step = self.step
-        buffers = [buffer.to("cpu", copy=True) for buffer in step.model.buffers()]
-        loss_sum = step.loss_sum.clone()
-        rng_state = self._device.rng_state()
-        while True:
+    def _first_step(self, key: Hashable, micro_batches: MicroBatches) -> None:
+        step, started = self.step, 0.0
+
+        def attempt() -> None:
+            nonlocal started
             started = time.perf_counter()
-            try:
-                self._run(sizes, step, group)
-                break
-            except RuntimeError as error:
-                if not self._give_up_the_cause(error):
-                    raise
-            for buffer, saved in zip(step.model.buffers(), buffers, strict=True):
-                buffer.copy_(saved)
-            self._device.set_rng_state(rng_state)
-            step.optimizer.zero_grad()
-            step.loss_sum.copy_(loss_sum)
+            self._run(key, step, micro_batches)
+
+        before = self._with_fallbacks(attempt)
+        if self._replayer and (name := before.reassigned()):
+            self._give_up_graphs(f"the model assigns to {name} as it runs, which a graph would not repeat")
         # A resumed trial can begin on a short batch, which the compiler never sees.
-        self._is_proven = not step.compiled or sizes[0] == step.loader.sampler.batch
+        self._is_proven = not step.compiled or len(micro_batches[0][0]) == step.loader.sampler.batch
         if step.compiled and self._is_proven:
             self._device.synchronize()
             self.compile_seconds = time.perf_counter() - started
             self._device.after_compiling()
 
-    def _give_up_the_cause(self, error: RuntimeError) -> bool:
-        if self.flags["compile"] and isinstance(error, torch._dynamo.exc.TorchDynamoException):
-            self.flags.leave_out("compile", f"the compiler failed ({first_line(error)})")
-            self.step.compiled = None
-            return True
+    def _with_fallbacks(self, work: Callable[[], None]) -> Snapshot:
+        """If `work` fails, undo it and try again without the speed-up that may be to blame."""
+        step = self.step
+        before, loss_sum, rng_state = Snapshot(step.model), step.loss_sum.clone(), self._device.rng_state()
+        while True:
+            try:
+                work()
+                return before
+            except (RequestError, UnsupportedError, MemoryError):
+                raise
+            except Exception as error:
+                give_up = self._fallback_for(error)
+                if give_up is None:
+                    raise
+            before.restore()
+            self._device.set_rng_state(rng_state)
+            step.optimizer.zero_grad()
+            step.loss_sum.copy_(loss_sum)
+            give_up()
+
+    def _fallback_for(self, error: Exception) -> Callable[[], None] | None:
+        if isinstance(error, CannotFuseError):
+            return partial(self._give_up_fusing, str(error))
+        if self.flags["compile"] and is_compiler_error(error):
+            return partial(self._give_up_compiling, f"the compiler failed ({first_line(error)})")
         if self.flags["channels_last"] and "view size is not compatible" in str(error):
-            self.flags.leave_out("channels_last", "the model calls .view() on a convolution's output")
-            self.step.layout = torch.contiguous_format
-            states = [value for state in self.step.optimizer.state.values() for value in state.values()]
-            for tensor in (*self.step.model.parameters(), *self.step.model.buffers(), *states):
-                if isinstance(tensor, torch.Tensor):
-                    tensor.data = tensor.data.contiguous()
-            return True
-        return False
+            return partial(self._give_up_channels_last, "the model calls .view() on a convolution's output")
+        is_about_memory = "allocate memory" in str(error) or self._device.diagnose(error)
+        if self.flags["channels_last"] and not is_about_memory and self.step.loader.sampler.processes == 1:
+            return partial(self._give_up_channels_last, f"the model failed with it ({first_line(error)})")
+        return None
+
+    def _give_up_compiling(self, reason: str) -> None:
+        self.flags.leave_out("compile", reason)
+        self.step.compiled = None
+
+    def _give_up_fusing(self, reason: str) -> None:
+        self.flags.leave_out("fused_optimizer", reason)
+        self._give_up_graphs("the unfused optimizer reads values back from the GPU")
+        unfuse(self.step.optimizer)
+
+    def _give_up_channels_last(self, reason: str) -> None:
+        step = self.step
+        self.flags.leave_out("channels_last", reason)
+        step.layout = torch.contiguous_format
+        states = [value for state in step.optimizer.state.values() for value in state.values()]
+        for tensor in (*step.model.parameters(), *step.model.buffers(), *states):
+            if isinstance(tensor, torch.Tensor) and tensor.ndim == 4:
+                tensor.data = tensor.data.contiguous()
+        if self._replayer:  # Its graphs hold the addresses of the old tensors.
+            self._replayer.forget()
 
     def _give_up_graphs(self, reason: str) -> None:
+        if not self._replayer:
+            return
         self.flags.leave_out("cuda_graph", reason)
+        self._replayer.forget()
         self._replayer = None
-        # Whatever the capture made was never computed.
+        # Whatever a failed capture made was never computed.
         self.step.optimizer.zero_grad()
         state = self.step.scaler.state_dict()
         self.step.scaler = self._device.scaler()

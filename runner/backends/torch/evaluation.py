@@ -1,65 +1,96 @@
-"""Scoring the model, a batch at a time, on the device."""
+"""Scoring the model a batch at a time, without reading anything back from the device until the end."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from runner.backends.torch.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.backends.torch.step import Step
 from runner.data.loaders.loaders import Loader
 from runner.devices.base import MicroBatches
+from runner.distributed.process_group import ProcessGroup
+from runner.errors import RequestError
+from runner.tasks.base import Observed, Score
 
 
-@dataclass(frozen=True)
-class Score:
-    loss: float
-    accuracy: float
-    targets: int
-    confusion: Tensor | None  # true class by predicted class
-
-
-class Scorer:
-    def __init__(
-        self, step: Step, loader: Loader, classes: int | None, process_group: ProcessGroup = SINGLE_PROCESS
-    ) -> None:
-        """Without `classes` only wrong and right answers are counted: a vocabulary squared is too large."""
+class Evaluator:
+    def __init__(self, step: Step, loader: Loader, process_group: ProcessGroup) -> None:
         self.loader = loader
         self.output_dtype: torch.dtype | None = None
-        self._step, self._classes, self._process_group = step, classes, process_group
+        self._step, self._process_group = step, process_group
         self._loss_sum = torch.zeros((), device=step.device.torch)
         self._weight_sum = torch.zeros((), device=step.device.torch)
-        self._counts = torch.zeros(classes**2 if classes else 2, dtype=torch.int32, device=step.device.torch)
+        self._observed: Observed = {}
+        # A tensor, so that it also advances when a CUDA graph replays `__call__`.
+        self._rows_done = torch.zeros((), dtype=torch.int64, device=step.device.torch)
 
     @torch.no_grad()
-    def __call__(self, group: MicroBatches) -> None:
-        device, loss, classes = self._step.device, self._step.loss, self._classes
-        for batch in group:
-            inputs, targets = self.loader.prepare(tuple(map(device.receive, batch)), self._step.layout)
-            with device.autocast():
-                logits = self._step.model(inputs)
-            if loss.class_weights is None:
-                self._loss_sum.add_(loss(logits, targets), alpha=targets.numel())
-            else:
-                weight = loss.weight_of(targets)
-                self._loss_sum.add_(loss(logits, targets) * weight)
+    def __call__(self, micro_batches: MicroBatches) -> None:
+        step, task = self._step, self._step.task
+        for batch in micro_batches:
+            samples = len(batch[0])
+            inputs, targets = task.split(self.loader.prepare(step.device.receive_batch(batch), step.layout))
+            with step.device.autocast():
+                outputs = task.run_model(step.model, inputs)
+            if task.is_weighted:
+                weight = task.weight(targets)
+                self._loss_sum.add_(task.loss(outputs, targets) * weight)
                 self._weight_sum.add_(weight)
-            self.output_dtype = logits.dtype
-            # A model may have more outputs than there are classes.
-            answers = logits[..., :classes].argmax(-1)
-            cells = (targets * classes + answers if classes else (answers == targets).long()).flatten()
-            self._counts.index_add_(0, cells, self._counts.new_ones(len(cells)))
+            else:
+                self._loss_sum.add_(
+                    task.loss(outputs, targets), alpha=samples * (task.tokens_per_sample or 1)
+                )
+            self.output_dtype = getattr(outputs, "dtype", None)
+            self._keep(task.observe(outputs, targets), samples)
 
-    def take(self) -> Score:
-        """The score of the batches since the last call."""
-        counts = self._process_group.add_up(self._counts).cpu().long()
-        loss_sum, weight_sum = (
-            self._process_group.add_up(own).item() for own in (self._loss_sum, self._weight_sum)
+    def reset(self) -> None:
+        for total in (self._loss_sum, self._weight_sum, self._rows_done):
+            total.zero_()
+
+    def score(self) -> Score:
+        """The score of all processes' batches since `reset`."""
+        task, group, done = self._step.task, self._process_group, int(self._rows_done)
+        loss_sum, weight_sum = (group.all_reduce(own).item() for own in (self._loss_sum, self._weight_sum))
+        parts = group.all_gather({name: rows[:done].cpu() for name, rows in self._observed.items()})
+        observed = {name: torch.cat([part[name] for part in parts if part]) for name in parts[0]}
+        samples = self.loader.sampler.samples
+        loss = loss_sum / (weight_sum or samples * (task.tokens_per_sample or 1))
+        return task.summarize(loss, samples, observed)
+
+    def _keep(self, observed: Observed, samples: int) -> None:
+        places = torch.arange(samples, device=self._rows_done.device).add_(self._rows_done)
+        for name, rows in observed.items():
+            if not isinstance(rows, Tensor) or rows.shape[:1] != (samples,):
+                raise self._misshapen(name)
+            if name not in self._observed:
+                # Scores are computed in float32, whatever the precision of the outputs.
+                dtype = torch.float32 if rows.is_floating_point() else rows.dtype
+                self._observed[name] = rows.new_empty(
+                    self.loader.sampler.samples, *rows.shape[1:], dtype=dtype
+                )
+            kept = self._observed[name]
+            if kept.shape[1:] != rows.shape[1:]:
+                raise self._misshapen(name)
+            kept[places] = rows.to(kept.dtype)
+        self._rows_done.add_(samples)
+
+    def _misshapen(self, name: str) -> RequestError:
+        return RequestError(
+            f"{type(self._step.task).__name__}.observe must give '{name}' as a tensor with one row per "
+            "sample, and rows of one shape. Reduce or pad each sample's values."
         )
-        confusion = counts.view(self._classes, self._classes) if self._classes else None
-        right, total = int(counts[1] if confusion is None else confusion.trace()), int(counts.sum())
-        score = Score(loss_sum / (weight_sum or total), right / total, total, confusion)
-        self._loss_sum.zero_()
-        self._weight_sum.zero_()
-        self._counts.zero_()
-        return score
+
+
+@contextmanager
+def eval_mode(*modules: nn.Module) -> Iterator[None]:
+    """Layers that were in eval mode before stay in it afterwards."""
+    together = nn.ModuleList(modules)
+    frozen = [module for module in together.modules() if not module.training]
+    together.eval()
+    try:
+        yield
+    finally:
+        together.train()
+        for module in frozen:
+            module.training = False

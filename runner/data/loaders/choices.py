@@ -7,13 +7,13 @@ import torch
 from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data.loaders.loaders import LoaderOptions
-from runner.data.loaders.sampler import Sampler
+from runner.data.loaders.sampler import WHOLE, Sampler, Shard
 from runner.data.loaders.transforms import SampleTransform
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import RequestError, warn
 from runner.models.published import trained_on
-from runner.spec import Spec
+from runner.spec.data import DataSpec
 
 _MAX_DEFAULT_WORKERS = 8
 # Open files for a worker's pipes, locks and batches in flight, in each of the train, val and test loaders.
@@ -23,7 +23,9 @@ _OTHER_FILES = 64
 _IMAGENET = {"mean": ((0.485, 0.456, 0.406), (0.449,)), "std": ((0.229, 0.224, 0.225), (0.226,))}
 
 
-def choose_loader_options(spec: Spec, device: Device, flags: SpeedupFlags, data_bytes: int) -> LoaderOptions:
+def choose_loader_options(
+    spec: DataSpec, device: Device, flags: SpeedupFlags, data_bytes: int
+) -> LoaderOptions:
     if not flags["batched_transforms"]:
         flags.leave_out("resident_data", "it needs batched_transforms", cure="batched_transforms")
     if not device.has_room_for(data_bytes):
@@ -46,8 +48,10 @@ def choose_loader_options(spec: Spec, device: Device, flags: SpeedupFlags, data_
     return LoaderOptions(workers, spec.persistent_workers and workers > 0, streaming and device.pins_memory)
 
 
-def training_sampler(spec: Spec, samples: int) -> Sampler:
-    group = spec.batch * spec.accumulation
+def training_sampler(spec: DataSpec, samples: int, shard: Shard = WHOLE) -> Sampler:
+    """Several processes run the very micro-batches that one would with as many times the accumulation."""
+    accumulation = spec.accumulation * shard.count
+    group = spec.batch * accumulation
     used = samples - samples % group if spec.drop_last else samples
     if used == 0:
         raise RequestError(
@@ -56,11 +60,22 @@ def training_sampler(spec: Spec, samples: int) -> Sampler:
         )
     if samples < group:
         warn(f"There are only {samples} training samples, so no step gets {group}.")
-    return Sampler(samples, used, spec.batch, spec.accumulation, spec.seed, spec.shuffle, spec.augment)
+    return Sampler(
+        samples,
+        used,
+        spec.batch,
+        accumulation,
+        spec.seed,
+        spec.shuffle,
+        spec.augment,
+        rank=shard.rank,
+        processes=shard.count,
+        pads=True,
+    )
 
 
 def choose_transform(
-    spec: Spec, channels: int, size: int, white: int = 255, published: bool = True
+    spec: DataSpec, channels: int, size: int, white: int = 255, published: bool = True
 ) -> SampleTransform:
     """Pretrained weights bring their own normalisation. Floats get none unless the settings give one."""
     given = {"mean": spec.dataset.mean, "std": spec.dataset.std}

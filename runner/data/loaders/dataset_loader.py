@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,14 +46,16 @@ class _SeededSampler(Sampler):
         return torch.cat([rows, torch.from_numpy(seeds)[rows[:, INDEX], None]], dim=1)
 
 
-class _Batches(Dataset[Any]):
-    def __init__(self, split: CustomSplit | DiskSplit, form: SampleLayout, transforms: bool) -> None:
-        self._split, self._form, self._transforms = split, form, transforms
+class SeededBatches(Dataset[Any], ABC):
+    """Is indexed by a batch of the sampler's rows."""
+
+    @abstractmethod
+    def read(self, rows: np.ndarray) -> Batch: ...
 
     def __getitem__(self, rows: np.ndarray) -> Batch | Exception:
         try:
             with keeping_generators():
-                inputs, labels = zip(*map(self._sample, rows.tolist()), strict=True)
+                return self.read(rows)
         except Exception as error:
             # Raised in a worker, it would arrive as one text with the loader's frames in it.
             own = own_traceback(error)
@@ -60,47 +63,63 @@ class _Batches(Dataset[Any]):
                 raise
             traceback.print_exc()
             return OwnCodeError(own) if own else error
+
+
+class SeededLoader(HostLoader, ABC):
+    def __init__(self, batches: SeededBatches, sampler: Sampler, options: LoaderOptions) -> None:
+        super().__init__(batches, _SeededSampler(**vars(sampler)), True, options)
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        self._rows.epoch = epoch
+        yield from map(self._checked, self._loader)
+
+    def _checked(self, batch: Batch | Exception) -> Batch:
+        if isinstance(batch, Exception):
+            raise batch
+        return tuple(batch)
+
+
+class _LabelledBatches(SeededBatches):
+    def __init__(self, split: CustomSplit | DiskSplit, expected: SampleLayout, transforms: bool) -> None:
+        self._split, self._expected, self._transforms = split, expected, transforms
+
+    def read(self, rows: np.ndarray) -> Batch:
+        inputs, labels = zip(*map(self._sample, rows.tolist()), strict=True)
         return torch.stack(inputs), torch.tensor(labels), torch.from_numpy(rows[:, :-1].copy())
 
     def _sample(self, row: list[int]) -> tuple[Tensor, int]:
-        form, number = self._form, self._split.rows[row[INDEX]]
+        expected, number = self._expected, self._split.rows[row[INDEX]]
         seed_generators(row.pop())
         given, label = self._split[row[INDEX]]
-        inputs = form.convert(given)
-        if (inputs.shape, inputs.dtype) != (form.shape, form.dtype):
+        inputs = expected.convert(given)
+        if (inputs.shape, inputs.dtype) != (expected.shape, expected.dtype):
             raise RequestError(
                 f"The dataset's sample {number} is {inputs.dtype} {tuple(inputs.shape)}, where "
-                f"others are {form.dtype} {form.shape}. Make them alike; for images, set dataset.size."
+                f"others are {expected.dtype} {expected.shape}. Make them alike; for images, set dataset.size."
             )
-        if not 0 <= label < form.classes:
+        if not 0 <= label < expected.classes:
             raise RequestError(
-                f"The dataset's sample {number} has a label outside its {form.classes} "
+                f"The dataset's sample {number} has a label outside its {expected.classes} "
                 "classes. Set dataset.num_classes."
             )
-        return form.transform(inputs, row) if form.transform and self._transforms else inputs, int(label)
+        return expected.transform(inputs, row) if expected.transform and self._transforms else inputs, int(
+            label
+        )
 
 
-class DatasetLoader(HostLoader):
+class DatasetLoader(SeededLoader):
     def __init__(
         self,
         split: CustomSplit | DiskSplit,
         sampler: Sampler,
-        form: SampleLayout,
+        expected: SampleLayout,
         device: Device,
-        loading: LoaderOptions,
+        options: LoaderOptions,
         batched_transforms: bool,
     ) -> None:
-        batches = _Batches(split, form, not batched_transforms)
-        super().__init__(batches, _SeededSampler(**vars(sampler)), True, loading)
-        batched = form.transform if batched_transforms else None
+        super().__init__(_LabelledBatches(split, expected, not batched_transforms), sampler, options)
+        batched = expected.transform if batched_transforms else None
         self._transform = batched and BatchTransform(batched, device)
-
-    def batches(self, epoch: int) -> Iterator[Batch]:
-        self._rows.epoch = epoch
-        for batch in self._loader:
-            if isinstance(batch, Exception):
-                raise batch
-            yield tuple(batch)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         inputs, labels, rows = batch
@@ -112,13 +131,13 @@ class DatasetLoader(HostLoader):
         return inputs.contiguous(memory_format=layout), labels
 
 
-def why_no_workers(splits: list[CustomSplit | DiskSplit]) -> str | None:
+def why_no_workers(sent: list[Any]) -> str | None:
     """Workers that are not forked, as on macOS, get the dataset as a pickle."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if method != "fork":
         try:
             with Path(os.devnull).open("wb") as nowhere:
-                pickle.dump([split for split in splits if isinstance(split, CustomSplit)], nowhere)
+                pickle.dump(sent, nowhere)
         except Exception as error:
             return first_line(error)
     return None

@@ -14,9 +14,7 @@ from runner.data.images import DiskSplit, Split
 from runner.data.loaders.sampler import INDEX, Sampler
 from runner.data.loaders.transforms import BatchTransform, SampleTransform
 from runner.devices import Device
-
-# Tensors whose first dimension is the samples. Only the feed that made a batch knows what they hold.
-Batch = tuple[Tensor, ...]
+from runner.devices.base import Batch
 
 _PREFETCH_PER_WORKER = 2
 
@@ -26,14 +24,20 @@ class Loader(ABC):
     resident_bytes = 0
     # How many batches a loader may have ready before they are asked for.
     prefetched = 0
+    # Whether batches of as many samples always have the same shapes.
+    has_fixed_shapes = True
 
     @abstractmethod
     def batches(self, epoch: int) -> Iterator[Batch]:
         """The host's part of the work."""
 
     @abstractmethod
-    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
-        """The device's part: from a batch on the device to inputs and targets. A CUDA graph can hold it."""
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> Any:
+        """The device's part: from a batch on the device to what the task splits. A CUDA graph can hold it."""
+
+    def head(self, batch: Batch, samples: int) -> Batch:
+        """The batch's first few samples."""
+        return tuple(tensor[:samples] for tensor in batch)
 
 
 class ResidentLoader(Loader):
@@ -58,9 +62,8 @@ class ResidentLoader(Loader):
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         (rows,) = batch
-        return self._transform(self._pixels.index_select(0, rows[:, INDEX]), rows[:, :-1], layout), rows[
-            :, -1
-        ]
+        pixels, labels = self._pixels.index_select(0, rows[:, INDEX]), rows[:, -1]
+        return self._transform(pixels, rows[:, :-1], layout), labels
 
 
 @dataclass(frozen=True)
@@ -87,18 +90,18 @@ class _Rows(torch.utils.data.Sampler[Any]):
 
 
 class HostLoader(Loader):
-    def __init__(self, data: Dataset[Any], sampler: Sampler, batched: bool, loading: LoaderOptions) -> None:
+    def __init__(self, data: Dataset[Any], sampler: Sampler, batched: bool, options: LoaderOptions) -> None:
         self.sampler = sampler
-        self.prefetched = loading.workers * _PREFETCH_PER_WORKER
+        self.prefetched = options.workers * _PREFETCH_PER_WORKER
         self._rows = _Rows(sampler, batched)
         self._loader = DataLoader(
             data,
             batch_size=None if batched else sampler.batch,
             sampler=self._rows,
-            num_workers=loading.workers,
-            prefetch_factor=_PREFETCH_PER_WORKER if loading.workers else None,
-            persistent_workers=loading.persistent,
-            pin_memory=loading.pinned,
+            num_workers=options.workers,
+            prefetch_factor=_PREFETCH_PER_WORKER if options.workers else None,
+            persistent_workers=options.persistent,
+            pin_memory=options.pinned,
             # Its own generator: a draw from the global one would change dropout on the CPU.
             generator=torch.Generator(),
         )
@@ -128,9 +131,9 @@ class StreamingLoader(HostLoader):
         sampler: Sampler,
         transform: SampleTransform,
         device: Device,
-        loading: LoaderOptions,
+        options: LoaderOptions,
     ) -> None:
-        super().__init__(_RawBatches(split), sampler, True, loading)
+        super().__init__(_RawBatches(split), sampler, True, options)
         self._transform = BatchTransform(transform, device)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
@@ -151,9 +154,9 @@ class PlainLoader(HostLoader):
     """The textbook DataLoader: each sample is transformed on the CPU, then they are stacked."""
 
     def __init__(
-        self, split: Split | DiskSplit, sampler: Sampler, transform: SampleTransform, loading: LoaderOptions
+        self, split: Split | DiskSplit, sampler: Sampler, transform: SampleTransform, options: LoaderOptions
     ) -> None:
-        super().__init__(_Samples(split, transform), sampler, False, loading)
+        super().__init__(_Samples(split, transform), sampler, False, options)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         inputs, labels = batch

@@ -11,7 +11,8 @@ from runner.data.loaders.samples import keeping_generators
 from runner.data.sources.arrays import MAX_EXACT_FLOAT
 from runner.data.sources.cache import Samples
 from runner.errors import warn
-from runner.spec import Spec, factories
+from runner.spec import factories
+from runner.spec.data import DataSpec
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def model_facts(shape: tuple[int, ...], classes: int) -> dict[str, Any]:
     return facts | {"image_size": shape[1]} if len(shape) == 3 and shape[1] == shape[2] else facts
 
 
-def choose_cast(samples: Samples, classes: int, spec: Spec) -> Cast:
+def choose_cast(samples: Samples, classes: int, spec: DataSpec) -> Cast:
     """The first type and shape that the model accepts, found by trying each on a copy of the model.
 
     nn.Linear needs floats, nn.Embedding needs integers, and nn.Conv2d needs a channel dimension.
@@ -47,7 +48,7 @@ def choose_cast(samples: Samples, classes: int, spec: Spec) -> Cast:
     if len(shape) == 2:
         casts.append(Cast((1, *shape), torch.float32))
     chosen = floats
-    if len(casts) > 1 and spec.framework == "torch":
+    if len(casts) > 1 and spec.trains_torch_module:
         # Some models insist on their batch size, but two samples are much cheaper to try.
         attempts = ((cast, batch) for batch in (2, spec.batch) for cast in casts)
         chosen = next((cast for cast, batch in attempts if _accepts(spec, cast, classes, batch)), floats)
@@ -62,7 +63,7 @@ def choose_cast(samples: Samples, classes: int, spec: Spec) -> Cast:
     return chosen
 
 
-def _accepts(spec: Spec, cast: Cast, classes: int, batch: int) -> bool:
+def _accepts(spec: DataSpec, cast: Cast, classes: int, batch: int) -> bool:
     try:
         with keeping_generators():
             model: nn.Module = factories.build(

@@ -17,13 +17,11 @@ from runner.data.sources.image_list import DEFAULT_SIDE
 from runner.data.sources.labelled import probes
 from runner.errors import RequestError, warn
 from runner.models.published import trained_on
-from runner.spec import Spec
-
-# The one built-in image model that takes any shape.
-_MLP = "runner.models.small.mlp"
+from runner.models.traits import traits_of
+from runner.spec.data import DataSpec
 
 
-def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: Spec) -> SampleLayout:
+def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: DataSpec) -> SampleLayout:
     """Pixels are made square and normalised. Other numbers are left alone unless a setting or model asks."""
     if isinstance(split, DiskSplit) and not split.samples.are_images:
         _refuse_image_settings(spec, split.shape, "Leave them out, or set dataset.images=true.")
@@ -55,9 +53,8 @@ def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: Spec) -> S
     else:
         is_raw = _is_raw(samples, spec)
         settings_ask = spec.augment != "none" or dataset.size or dataset.mean or dataset.std
-        takes_any_shape = not spec.model.target.startswith("runner.") or (
-            spec.model.target == _MLP and len(sides) == 1
-        )
+        images = traits_of(spec.model.target).images
+        takes_any_shape = images == "any" or (images == "one_shape" and len(sides) == 1)
         fits_model = takes_any_shape or sides == {(size, size)}
         if fits_model and not settings_ask and not (is_raw and trained_on(spec.model)):
             return unchanged
@@ -80,7 +77,7 @@ def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: Spec) -> S
     )
 
 
-def _is_raw(samples: list[Tensor], spec: Spec) -> bool:
+def _is_raw(samples: list[Tensor], spec: DataSpec) -> bool:
     """Whether these floats lie between 0 and 1, and so have not been normalised."""
     is_raw = all(sample.min() >= 0 and sample.max() <= 1 for sample in samples)
     if not is_raw and (source := trained_on(spec.model)):
@@ -91,7 +88,7 @@ def _is_raw(samples: list[Tensor], spec: Spec) -> bool:
     return is_raw
 
 
-def _refuse_image_settings(spec: Spec, shape: tuple[int, ...], advice: str) -> None:
+def _refuse_image_settings(spec: DataSpec, shape: tuple[int, ...], advice: str) -> None:
     if spec.augment != "none" or spec.dataset.mean or spec.dataset.std:
         raise RequestError(
             f"augment, dataset.mean and dataset.std are for images, and these samples have shape {shape}. "

@@ -20,6 +20,17 @@ CROP_PADDING = 4
 Sizes = tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Shard:
+    """Which of a trial's processes this is, and how many there are."""
+
+    rank: int
+    count: int
+
+
+WHOLE = Shard(0, 1)
+
+
 @dataclass
 class Sampler:
     samples: int

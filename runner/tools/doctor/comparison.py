@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from runner import devices
-from runner.backends.torch.build import Setup, set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.devices import Device
 from runner.records.checkup import Difference, Stage, StepCheck
 from runner.spec import Spec
@@ -37,11 +37,13 @@ def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
     """Run the step on the device and on the CPU, and write the findings into `check`."""
     # Compiled code and CUDA graphs hide the tensors between layers, so both are turned off.
     eager = spec.speedups.model_copy(update={"cuda_graph": False})
-    setup = set_up(spec.model_copy(update={"compile": False, "speedups": eager, "workers": 0}), device)
+    backend = TorchBackend(
+        spec.model_copy(update={"compile": False, "speedups": eager, "workers": 0}), device
+    )
     if spec.compile:
         check.warnings.append("The step was checked without the compiler, whose own faults would not show.")
-    recording = _record_step(spec, setup, check)
-    check.speedups = [name for name, on in setup.engine.flags.on.items() if on]
+    recording = _record_step(spec, backend, check)
+    check.speedups = [name for name, on in backend.engine.flags.on.items() if on]
     if recording is None:
         return
 
@@ -77,16 +79,16 @@ class _Recording:
     tensors: dict[Point, Tensor]
 
 
-def _record_step(spec: Spec, setup: Setup, check: StepCheck) -> _Recording | None:
+def _record_step(spec: Spec, backend: TorchBackend, check: StepCheck) -> _Recording | None:
     """Record the first step that does not overflow, since fp16's initial loss scale may be too large.
 
     Returns None, with the reason in `check`, if a step that overflowed changed the weights.
     """
-    step = setup.engine.step
+    step = backend.step
     # Only the first step measures this norm. Setting it lets a fused optimizer unscale, as in later steps.
     step.first_gradient_norm = step.loss_sum
-    weights = _weights(setup)
-    for name, parameter in setup.model.named_parameters():
+    weights = _weights(backend)
+    for name, parameter in backend.model.named_parameters():
         if parameter.ndim > 1 and not weights[name].any():
             # A matrix of zeros would pass no gradient back, and so hide the layers before it.
             weights[name].normal_(std=0.02)
@@ -98,10 +100,10 @@ def _record_step(spec: Spec, setup: Setup, check: StepCheck) -> _Recording | Non
     while True:
         scale = step.scaler.get_scale()
         tensors.clear()
-        _run_step(spec, setup, weights, record)
+        _run_step(spec, backend, weights, record)
         if step.scaler.get_scale() >= scale or scale <= _MIN_LOSS_SCALE:
             return _Recording(weights, scale if step.scaler.is_enabled() else None, tensors)
-        for name, _ in setup.model.named_parameters():
+        for name, _ in backend.model.named_parameters():
             point = point_of_weight("update", name, "change")
             if tensors[point].any():
                 what = f"{point.what}, in a step that overflowed and should be skipped,"
@@ -125,8 +127,8 @@ class _Reference:
             "activations": "keep",
         }
         self._spec = spec.model_copy(update={"device": "cpu", "precision": "fp32", **plain})
-        self._setup = set_up(self._spec, devices.select(self._spec))
-        self._fresh_optimizer = copy.deepcopy(self._setup.engine.step.optimizer.state_dict())
+        self._backend = TorchBackend(self._spec, devices.select(self._spec))
+        self._fresh_optimizer = copy.deepcopy(self._backend.step.optimizer.state_dict())
         self._recording, self._rounding = recording, rounding
         self.loss = math.nan
 
@@ -163,7 +165,7 @@ class _Reference:
     def _replay(
         self, inspect: Callable[[Point, Tensor, Tensor], None], perturb: Callable[[Tensor], Tensor]
     ) -> None:
-        recording, step = self._recording, self._setup.engine.step
+        recording, step = self._recording, self._backend.step
 
         def visit(point: Point, on_cpu: Tensor) -> Tensor | None:
             # A layer may return a copy on the CPU but its own input on the device, which is recorded once.
@@ -177,13 +179,13 @@ class _Reference:
             "cpu", recording.loss_scale or 1, enabled=recording.loss_scale is not None
         )
         trained = {name: perturb(recording.weights[name]) for name, _ in step.model.named_parameters()}
-        _run_step(self._spec, self._setup, recording.weights | trained, visit)
+        _run_step(self._spec, self._backend, recording.weights | trained, visit)
 
 
-def _run_step(spec: Spec, setup: Setup, weights: dict[str, Tensor], visit: Visitor) -> None:
+def _run_step(spec: Spec, backend: TorchBackend, weights: dict[str, Tensor], visit: Visitor) -> None:
     """Run the first step of training from these weights, and show `visit` every tensor."""
-    step = setup.engine.step
-    for name, tensor in _state(setup).items():
+    step = backend.step
+    for name, tensor in _state(backend).items():
         tensor.detach().copy_(weights[name])
     sizes = step.loader.sampler.sizes(0)[:_MAX_MICRO_BATCHES]
     micro_batches = list(islice(step.loader.batches(0), len(sizes)))
@@ -192,18 +194,18 @@ def _run_step(spec: Spec, setup: Setup, weights: dict[str, Tensor], visit: Visit
     np.random.seed(spec.seed % 2**32)
     torch.manual_seed(spec.seed)
     with visiting_tensors(step, visit), drawing_on_the_cpu(step.model):
-        setup.engine.train(sizes, micro_batches, spec.lr)
+        backend.engine.train(sizes, micro_batches, spec.lr)
     visit(_LOSS, step.loss_sum / sum(sizes))
     buffers = dict(step.model.named_buffers())
-    for name, after in _weights(setup).items():
+    for name, after in _weights(backend).items():
         if after.is_floating_point():
             change = torch.where(after == weights[name], 0, after - weights[name])  # A mask may hold -inf.
             visit(point_of_weight("buffers" if name in buffers else "update", name, "change"), change)
 
 
-def _state(setup: Setup) -> dict[str, Tensor]:
-    return {**dict(setup.model.named_parameters()), **dict(setup.model.named_buffers())}
+def _state(backend: TorchBackend) -> dict[str, Tensor]:
+    return {**dict(backend.model.named_parameters()), **dict(backend.model.named_buffers())}
 
 
-def _weights(setup: Setup) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _state(setup).items()}
+def _weights(backend: TorchBackend) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _state(backend).items()}

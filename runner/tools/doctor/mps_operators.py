@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from runner import devices
-from runner.backends.torch.build import set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.devices.torch_private import TorchDispatchMode
 from runner.spec import Spec
 
@@ -20,7 +20,7 @@ def missing_on_mps(spec: Spec) -> list[str]:
     """Run a step of two samples on the CPU, and name its operators that have no MPS kernel."""
     small = {"batch": min(spec.batch, 2), "accumulation": 1, "compile": False, "workers": 0}
     spec = spec.model_copy(update={"device": "cpu", "precision": "fp32", **small})
-    engine = set_up(spec, devices.select(spec)).engine
+    engine = TorchBackend(spec, devices.select(spec)).engine
     loader = engine.step.loader
     micro_batches = list(islice(loader.batches(0), 1))
     with _OperatorRecorder() as recorder:

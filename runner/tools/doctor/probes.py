@@ -6,6 +6,7 @@ import torch
 
 from runner import devices
 from runner.common.text import first_line
+from runner.devices import failures
 from runner.devices.base import DTYPES, Device
 from runner.devices.environment import describe_host
 from runner.errors import UnsupportedError
@@ -14,7 +15,6 @@ from runner.spec import Spec
 from runner.tools.doctor.comparison import compare_step
 from runner.tools.doctor.mps_operators import missing_on_mps
 from runner.tools.doctor.speed import time_device
-from runner.trial import failures
 
 
 def survey_device(spec: Spec, timed: bool) -> Survey:

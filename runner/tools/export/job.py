@@ -6,16 +6,16 @@ import warnings
 from itertools import count
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from runner import devices
 from runner.backends.torch.activations.blocks import Block, find_blocks, named_blocks
-from runner.backends.torch.build import build_model
-from runner.backends.torch.losses import build_loss
+from runner.backends.torch.building import build_model
+from runner.common import machine
 from runner.common.text import first_line, format_bytes, some_of
 from runner.data.loading import Data, load_data
+from runner.devices import failures
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError
 from runner.models.weights import read_weights
@@ -23,10 +23,11 @@ from runner.records.export import Export, Sgd, Slot
 from runner.records.outputs import TrialFolder, read_record, replacing
 from runner.records.result import Confusion
 from runner.spec import Spec
+from runner.tasks import Task
+from runner.tasks.building import build_task, choose_task
 from runner.tools.export.objective import Objective, stored_name
 from runner.tools.export.obstacles import naming_the_obstacle
 from runner.tools.export.tracing import Layout, trace
-from runner.trial import failures
 
 _SGD = "torch.optim.SGD"
 _DEFAULT_SGD = Sgd(lr=0.01, momentum=0.9)
@@ -64,9 +65,9 @@ def _export(spec: Spec, record: Export, file: Path) -> None:
             "This pair works: pip install executorch==1.5.1 'torch==2.14.*' torchvision"
         ) from error
     record.versions = {name: importlib.metadata.version(name) for name in ("torch", "executorch")}
-    objective, data = _build(spec, record.weights)
+    objective, task, data = _build(spec, record.weights)
     record.classes, record.mean, record.std = data.classes, data.mean, data.std
-    batches = _full_batches(data, spec.batch, check.STEPS)
+    batches = _full_batches(data, task, spec.batch, check.STEPS)
     blocks = _blocks(objective.model, spec, record)
     sgd = record.sgd = _sgd(spec)
     record.notes += _left_to_the_app(spec)
@@ -94,18 +95,20 @@ def _export(spec: Spec, record: Export, file: Path) -> None:
         record.file_bytes = scratch.write_bytes(compiled.content)
 
 
-def _build(spec: Spec, weights: str | None) -> tuple[Objective, Data]:
+def _build(spec: Spec, weights: str | None) -> tuple[Objective, Task, Data]:
     if spec.threads:
         torch.set_num_threads(spec.threads)
     plain = {"device": "cpu", "accumulation": 1, "drop_last": False, "workers": 0, "memory_limit": None}
     spec = spec.model_copy(update=plain)
     device = devices.select(spec)
     flags = SpeedupFlags(spec, device)
-    data = load_data(spec, device, flags)
-    model = build_model(spec, data)
+    choice = choose_task(spec.task, spec.dataset.task)
+    data = load_data(spec, device, flags, choice.collate)
+    task = build_task(spec.task, choice, spec.loss, data, device.torch)
+    model = build_model(spec.model, spec.seed, data, task, device)
     if weights:
         _load_trial(model, TrialFolder(Path(weights).parent), data.classes)
-    return Objective(model, build_loss(spec.loss, len(data.classes), device, flags)), data
+    return Objective(model, task), task, data
 
 
 def _load_trial(model: nn.Module, trial: TrialFolder, classes: list[str]) -> None:
@@ -123,11 +126,18 @@ def _load_trial(model: nn.Module, trial: TrialFolder, classes: list[str]) -> Non
         raise RequestError(f"The trial's weights no longer fit the model: {cause} {advice}") from None
 
 
-def _full_batches(data: Data, batch: int, wanted: int) -> list[tuple[Tensor, Tensor]]:
+def _full_batches(data: Data, task: Task, batch: int, wanted: int) -> list[tuple[Tensor, Tensor]]:
     """A program takes one shape, so an epoch's last batch is filled up from the next."""
     loader, parts = data.train, []
     for raw in (raw for epoch in count() for raw in loader.batches(epoch)):
-        parts.append(loader.prepare(raw, torch.contiguous_format))
+        parts.append(task.split(loader.prepare(raw, torch.contiguous_format)))
+        if not all(
+            isinstance(x, Tensor) and x.shape[1:] == y.shape[1:]
+            for x, y in zip(parts[-1], parts[0], strict=True)
+        ):
+            raise UnsupportedError(
+                "A program takes one tensor of inputs and one of targets, of fixed shapes."
+            )
         if sum(len(targets) for _, targets in parts) >= batch * wanted:
             break
     inputs, targets = (torch.cat(column).contiguous().split(batch) for column in zip(*parts, strict=True))
@@ -174,7 +184,7 @@ def _check_memory(spec: Spec, record: Export) -> None:
         raise _TooLargeError(
             f"The program plans {format_bytes(planned)}, more than memory_limit={spec.memory_limit}. {advice}"
         )
-    if planned > (free := psutil.virtual_memory().available):
+    if (free := machine.available_memory()) is not None and planned > free:
         raise _TooLargeError(
             f"The program plans {format_bytes(planned)}, and cannot be checked in the {format_bytes(free)} "
             f"that are free here. {advice}"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from runner.backends.torch.losses import Loss
 from runner.devices.torch_private import buffer_table, parameter_table
 from runner.errors import RequestError
+from runner.tasks import Task
 
 Tensors = dict[str, Tensor]
 
@@ -25,14 +25,18 @@ class Pass:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: nn.Module, loss: Loss) -> None:
+    def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
-        self.model, self.loss_function, self._loss = model, loss.module, loss
+        # Only what the task trains becomes part of the program's state, under this name.
+        trained = [task] if list(task.parameters(recurse=False)) else task.children()
+        self.model, self.loss_function = model, nn.ModuleList(trained)
+        self._task = (task,)  # In a tuple, so that torch does not register it as a submodule.
 
     def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model(inputs)
-        loss = self._loss(logits, targets)
-        return loss * len(targets) if self._loss.sums else loss, logits.argmax(-1)
+        (task,) = self._task
+        outputs = task.run_model(self.model, inputs)
+        loss = task.loss(outputs, targets)
+        return loss * len(targets) if task.sums_gradients else loss, task.predict(outputs).detach()
 
     def state(self) -> Tensors:
         """All parameters and buffers. A tensor that several layers share appears once."""

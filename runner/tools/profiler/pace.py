@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.backends.torch.closures import ClosureStep
+from runner.backends.torch.closure_step import ClosureStep
 from runner.backends.torch.engine import Engine
 from runner.devices.base import Device, MicroBatches
 from runner.tools.profiler.stepping import Clock
@@ -64,7 +64,7 @@ def time_pace(
         count = steps_per_window(window(lambda: micro_batches, 1), steps // _ROUNDS)
         return min(window(lambda: micro_batches, count) for _ in range(_ROUNDS))
 
-    preloaded = [tuple(map(device.receive, batch)) for batch in next(batches)]
+    preloaded = [device.receive_batch(batch) for batch in next(batches)]
     preloaded_ms = best(preloaded)
 
     # Use up the batches that workers have prefetched, or loading would look free.
@@ -77,7 +77,7 @@ def time_pace(
     batch = loader.sampler.batch
     loader.sampler.batch = min(batch, TINY_BATCH)  # Only full batches are compiled.
     try:
-        tiny_ms = best([tuple(tensor[:TINY_BATCH] for tensor in tensors) for tensors in preloaded])
+        tiny_ms = best([device.receive_batch(loader.head(each, TINY_BATCH)) for each in preloaded])
     finally:
         loader.sampler.batch = batch
     return Pace(step_ms, fetch_ms, preloaded_ms, tiny_ms)

@@ -2,14 +2,15 @@
 
 from contextlib import suppress
 
-import psutil
 import torch
 from hydra.utils import get_object
 
 from runner import devices
+from runner.backends.base import Backend
 from runner.backends.torch import flops
-from runner.backends.torch.build import Setup
-from runner.backends.torch.closures import ClosureStep
+from runner.backends.torch.backend import TorchBackend
+from runner.backends.torch.closure_step import ClosureStep
+from runner.common import machine
 from runner.errors import UnsupportedError
 from runner.records.outputs import TrialFolder, write_record
 from runner.records.profile import Evidence, Profile
@@ -24,9 +25,10 @@ from runner.tools.profiler.phases import time_phases
 from runner.tools.profiler.stepping import endless_batches
 
 
-def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolder) -> None:
+def write_profile(spec: Spec, backend: Backend, metrics: Metrics, folder: TrialFolder) -> None:
     """This trains the model further, so call it only after the weights and the metrics are saved."""
-    device, engine, steps = setup.device, setup.engine, spec.profiler.steps
+    assert isinstance(backend, TorchBackend), "Other backends refuse profile=true."
+    device, engine, steps = backend.device, backend.engine, spec.profiler.steps
     step, sampler = engine.step, engine.step.loader.sampler
     batches = endless_batches(step.loader)
     folder.profile_dir.mkdir(exist_ok=True)
@@ -60,12 +62,12 @@ def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolde
         replayed=engine.flags["cuda_graph"],
         augmented=spec.augment != "none",
         can_drop_optimizer_state=not isinstance(step.optimizer, torch.optim.SGD),
-        workers=None if engine.flags["resident_data"] else setup.data.workers,
-        cores=psutil.cpu_count() or 1,
-        untried=_untried(setup),
+        workers=None if engine.flags["resident_data"] else backend.data.workers,
+        cores=machine.usable_cores(),
+        untried=_untried(backend),
         budget_is_limit=device.memory_budget() == spec.memory_limit_bytes,
-        recomputes=setup.activations.recomputation is not None,
-        spills=setup.activations.spill is not None,
+        recomputes=backend.activations.recomputation is not None,
+        spills=backend.activations.spill is not None,
         trained_step_ms=metrics.step_ms,
         step_hooks=_step_hooks(spec),
     )
@@ -77,7 +79,7 @@ def write_profile(spec: Spec, setup: Setup, metrics: Metrics, folder: TrialFolde
         operators=traced.top,
         evidence=evidence,
         diagnosis=diagnose(evidence),
-        notes=_notes(setup),
+        notes=_notes(backend),
     )
     write_record(folder.profile_file, profile)  # Saved early, in case the device's own profilers fail.
     profile.notes += device.run_native_profilers(lambda: step(next(batches)), folder.profile_dir)
@@ -92,11 +94,11 @@ def _activation_bytes(spec: Spec, memory: dict[str, int], metrics: Metrics) -> i
     return max(memory["activations"], (metrics.peak_memory_bytes or 0) - persistent)
 
 
-def _untried(setup: Setup) -> list[str]:
+def _untried(backend: TorchBackend) -> list[str]:
     """The speed-ups that are off, and could be on."""
-    flags = setup.engine.flags
-    names = setup.device.advisable_speedups()
-    if not any(parameter.ndim == 4 for parameter in setup.model.parameters()):
+    flags = backend.engine.flags
+    names = backend.device.advisable_speedups()
+    if not any(parameter.ndim == 4 for parameter in backend.model.parameters()):
         names -= {"channels_last", "cudnn_benchmark"}
     return sorted(name for name in names if not flags[name] and flags.could_apply(name))
 
@@ -126,20 +128,20 @@ def _swap_growth(folder: TrialFolder) -> int:
     return int(max(used) - used[0]) if used else 0
 
 
-def _notes(setup: Setup) -> list[str]:
+def _notes(backend: TorchBackend) -> list[str]:
     notes = []
-    if setup.engine.flags["cuda_graph"]:
+    if backend.engine.flags["cuda_graph"]:
         notes.append(
             "Training replayed CUDA graphs, which cannot be timed in parts. Phases, layers and operators are "
             "from steps without them, and so add up to more; the diagnosis is from replayed steps."
         )
-    if setup.engine.flags["compile"]:
+    if backend.engine.flags["compile"]:
         notes.append("Layers are timed without the compiler, which fuses across them.")
-    if setup.activations.recomputation:
+    if backend.activations.recomputation:
         notes.append("Recomputing a block counts as backward time of the last layer in it that needs it.")
-    if setup.activations.spill:
+    if backend.activations.spill:
         notes.append("The memory split shows no activations, because they are on disk.")
-    if isinstance(setup.engine.step, ClosureStep):
+    if isinstance(backend.step, ClosureStep):
         notes.append(
             "This optimizer takes as many passes as a step needs, so times vary from step to step. "
             "Its own arithmetic between the passes is in no phase."

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from runner.backends.keras import link
-from runner.backends.keras.trial import KerasTrial
 from runner.records.outputs import TrialFolder
+from runner.trial.trial import Trial
 from tests.support import ROOT, Trained, keras_server, require, small, spec_of
 
 TENSORFLOW = Path(os.environ.get("RUNNER_KERAS_PYTHON") or ROOT / ".venv/tensorflow")
@@ -58,6 +58,6 @@ def in_keras(tmp_path):
         folder = folder or next(folders)
         folder.path.mkdir(parents=True, exist_ok=True)
         spec = spec or spec_of(*small("framework=keras", *overrides))
-        return Trained(KerasTrial(spec, folder).run(), folder)
+        return Trained(Trial(spec, folder).run(), folder)
 
     return run

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 
 from runner import devices
-from runner.backends.torch.build import set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.common.tracebacks import own_traceback
 from tests.support import custom, small, spec_of
 from tests.support.custom import X, Y, use
@@ -147,24 +147,24 @@ def test_torchs_schedulers(train, device, name, arguments, others, per_step):
 def test_a_schedule_and_a_loss_go_on_from_their_saved_state(name, arguments, others, _):
     spec = spec_of(*small(*POINTS, *scheduler(name, arguments, others), *use("loss", "Tempered")))
 
-    def holders(setup):
-        return setup.model, setup.engine.step.optimizer, setup.schedule, setup.engine.step.loss
+    def holders(backend):
+        return backend.model, backend.optimizer, backend.schedule, backend.task
 
-    def run(setup, steps):
+    def run(backend, steps):
         for done in steps:
-            setup.engine.train((10,), [next(setup.data.train.batches(0))], setup.schedule(done))
-            setup.schedule.evaluated(1.0, 0.5)
+            backend.engine.train((10,), [next(backend.data.train.batches(0))], backend.schedule(done))
+            backend.schedule.evaluated(1.0, 0.5)
 
-    first, second = (set_up(spec, devices.select(spec)) for _ in range(2))
+    first, second = (TorchBackend(spec, devices.select(spec)) for _ in range(2))
     run(first, range(4))
     torch.save([holder.state_dict() for holder in holders(first)], file := io.BytesIO())
     file.seek(0)
     for holder, state in zip(holders(second), torch.load(file, weights_only=True), strict=True):
         holder.load_state_dict(state)
-    for setup in (first, second):
-        run(setup, range(4, 9))
+    for backend in (first, second):
+        run(backend, range(4, 9))
     torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
-    loss = second.engine.step.loss.function
+    loss = second.task.loss_function
     assert (loss.calls.item(), bool((loss.temperature != 1).all())) == (9, True)
 
 

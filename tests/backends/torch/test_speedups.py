@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner import devices
-from runner.backends.torch.build import set_up
+from runner.backends.torch.backend import TorchBackend
 from runner.devices.cpu import Cpu
 from tests.support import command, planted, small, spec_of, stored_results
 
@@ -112,11 +112,11 @@ def test_an_ordinary_fast_step_reads_nothing_back(device, engine):
     if device == "cpu":
         pytest.skip("nothing to read back from")
     spec = spec_of(*small(*DEMANDING, f"device={device}", f"engine={engine}", "speedups.cuda_graph=false"))
-    setup = set_up(spec, devices.select(spec))
-    batches = setup.data.train.batches(0)
-    setup.engine.train((32, 32), [next(batches), next(batches)], 0.1)
+    backend = TorchBackend(spec, devices.select(spec))
+    batches = backend.data.train.batches(0)
+    backend.engine.train((32, 32), [next(batches), next(batches)], 0.1)
     with ReadBacks() as read_backs:
-        setup.engine.train((32, 32), [next(batches), next(batches)], 0.2)
+        backend.engine.train((32, 32), [next(batches), next(batches)], 0.2)
     assert read_backs.count == (engine == "plain")
 
 

@@ -16,9 +16,10 @@ from runner.backends.torch.activations.spill_file import SpillFile
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import warn
+from runner.records.metrics_log import MetricsLog
+from runner.records.result import Result
 from runner.spec import Spec
 from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND, wear
-from runner.trial.metrics_log import MetricsLog
 
 __all__ = ["Activations", "manage_activations"]
 
@@ -28,8 +29,8 @@ _WEARING_BYTES = 300e9
 class Activations:
     def __init__(self, spec: Spec, recomputation: Recomputation | None, spill: Spill | None) -> None:
         self.recomputation, self.spill = recomputation, spill
-        self.resting = OffloadedOptimizerState(spill, spec.offload.optimizer_state) if spill else None
-        self._most_seconds = spec.stop_after or math.inf
+        self.offloaded = OffloadedOptimizerState(spill, spec.offload.optimizer_state) if spill else None
+        self._max_seconds = spec.stop_after or math.inf
 
     def state_dict(self) -> dict[str, int]:
         return {"written_bytes": self.spill.file.written_bytes if self.spill else 0}
@@ -49,19 +50,29 @@ class Activations:
 
     def passes(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
         """Wraps all the forward and backward passes of a step."""
-        return self.resting.on_disk(optimizer) if self.resting else nullcontext()
+        return self.offloaded.on_disk(optimizer) if self.offloaded else nullcontext()
 
     def counting(self) -> AbstractContextManager[object]:
         """Wraps a pass that is only counted: it recomputes nothing, yet fits where training does."""
         return shapes_only() if self.recomputation or self.spill else nullcontext()
 
+    def report(self, result: Result) -> None:
+        applied, metrics = result.applied, result.metrics
+        applied.recomputed_blocks = self.recomputation.names if self.recomputation else None
+        if self.spill and self.offloaded:
+            applied.spill_cache_bypass = self.spill.file.cache_bypass
+            applied.optimizer_state_spilled = self.offloaded.was_spilled
+            if metrics.steps:
+                metrics.spill_bytes = self.spill.file.written_bytes
+                metrics.spill_bytes_per_step = self.spill.file.written_bytes // metrics.steps
+
     def warn_of_wear(self, total_steps: int, metrics_log: MetricsLog) -> None:
         """Call it after the first step, while stopping still spares the disk."""
-        if not (self.spill and self.resting):
+        if not (self.spill and self.offloaded):
             return
         # The first step had no optimizer state to write.
-        planned: float = (self.spill.file.written_bytes + self.resting.bytes_per_step()) * total_steps
-        planned = min(planned, self._most_seconds * FASTEST_DISK_BYTES_PER_SECOND)
+        planned: float = (self.spill.file.written_bytes + self.offloaded.bytes_per_step()) * total_steps
+        planned = min(planned, self._max_seconds * FASTEST_DISK_BYTES_PER_SECOND)
         if planned >= _WEARING_BYTES:
             metrics_log.add("wear", 1, {"planned_bytes": planned})
             warn(wear(planned))

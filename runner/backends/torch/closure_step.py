@@ -1,4 +1,4 @@
-"""The step of an optimizer that works out the loss again as often as it likes, as L-BFGS does."""
+"""The step of an optimizer that computes the loss again as often as it likes, as L-BFGS does."""
 
 import torch
 from torch import Tensor
@@ -14,23 +14,23 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
 
 
 class ClosureStep(Step):
-    def __call__(self, group: MicroBatches) -> None:
+    def __call__(self, micro_batches: MicroBatches) -> None:
         if self.scaler.is_enabled():
             raise UnsupportedError(
                 f"{type(self.optimizer).__name__} cannot work with fp16's loss scaling. Use precision=bf16."
             )
-        total, before = sum(len(batch[0]) for batch in group), self.loss_sum.clone()
+        samples, before = self._samples(micro_batches), self.loss_sum.clone()
         sums: list[Tensor] = []
 
         @torch.enable_grad()
         def closure() -> Tensor:
             self.optimizer.zero_grad()
             self.loss_sum.zero_()
-            with self.passes(self.optimizer):
-                self.accumulate(group)
+            with self.activations.passes(self.optimizer):
+                self.accumulate(micro_batches)
             self.clip_gradients()
             sums.append(self.loss_sum.clone())
-            return sums[-1] if self.loss.sums else sums[-1] / total
+            return sums[-1] if self.task.sums_gradients else sums[-1] / samples
 
         self.optimizer.step(closure)  # type: ignore[arg-type]
         with self.phase("optimizer"):

@@ -3,7 +3,7 @@
 from runner.common.text import first_line
 from runner.common.tracebacks import own_traceback
 from runner.devices import Device
-from runner.errors import DivergedError, RequestError, SetUpMemoryError, UnsupportedError
+from runner.errors import DivergedError, RequestError, SetUpMemoryError, TrialError, UnsupportedError
 from runner.records.result import Status
 from runner.spec import Spec
 from runner.spec.advice import less_memory, no_room_to_set_up
@@ -11,7 +11,10 @@ from runner.spec.advice import less_memory, no_room_to_set_up
 SEE_LOG = " The traceback is in trial.log."
 
 
-def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[Status, str]:
+def explain(
+    error: BaseException, spec: Spec, device: Device | None, of_connection: tuple[Status, str] | None = None
+) -> tuple[Status, str]:
+    """`of_connection` is the process group's diagnosis, which counts only if the device has none."""
     if isinstance(error, UnsupportedError):
         return "unsupported", str(error)
     if isinstance(error, RequestError):
@@ -21,7 +24,10 @@ def explain(error: BaseException, spec: Spec, device: Device | None) -> tuple[St
     if isinstance(error, DivergedError):
         wider = ", or use precision=bf16" if spec.precision == "fp16" else ""
         return "diverged", f"{error} Lower lr, set clip=1{wider}."
-    status, reason = (device and device.diagnose(error)) or _on_any_device(error)
+    if isinstance(error, TrialError):
+        status, reason = error.status, str(error)
+    else:
+        status, reason = (device and device.diagnose(error)) or of_connection or _on_any_device(error)
     return status, f"{reason} {less_memory(spec)}" if status == "oom" else reason
 
 

@@ -14,7 +14,7 @@ class MetricsLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._pending: list[str] = []
-        self._last_sign = time.monotonic()
+        self._last_heartbeat = time.monotonic()
         with suppress(FileNotFoundError):  # A process that was killed may have left half a line.
             os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
 
@@ -28,8 +28,8 @@ class MetricsLog:
             file.writelines(f"{line}\n" for line in self._pending)
         self._pending.clear()
 
-    def alive(self) -> None:
+    def heartbeat(self) -> None:
         """Show the supervisor that long work with nothing to report has not hung."""
-        if time.monotonic() - self._last_sign > 1:
-            self._last_sign = time.monotonic()
+        if time.monotonic() - self._last_heartbeat > 1:
+            self._last_heartbeat = time.monotonic()
             self.path.touch()

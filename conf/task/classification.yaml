@@ -1,0 +1,2 @@
+# One class for each sample.
+_target_: runner.tasks.classification.Classification

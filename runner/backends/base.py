@@ -1,0 +1,140 @@
+"""The interface between the training loop and a framework."""
+
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.sampler import Sizes
+from runner.data.loading import Data
+from runner.devices import Device
+from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from runner.errors import UnsupportedError
+from runner.optim.schedules import Schedule
+from runner.records.metrics_log import MetricsLog
+from runner.records.outputs import TrialFolder
+from runner.records.result import Result
+from runner.spec import Spec
+from runner.tasks import Score, Task
+from runner.tasks.building import TaskChoice, choose_task
+
+State = dict[str, Any]
+# Tells the supervisor that long work has not hung.
+Heartbeat = Callable[[], None]
+
+
+class Backend(ABC):
+    """A subclass loads the data and builds the task, the model and the schedule in its `__init__`."""
+
+    framework: ClassVar[str]
+
+    data: Data
+    task: Task
+    schedule: Schedule
+    total_steps: int
+    # The live objects, for hooks.
+    model: Any = None
+    optimizer: Any = None
+
+    def __init__(
+        self,
+        spec: Spec,
+        device: Device,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+        heartbeat: Heartbeat = lambda: None,
+    ) -> None:
+        self.device, self.process_group, self.heartbeat = device, process_group, heartbeat
+        self.task_choice: TaskChoice = choose_task(spec.task, spec.dataset.task)
+        if self.framework not in self.task_choice.kind.frameworks:
+            raise UnsupportedError(
+                f"framework={self.framework} cannot train task={self.task_choice.name}, which "
+                f"dataset={spec.dataset.name} is set up for. Use framework=torch."
+            )
+
+    # Training. Nothing here waits for the device, except `read_losses` and `synchronize`.
+
+    @abstractmethod
+    def is_warm(self, sizes: Sizes) -> bool:
+        """Whether a step on micro-batches of these sizes would pay no one-off cost."""
+
+    @abstractmethod
+    def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
+        """Take one optimizer step on the next micro-batches."""
+
+    @abstractmethod
+    def mark_loss(self) -> None:
+        """Set aside the loss, summed over samples, of the steps since the last mark."""
+
+    @abstractmethod
+    def read_losses(self) -> list[float]:
+        """The sums that were set aside since the last call."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all steps are done."""
+
+    @abstractmethod
+    def evaluate(self, loader: Loader) -> Score: ...
+
+    def after_first_step(self, metrics_log: MetricsLog) -> None:  # noqa: B027
+        """Warn of anything that the first step has shown, while stopping is still cheap."""
+
+    # Measuring
+
+    @abstractmethod
+    def report(self, result: Result) -> None:
+        """Fill in what only the backend knows: most of `applied`, and the memory figures."""
+
+    def memory(self) -> dict[str, float | None]:
+        """Figures in bytes for the curve of memory over time."""
+        return {}
+
+    def check_memory_limit(self) -> None:  # noqa: B027
+        """Raise if `memory_limit` was passed unnoticed."""
+
+    def joules(self) -> float | None:
+        """An energy counter that only rises."""
+        return None
+
+    def flops_per_sample(self) -> float | None:
+        """Called once the weights are saved, so it may change them."""
+        return None
+
+    def ceiling_flops_per_second(self) -> float | None:
+        return None
+
+    # Saving
+
+    @abstractmethod
+    def state_dict(self) -> State:
+        """What all processes share, such as the weights. It holds only tensors and plain values."""
+
+    @abstractmethod
+    def load_state_dict(self, state: State) -> bool:
+        """Returns False, and changes nothing, if the state is that of another model."""
+
+    @abstractmethod
+    def stateful_parts(self) -> dict[str, Any]:
+        """Objects whose state each process saves for itself, if they have a `state_dict`."""
+
+    @abstractmethod
+    def save_weights(self, folder: TrialFolder) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Called however the trial ends."""
+
+
+def backend_class(framework: str) -> type[Backend]:
+    importlib.import_module(f"runner.backends.{framework}.backend")
+    return next(kind for kind in Backend.__subclasses__() if kind.framework == framework)
+
+
+def chosen_threads(threads: int | None, parallel: int) -> int | None:
+    """None leaves it to the framework. Trials that run side by side share out the cores."""
+    if threads is None and parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
+        return max(1, torch.get_num_threads() // parallel)
+    return threads

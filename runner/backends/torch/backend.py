@@ -1,0 +1,198 @@
+"""Training in PyTorch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.backends.base import Backend, Heartbeat, State, chosen_threads
+from runner.backends.loss_sum import LossSum
+from runner.backends.torch import flops, model_state
+from runner.backends.torch.building import build_step
+from runner.backends.torch.engine import Engine
+from runner.backends.torch.evaluation import Evaluator
+from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.sampler import Shard, Sizes
+from runner.data.loading import load_data
+from runner.devices import Device, process_memory
+from runner.devices.speedups import SpeedupFlags
+from runner.devices.torch_private import compile_cache_hit
+from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from runner.errors import warn
+from runner.optim.optimizers import load_optimizer_state
+from runner.optim.schedulers import build_schedule
+from runner.records.metrics_log import MetricsLog
+from runner.records.outputs import TrialFolder, replacing
+from runner.records.result import Result
+from runner.spec import Spec
+from runner.tasks import Score
+from runner.tasks.building import build_task
+
+
+class TorchBackend(Backend):
+    framework = "torch"
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self,
+        spec: Spec,
+        device: Device,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+        heartbeat: Heartbeat = lambda: None,
+    ) -> None:
+        super().__init__(spec, device, process_group, heartbeat)
+        if threads := chosen_threads(spec.threads, spec.parallel):
+            torch.set_num_threads(threads)
+        flags = SpeedupFlags(spec, device)
+        device.apply_speedups(flags.on)
+        shard = Shard(process_group.rank, process_group.size)
+        data = self.data = load_data(spec, device, flags, self.task_choice.collate, shard)
+
+        device.start_peak()
+        self.task = build_task(spec.task, self.task_choice, spec.loss, data, device.torch)
+        step = self.step = build_step(spec, data, self.task, device, flags, process_group)
+        self.model, self.optimizer, self.activations = step.model, step.optimizer, step.activations
+        self.engine = Engine(step, flags, spec.untimed_steps + self._prefetched_steps(flags))
+        self.total_steps = spec.total_steps(data.train.sampler.steps)
+        self.schedule = build_schedule(spec, self.optimizer, self.total_steps, data.train.sampler.steps)
+        self._loss_sum = LossSum(step.loss_sum)
+        self._evaluators = {
+            part: Evaluator(step, part, process_group) for part in (data.val, data.test) if part
+        }
+
+    def _prefetched_steps(self, flags: SpeedupFlags) -> int:
+        """Batches that workers prepare during warm-up would look free, so their steps are warm-up too.
+
+        Processes must agree on it, or they would close their timing windows at different steps and hang.
+        """
+        loader = self.data.train
+        own = loader.prefetched // loader.sampler.accumulation, flags["resident_data"]
+        steps, resident = zip(*self.process_group.all_gather(own), strict=True)
+        if len(set(resident)) > 1:
+            warn(f"Process {resident.index(False)} had no room for the data on its GPU, so it streamed it.")
+        return int(max(steps))
+
+    def is_warm(self, sizes: Sizes) -> bool:
+        return self.engine.is_warm(sizes)
+
+    def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
+        self.engine.train(sizes, self.step.take(batches, sizes), lr)
+
+    def mark_loss(self) -> None:
+        self._loss_sum.mark()
+
+    def read_losses(self) -> list[float]:
+        return self.process_group.all_reduce(self._loss_sum.take_marked()).tolist()
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+
+    def evaluate(self, loader: Loader) -> Score:
+        if self.process_group.size > 1:
+            self._take_the_leaders_buffers()
+        self.engine.evaluate(self._evaluators[loader], self.heartbeat)
+        return self._evaluators[loader].score()
+
+    def _take_the_leaders_buffers(self) -> None:
+        """So that all processes score one model, with the same BatchNorm statistics."""
+        group = self.process_group
+        leaders = group.broadcast(
+            [buffer.cpu() for buffer in self.model.buffers()] if group.is_leader else []
+        )
+        if not group.is_leader:
+            for buffer, value in zip(self.model.buffers(), leaders, strict=True):
+                buffer.copy_(value)
+
+    def after_first_step(self, metrics_log: MetricsLog) -> None:
+        self.activations.warn_of_wear(self.total_steps, metrics_log)
+
+    def report(self, result: Result) -> None:
+        applied, metrics, flags = result.applied, result.metrics, self.engine.flags
+        applied.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        applied.trained_parameters = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        if dtype := self._evaluators[self.data.val].output_dtype:
+            applied.output_dtype = str(dtype).removeprefix("torch.")
+        applied.loss_scaling, applied.threads = self.step.scaler.is_enabled(), torch.get_num_threads()
+        applied.speedups, applied.speedups_left_out = flags.on, flags.left_out
+        applied.compile_cache_hit = compile_cache_hit() if flags["compile"] else None
+        applied.releases_memory, applied.rss_limit_bytes = self.device.releases_memory, self.device.rss_limit
+        self.activations.report(result)
+
+        metrics.compile_seconds = self.engine.compile_seconds
+        if self.step.first_gradient_norm is not None:
+            metrics.first_gradient_norm = self.step.first_gradient_norm.item()
+        if peak := self.device.peak():
+            metrics.peak_memory_bytes = peak.bytes
+            result.memory_method, result.memory_is_lower_bound = peak.method, peak.is_lower_bound
+        metrics.peak_rss_bytes = process_memory.peak_rss()
+
+    def memory(self) -> dict[str, float | None]:
+        return {"rss_bytes": process_memory.rss(), **self.device.memory_now()}
+
+    def check_memory_limit(self) -> None:
+        self.device.check_limit()
+
+    def joules(self) -> float | None:
+        return self.device.joules()
+
+    def flops_per_sample(self) -> float:
+        process_memory.release_free_memory()  # What follows must fit in memory_limit too.
+        step, loader = self.step, self.data.train
+
+        def forward_backward(samples: int) -> int:
+            batch = self.device.receive_batch(loader.head(next(loader.batches(0)), samples))
+            step.forward(*step.prepare(batch)).backward()
+            return len(batch[0])
+
+        with self.activations.counting():
+            return flops.flops_per_sample(self.model, forward_backward, loader.sampler.batch)
+
+    def ceiling_flops_per_second(self) -> float | None:
+        return flops.matmul_ceiling(self.device) * self.process_group.size or None
+
+    def state_dict(self) -> State:
+        return {
+            "model": self.model.state_dict(),
+            "buffer_names": [name for name, _ in self.model.named_buffers()],
+            "unsaved_buffers": model_state.unsaved_buffers(self.model),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.step.scaler.state_dict(),
+            "first_gradient_norm": self.step.first_gradient_norm,
+        }
+
+    def load_state_dict(self, state: State) -> bool:
+        weights, buffers = state["model"], state.get("buffer_names", ())
+        if not model_state.fits(self.model, weights, buffers):
+            return False
+        own = self.model.state_dict()
+        for name, value in weights.items():
+            if isinstance(value, Tensor) and (name not in own or own[name].shape != value.shape):
+                model_state.load_buffer(self.model, name, value, persistent=True)
+        for name, value in state["unsaved_buffers"].items():
+            model_state.load_buffer(self.model, name, value, persistent=False)
+        self.model.load_state_dict(weights)
+        load_optimizer_state(self.optimizer, state["optimizer"])
+        self.step.scaler.load_state_dict(state["scaler"])
+        self.step.first_gradient_norm = state["first_gradient_norm"]
+        return True
+
+    def stateful_parts(self) -> dict[str, Any]:
+        return {
+            "schedule": self.schedule,
+            "loss_sum": self._loss_sum,
+            "activations": self.activations,
+            "task": self.task,
+            "loss": getattr(self.task, "loss_function", None),  # It need not be a module.
+        }
+
+    def save_weights(self, folder: TrialFolder) -> None:
+        # On the CPU and contiguous, so that the file loads on any machine.
+        weights = {
+            name: value.cpu().contiguous() if isinstance(value, Tensor) and not value.is_sparse else value
+            for name, value in self.model.state_dict().items()
+        }
+        with replacing(folder.checkpoint_file) as scratch, scratch.open("wb") as file:
+            torch.save(weights, file)

@@ -1,0 +1,92 @@
+"""Building the data, the task, the model and the step of a PyTorch trial."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.backends.torch.activations import manage_activations
+from runner.backends.torch.closure_step import ClosureStep, needs_closure
+from runner.backends.torch.distributed_step import DistributedStep
+from runner.backends.torch.step import Step
+from runner.data.loaders.samples import keeping_generators, seed_generators
+from runner.data.loading import Data, avoid_single_sample
+from runner.devices import Device
+from runner.devices.speedups import SpeedupFlags
+from runner.devices.torch_private import BatchNormBase, tree_map
+from runner.distributed.process_group import ProcessGroup
+from runner.errors import UnsupportedError, warn
+from runner.models.building import make_model
+from runner.optim.optimizers import build_optimizer, has_modes, limit_speedups
+from runner.spec import Spec
+from runner.spec.components import ModelSpec
+from runner.tasks import Task
+
+_MIN_FILTERS_FOR_CHANNELS_LAST = 32
+
+
+def build_model(settings: ModelSpec, seed: int, data: Data, task: Task, device: Device) -> nn.Module:
+    """On the CPU, so that a seed gives the same first weights on every device."""
+
+    def run_on_samples(model: nn.Module) -> Any:
+        with keeping_generators():
+            batch = device.receive_batch(data.train.head(next(data.train.batches(0)), 2))
+        inputs, _ = task.split(data.train.prepare(batch, torch.contiguous_format))
+        return task.run_model(model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs))
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    return make_model(settings, data.facts | task.model_arguments(), run_on_samples)
+
+
+def build_step(
+    spec: Spec, data: Data, task: Task, device: Device, flags: SpeedupFlags, process_group: ProcessGroup
+) -> Step:
+    model = build_model(spec.model, spec.seed, data, task, device)
+    has_batch_norm = any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules())
+    if has_batch_norm:
+        avoid_single_sample(data.train)
+    device.place(model)
+
+    if not flags.asked["cuda_graph"]:
+        if not task.supports_cuda_graphs:
+            flags.leave_out("cuda_graph", "a graph would freeze any Python state of your task")
+        elif not spec.loss.is_torchs_own:
+            flags.leave_out("cuda_graph", "a graph would freeze any Python state of your loss")
+    if process_group.size > 1:
+        flags.leave_out("cuda_graph", "the step is shared among processes")
+    limit_speedups(spec, flags)
+    layout = _choose_layout(model, data, flags)
+    activations = manage_activations(model, spec, device, flags)
+    optimizer = build_optimizer(spec, model, task, device, flags)
+    if has_modes(optimizer) and has_batch_norm:
+        warn(
+            f"{spec.optimizer.name} is evaluated with its averaged weights, but BatchNorm's statistics are "
+            "those of the training weights. The scores may be too low: prefer GroupNorm or LayerNorm."
+        )
+
+    parts = (model, task, optimizer, data.train, device, activations, layout, spec.clip)
+    if process_group.size == 1:
+        return ClosureStep(*parts) if needs_closure(optimizer) else Step(*parts)
+    if needs_closure(optimizer):
+        raise UnsupportedError(f"{type(optimizer).__name__} needs processes=1.")
+    if not process_group.is_leader:  # Or each process would drop out the same units.
+        seed_generators((spec.seed + 1_000_003 * process_group.rank) % 2**32)
+    return DistributedStep(*parts, process_group.gradient_group(device.kind))
+
+
+def _choose_layout(model: nn.Module, data: Data, flags: SpeedupFlags) -> torch.memory_format:
+    """Also converts the model to it."""
+    filters = [len(parameter) for parameter in model.parameters() if parameter.ndim == 4]
+    has_3d_filters = any(tensor.ndim == 5 for tensor in (*model.parameters(), *model.buffers()))
+    if not filters or has_3d_filters or len(data.input_shape) != 3:
+        flags.leave_out("channels_last", "it is for models of 2-D convolutions")
+    elif max(filters) < _MIN_FILTERS_FOR_CHANNELS_LAST and not flags.asked["channels_last"]:
+        flags.leave_out("channels_last", "it slows convolutions this narrow")
+    if not flags["channels_last"]:
+        return torch.contiguous_format
+    model.to(memory_format=torch.channels_last)
+    return torch.channels_last

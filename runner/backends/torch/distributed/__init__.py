@@ -1,1 +1,0 @@
-"""One trial over several processes, with torchrun and DistributedDataParallel."""

@@ -1,0 +1,1 @@
+"""How the processes of one trial talk to each other."""

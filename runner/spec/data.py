@@ -1,0 +1,68 @@
+"""The settings that decide which samples a model gets, and in which batches."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from runner.spec.components import DatasetSpec, ModelSpec
+from runner.spec.framework import FrameworkSpec
+from runner.spec.values import Count, Whole, absolute, usual_spelling
+
+Shuffle = Literal[True, False, "global"]
+
+
+class DataSpec(FrameworkSpec):
+    # The model has a say in the size and the normalisation of images.
+    model: ModelSpec
+    dataset: DatasetSpec
+    batch: Count
+    accumulation: Count
+    augment: Annotated[
+        Literal["none", "crop", "flip", "crop_flip"], usual_spelling(crop_flip=["true"], none=["false"])
+    ]
+    seed: Whole
+    shuffle: Shuffle
+    drop_last: bool
+    data_dir: Path
+    workers: Annotated[Whole, Field(le=4096)] | Literal["all"] | None
+    persistent_workers: bool
+
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _absolute_data_dir(cls, given: Any) -> Path:
+        return absolute(given or os.environ.get("RUNNER_DATA") or _user_cache() / "runner")
+
+    @model_validator(mode="after")
+    def _check_data_suits_model(self) -> Self:
+        model, dataset, size = self.model, self.dataset, self.dataset.size
+        if model.task != dataset.task:
+            fix = "dataset=shakespeare or dataset=text" if model.task == "text" else "model=gpt"
+            raise ValueError(
+                f"{model.name} takes {model.task}, but {dataset.name} holds {dataset.task}. Use {fix}."
+            )
+        for key in dataset.unused_keys:
+            fix = (
+                "For your own data, add dataset=folder, csv, npz or text" if key == "path" else "Leave it out"
+            )
+            raise ValueError(f"dataset={dataset.name} has no use for dataset.{key}. {fix}.")
+        if dataset.task == "text" and self.augment != "none":
+            raise ValueError("Text cannot be cropped or flipped. Use augment=none.")
+        if dataset.resize is not None and (size is None or size > dataset.resize):
+            raise ValueError(
+                f"dataset.resize={dataset.resize} is cropped to dataset.size. Set a size no larger."
+            )
+        if size is not None and model.least_size(size) != size:
+            raise ValueError(
+                f"{model.name} cannot take {size}-pixel images. "
+                f"Use dataset.size={model.least_size(size)}, or leave it out."
+            )
+        return self
+
+
+def _user_cache() -> Path:
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

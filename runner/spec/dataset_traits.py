@@ -1,0 +1,34 @@
+"""What each built-in dataset supports. It is stated here because the parent cannot import their modules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DatasetTraits:
+    """The defaults are those of a user's factory."""
+
+    # The keys of `dataset` that it has no use for, which are refused rather than ignored.
+    unused_keys: tuple[str, ...] = ()
+    # Whether it is a source that lists the user's files, which are then decoded and cached.
+    reads_own_files: bool = False
+    # Whether it is known to come without a test set, unless `holdout` makes one.
+    lacks_test_set: bool = False
+
+
+_NOT_FOR_TEXT = ("size", "resize", "holdout", "mean", "std", "split_seed", "val_split", "num_classes")
+_OWN_FILES = DatasetTraits(("val_split", "num_classes", "context"), reads_own_files=True)
+# By the name of a factory, or of its module.
+_TRAITS = {
+    "runner.data.builtin": DatasetTraits(
+        ("path", "val_share", "split_seed", "val_split", "num_classes", "context"), lacks_test_set=True
+    ),
+    "runner.data.text": DatasetTraits(_NOT_FOR_TEXT),
+    "runner.data.text.downloaded": DatasetTraits(("path", *_NOT_FOR_TEXT)),
+    "runner.data.sources.arrays": _OWN_FILES,
+    "runner.data.sources.folder": _OWN_FILES,
+    "runner.data.sources.table": _OWN_FILES,
+}
+
+
+def dataset_traits(target: str) -> DatasetTraits:
+    return _TRAITS.get(target) or _TRAITS.get(target.rpartition(".")[0], DatasetTraits())

@@ -1,0 +1,30 @@
+"""The settings that decide where a trial's processes run, and how long they may take."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from runner.spec.slurm import SlurmSpec
+from runner.spec.torchrun import world_size
+from runner.spec.values import Count, Positive, Settings
+
+
+class LaunchSpec(Settings):
+    parallel: Annotated[Count, Field(le=256)] = 1
+    processes: Annotated[Count, Field(le=4096)] = 1
+    launcher: Literal["local", "slurm"] = "local"
+    slurm: SlurmSpec = Field(default_factory=SlurmSpec)
+    timeout: Positive | None
+    stall_timeout: Positive | None
+    checkpoint_every: Positive | None
+
+    @field_validator("processes", mode="before")
+    @classmethod
+    def _as_many_as_torchrun_started(cls, given: Any) -> Any:
+        return (world_size() or 1) if given is None else given
+
+    @model_validator(mode="after")
+    def _check_launcher(self) -> Self:
+        if self.launcher == "slurm" and self.parallel > 1:
+            raise ValueError("parallel is for this machine. With launcher=slurm, use slurm.at_once.")
+        return self

@@ -1,0 +1,5 @@
+"""What is learned: a file per task. docs/architecture.md shows how to add one."""
+
+from runner.tasks.base import Score, Task
+
+__all__ = ["Score", "Task"]

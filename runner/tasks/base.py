@@ -1,0 +1,166 @@
+"""The interface between what is learned and the code that trains, times and reports it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from runner.common.text import first_line
+from runner.errors import RequestError
+from runner.records.result import Confusion
+
+# What `Task.observe` kept of an evaluation: tensors by name, each with one row per sample.
+Observed = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Score:
+    """The outcome of one evaluation."""
+
+    # The loss, and then the task's own scores.
+    values: dict[str, float]
+    # How many samples, or tokens, were scored.
+    targets: int
+    # What knowing nothing gives for the task's leading score.
+    baseline: float | None = None
+    sparse_confusion: Confusion | None = None
+
+    @property
+    def loss(self) -> float:
+        return self.values["loss"]
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.values.get("accuracy")
+
+    @property
+    def confusion(self) -> Tensor | None:
+        """Counts of true class by predicted class. It is built on demand, because it can be huge."""
+        if self.sparse_confusion is None:
+            return None
+        matrix = torch.zeros([len(self.sparse_confusion.classes)] * 2, dtype=torch.int64)
+        true, predicted, counts = torch.tensor(self.sparse_confusion.counts).view(-1, 3).long().T
+        matrix[true, predicted] = counts
+        return matrix
+
+
+class Task(nn.Module, ABC):
+    """A subclass must define `loss`. Everything else has a default.
+
+    A task is a module, so its parameters are trained with the model's and its buffers follow the device.
+    """
+
+    # The leading score, and its direction.
+    monitor: ClassVar[str] = "loss"
+    higher_is_better: ClassVar[bool] = False
+    # Whether a Dataset of the user's must give (input, class) pairs. If not, `collate` gets its samples.
+    needs_classes: ClassVar[bool] = False
+    # Whether a CUDA graph may replay the methods below, which needs them to keep no state in Python.
+    supports_cuda_graphs: ClassVar[bool] = False
+    frameworks: ClassVar[tuple[str, ...]] = ("torch",)
+
+    # Set it to have speed reported in tokens too.
+    tokens_per_sample: int | None = None
+    # Whether the gradient is that of the samples' summed loss. `loss` returns the mean either way.
+    sums_gradients = False
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def __init_subclass__(cls) -> None:
+        # A subclass changes what is computed, so it cannot inherit these promises.
+        for promise in ("supports_cuda_graphs", "frameworks"):
+            setattr(cls, promise, vars(cls).get(promise, getattr(Task, promise)))
+
+    # From samples to a loss
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        """Make a batch, which may be any nest of tensors. This runs on the CPU, possibly in a worker."""
+        try:
+            return default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise RequestError(
+                f"The samples cannot be stacked into a batch: {first_line(error)[:120]}. Return tensors of "
+                "one shape, or give the task a static method collate(samples) that pads them."
+            ) from error
+
+    def split(self, batch: Any) -> tuple[Any, Any]:
+        """The inputs and the targets of a batch that is on the device."""
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise RequestError(
+                f"The dataset's samples are not pairs of an input and a target. "
+                f"Give {type(self).__name__} a method split(self, batch) that returns the two."
+            )
+        return batch[0], batch[1]
+
+    def model_arguments(self) -> dict[str, Any]:
+        """Further arguments for a model's factory that names them, such as `num_classes`."""
+        return {}
+
+    def run_model(self, model: nn.Module, inputs: Any) -> Any:
+        """The model's outputs. Only this method runs under autocast."""
+        return model(inputs)
+
+    @abstractmethod
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        """The batch's mean loss, as one number. The outputs may be in half precision."""
+
+    def weight(self, targets: Any) -> Tensor:
+        """Define this if `loss` is a mean over something other than samples: return what it divides by.
+
+        Accumulation then gives the gradient of one large batch.
+        """
+        raise NotImplementedError
+
+    @property
+    def is_weighted(self) -> bool:
+        return type(self).weight is not Task.weight
+
+    def predict(self, outputs: Any) -> Any:
+        """The answers that the outputs stand for."""
+        return outputs
+
+    # From an evaluation to scores
+
+    def observe(self, outputs: Any, targets: Any) -> Observed:
+        """What `scores` needs of a batch. It stays on the device until the evaluation ends."""
+        return {}
+
+    def scores(self, observed: Observed) -> dict[str, float]:
+        """Scores besides the loss, from the rows of the whole evaluation, on the CPU."""
+        return {}
+
+    def baseline(self, observed: Observed) -> float | None:
+        """The leading score of a model that knows nothing."""
+        return None
+
+    def summarize(self, loss: float, samples: int, observed: Observed) -> Score:
+        values = {"loss": loss} | {name: float(value) for name, value in self.scores(observed).items()}
+        if self.monitor not in values:
+            raise RequestError(
+                f"{type(self).__name__}.monitor is '{self.monitor}', but its scores are "
+                f"{', '.join(values)}. Have scores() return it."
+            )
+        baseline = self.baseline(observed)
+        values = dict.fromkeys(["loss", self.monitor], loss) | values  # Tables show the second one.
+        return Score(values, samples, None if baseline is None else float(baseline))
+
+    def has_learned(self, score: Score) -> bool | None:
+        if score.baseline is None:
+            return None
+        value = score.values[self.monitor]
+        return value > score.baseline if self.higher_is_better else value < score.baseline
+
+    def describe_failure_to_learn(self, score: Score) -> str:
+        return (
+            f"The model is no better than knowing nothing: {self.monitor} is "
+            f"{score.values[self.monitor]:.3g}, against {score.baseline:.3g}."
+        )
+
+    def warnings(self, score: Score) -> list[str]:
+        """Other reasons to distrust the last evaluation."""
+        return []

@@ -1,0 +1,204 @@
+"""One class for each sample."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.errors import RequestError, warn
+from runner.records.result import Confusion
+from runner.tasks.base import Observed, Score, Task
+
+# These compare each output with a target of its own, so they are given the labels one-hot.
+_ELEMENTWISE = (
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+    nn.HuberLoss,
+    nn.KLDivLoss,
+    nn.L1Loss,
+    nn.MSELoss,
+    nn.MultiLabelSoftMarginLoss,
+    nn.SmoothL1Loss,
+)
+_TAKE_LOG_PROBABILITIES = (nn.NLLLoss, nn.KLDivLoss, functional.nll_loss, functional.kl_div)
+_TAKE_PROBABILITIES = (nn.BCELoss, functional.binary_cross_entropy)
+_TAKE_LOGITS = (nn.CrossEntropyLoss, functional.cross_entropy)
+# Losses built on a similarity go down to -1. No sound loss of classes goes far below that.
+_LOWEST_PLAUSIBLE_LOSS = -10
+
+
+class Classification(Task):
+    monitor = "accuracy"
+    higher_is_better = True
+    needs_classes = True
+    supports_cuda_graphs = True
+    frameworks = ("torch", "keras")
+
+    # What each class adds to the divisor of the mean loss. None where each adds 1.
+    class_weights: Tensor | None
+
+    def __init__(
+        self, loss_function: Callable[..., Any], classes: list[str], label_counts: Tensor | None = None
+    ) -> None:
+        """`label_counts` are those of the validation set. They are None if the labels are random."""
+        super().__init__()
+        self.classes, self._label_counts = classes, label_counts
+        is_partial = isinstance(loss_function, partial)
+        options = getattr(loss_function, "keywords" if is_partial else "__dict__", {})
+        self._loss_kind = loss_function.func if isinstance(loss_function, partial) else type(loss_function)
+        self.sums_gradients = options.get("reduction") == "sum"
+        self.ignored_label = options.get("ignore_index", -100)
+        self._has_checked_outputs = False
+
+        class_weights = None
+        if self._loss_kind in (nn.CrossEntropyLoss, nn.NLLLoss) and options["reduction"] == "mean":
+            class_weights = self._weights_of_classes(loss_function)
+        if class_weights is not None:
+            # We divide by the weights ourselves: torch gives NaN for a batch that weighs nothing.
+            loss_function = copy.copy(loss_function)
+            loss_function.reduction = "sum"  # type: ignore[attr-defined]
+        self.register_buffer("class_weights", class_weights, persistent=False)
+        self.loss_function = loss_function
+        self._is_weighted = class_weights is not None
+        self._takes_one_hot = isinstance(loss_function, _ELEMENTWISE)
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        self._check_shape(outputs, targets)
+        scores, labels = outputs.float().flatten(0, -2), targets.flatten()
+        if not self._has_checked_outputs and not torch.compiler.is_compiling():
+            self._check_values(scores.detach())
+        if self._takes_one_hot:
+            labels = torch.zeros_like(scores).scatter_(1, labels[:, None], 1.0)
+        loss = self.loss_function(scores, labels)
+        if not isinstance(loss, Tensor):
+            raise RequestError(f"The loss returned {type(loss).__name__}. Have it return one tensor.")
+        if self._is_weighted:
+            return loss / self.weight(targets)
+        if self.sums_gradients:
+            return loss / len(targets)
+        return loss.mean() if loss.ndim else loss
+
+    def weight(self, targets: Tensor) -> Tensor:
+        """Never 0, so that it cancels even for a micro-batch whose labels all weigh nothing."""
+        assert self.class_weights is not None
+        return self.class_weights[targets].sum().clamp_min(1e-12)
+
+    @property
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs[..., : len(self.classes)].argmax(-1)  # A model may have spare outputs.
+
+    def observe(self, outputs: Tensor, targets: Tensor) -> Observed:
+        return {"label": targets, "prediction": self.predict(outputs)}
+
+    def scores(self, observed: Observed) -> dict[str, float]:
+        labels, predictions = self._counted(observed)
+        is_right = labels == predictions
+        totals = labels.bincount()
+        recalls = labels[is_right].bincount(minlength=len(totals))[totals > 0].double() / totals[totals > 0]
+        return {
+            "accuracy": int(is_right.sum()) / len(labels) if len(labels) else math.nan,
+            "balanced_accuracy": float(recalls.mean()),
+        }
+
+    def baseline(self, observed: Observed) -> float | None:
+        """The accuracy of always naming the commonest class."""
+        if self._label_counts is None:
+            return None
+        counts = self._label_counts[torch.arange(len(self._label_counts)) != self.ignored_label]
+        return int(counts.max()) / int(counts.sum()) if counts.count_nonzero() > 1 else None
+
+    def summarize(self, loss: float, samples: int, observed: Observed) -> Score:
+        score = super().summarize(loss, samples, observed)
+        labels, predictions = self._counted(observed)
+        side = len(self.classes)
+        cells, counts = (labels * side + predictions).unique(return_counts=True)
+        rows = torch.stack([cells // side, cells % side, counts], dim=1).tolist()
+        return Score(score.values, len(labels), score.baseline, Confusion(classes=self.classes, counts=rows))
+
+    def has_learned(self, score: Score) -> bool | None:
+        """Whether accuracy, or else balanced accuracy, is clearly above that of guessing."""
+        if score.baseline is None:
+            return None
+        if beats_guessing(score.values["accuracy"], score.baseline, score.targets):
+            return True
+        # A model trained with class weights gives up plain accuracy to find the rare classes.
+        assert self._label_counts is not None
+        counts = [
+            n for label, n in enumerate(self._label_counts.tolist()) if n and label != self.ignored_label
+        ]
+        chance = 1 / len(counts)
+        standard_error = chance * math.sqrt(sum(chance * (1 - chance) / count for count in counts))
+        # Three standard errors, because this is a second try.
+        return score.values["balanced_accuracy"] > chance + 3 * standard_error
+
+    def describe_failure_to_learn(self, score: Score) -> str:
+        return (
+            f"The model is at chance: {score.accuracy:.1%} accuracy, where guessing gives "
+            f"{score.baseline:.1%}."
+        )
+
+    def warnings(self, score: Score) -> list[str]:
+        if score.loss >= _LOWEST_PLAUSIBLE_LOSS:
+            return []
+        return [
+            f"The validation loss is {score.loss:.3g}, so the loss seems to have no minimum. "
+            "If it takes log-probabilities, end the model with log_softmax."
+        ]
+
+    def _counted(self, observed: Observed) -> tuple[Tensor, Tensor]:
+        counts = observed["label"] != self.ignored_label
+        return observed["label"][counts], observed["prediction"][counts]
+
+    def _weights_of_classes(self, function: Any) -> Tensor | None:
+        ignores = 0 <= self.ignored_label < len(self.classes)
+        if function.weight is None and not ignores:
+            return None
+        given = torch.ones(len(self.classes)) if function.weight is None else function.weight
+        weights: Tensor = given.to("cpu", copy=True)
+        if ignores:
+            weights[self.ignored_label] = 0
+        return weights
+
+    def _check_shape(self, outputs: object, targets: Tensor) -> None:
+        classes = len(self.classes)
+        if not isinstance(outputs, Tensor):
+            raise RequestError(
+                f"The model returned {type(outputs).__name__}, not one tensor of scores. "
+                "Have forward() return the logits alone, or wrap the model in one that does."
+            )
+        if outputs.shape[:-1] != targets.shape or outputs.shape[-1] < classes:
+            raise RequestError(
+                f"The model returned shape {tuple(outputs.shape)}, but a score for each of {classes} "
+                f"classes needs {(*targets.shape, classes)}. Size its last layer by num_classes."
+            )
+
+    def _check_values(self, scores: Tensor) -> None:
+        """Catch a model whose outputs are not what the loss takes. It waits for the device, so runs once."""
+        self._has_checked_outputs = True
+        scores, name = scores[:64].cpu(), getattr(self._loss_kind, "__name__", "The loss")
+        low, high = scores.min(), scores.max()
+        if self._loss_kind in _TAKE_LOG_PROBABILITIES and high > 1e-3:
+            raise RequestError(
+                f"{name} takes log-probabilities, but the model returned values up to {high:.3g}. "
+                "End the model with log_softmax, or use loss=cross_entropy."
+            )
+        if self._loss_kind in _TAKE_PROBABILITIES and (low < 0 or high > 1):
+            raise RequestError(
+                f"{name} takes probabilities, but the model returned values from {low:.3g} to {high:.3g}. "
+                "Use torch.nn.BCEWithLogitsLoss."
+            )
+        if self._loss_kind in _TAKE_LOGITS and low >= 0 and ((scores.sum(-1) - 1).abs() < 0.01).all():
+            warn("The model seems to end in a softmax, which cross-entropy applies again. Take it out.")
+
+
+def beats_guessing(accuracy: float, chance: float, targets: int) -> bool:
+    """Whether it does so by two standard errors."""
+    return accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / targets)

@@ -1,0 +1,53 @@
+"""The next token at every position of a text."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from runner.tasks.base import Observed, Score
+from runner.tasks.classification import Classification, beats_guessing
+
+
+class LanguageModel(Classification):
+    """Each position is classified, with the vocabulary as the classes."""
+
+    supports_cuda_graphs = True
+
+    def __init__(
+        self, loss_function: Callable[..., Any], classes: list[str], label_counts: Tensor, context: int
+    ) -> None:
+        super().__init__(loss_function, classes, label_counts)
+        self.tokens_per_sample = context
+        # Any other loss is not in nats per token.
+        self._has_perplexity = (
+            type(loss_function) is nn.CrossEntropyLoss
+            and loss_function.label_smoothing == 0
+            and loss_function.weight is None
+            and not self.sums_gradients
+        )
+
+    def split(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """A batch holds windows of one token more than the context."""
+        return batch[:, :-1].long(), batch[:, 1:].long()
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(-1)
+
+    def observe(self, outputs: Tensor, targets: Tensor) -> Observed:
+        counts = targets != self.ignored_label
+        return {"right": ((self.predict(outputs) == targets) & counts).sum(-1), "counted": counts.sum(-1)}
+
+    def summarize(self, loss: float, samples: int, observed: Observed) -> Score:
+        values, tokens = {"loss": loss}, int(observed["counted"].sum())
+        if self._has_perplexity and loss < math.log(sys.float_info.max):
+            values["perplexity"] = math.exp(loss)
+        values["accuracy"] = int(observed["right"].sum()) / tokens if tokens else math.nan
+        return Score(values, tokens, self.baseline(observed))
+
+    def has_learned(self, score: Score) -> bool | None:
+        if score.baseline is None:
+            return None
+        return beats_guessing(score.values["accuracy"], score.baseline, score.targets)
