@@ -1,4 +1,4 @@
-"""The pages lead to one another."""
+"""The pages lead to one another, and their commands can be pasted."""
 
 import re
 from urllib.parse import unquote, urlsplit
@@ -43,3 +43,11 @@ def test_the_pages_that_the_code_names_exist():
     named = {name for file in sources for name in re.findall(r"docs/[\w-]+\.md", file.read_text("utf-8"))}
     assert "docs/settings.md" in named
     assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
+@every_page
+def test_no_command_has_a_comment(page):
+    """An interactive zsh, the Mac's shell, passes `#` and what follows to the command as arguments."""
+    blocks = [block for block in nodes(parsed(page), "fence") if block.info in ("", "sh", "console")]
+    lines = [line for block in blocks for line in block.content.splitlines()]
+    assert [line for line in lines if re.match(r"(\$ )?(python|make|pip|source|torchrun)\b.* #", line)] == []
