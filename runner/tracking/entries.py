@@ -63,7 +63,13 @@ def curves(event: Event) -> Iterator[Metric]:
 def summary(result: Result, timestamp_ms: int) -> list[Metric]:
     if result.status in RESUMABLE:
         return []  # The trial may be resumed, and MLflow cannot delete a metric.
-    values = result.metrics.model_dump(exclude_none=True)
+    values = {
+        f"{part}_{name}": score
+        for part, scores in result.scores.items()
+        for name, score in scores.items()
+        if score is not None
+    }
+    values = _with_valid_keys(values) | result.metrics.model_dump(exclude_none=True)
     if "peak_memory_bytes" in values:
         values["peak_memory_mb"] = values["peak_memory_bytes"] / 1e6
     if result.status != "ok":

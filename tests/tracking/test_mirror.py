@@ -7,7 +7,7 @@ from mlflow.utils.validation import _validate_metric
 
 from runner.records.result import Event
 from runner.tracking import entries
-from tests.support import mlflow_runs, spec_of
+from tests.support import mlflow_runs, spec_of, stored
 
 WHOLE = [("FINISHED", "ok", 80), ("FINISHED", "ok", 160)]
 FILES = {"config.yaml", "result.json"}
@@ -48,6 +48,13 @@ def test_curves_with_names_that_mlflow_refuses_are_renamed_and_kept_apart(client
         "hook/acc_1": 4,
         "hook/acc_1_2": 5,
     }
+
+
+def test_the_scores_of_any_task_are_metrics(client, run, tmp_path):
+    stored.store(tmp_path / "outputs/sweep", [stored.scored({"loss": 0.25, "rmse": 0.5, "r2": None})])
+    assert run("sync")[0] == 0
+    metrics = mlflow_runs(tmp_path)[1][0].data.metrics
+    assert {key: metrics[key] for key in metrics if "val_" in key} == {"val_loss": 0.25, "val_rmse": 0.5}
 
 
 NAMES = st.text("./a ", max_size=6) | st.text()
