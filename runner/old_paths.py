@@ -102,6 +102,7 @@ _RENAMED = {
     "analysis.notes": {"cautions": "sweep_warnings", "first_of": "first_and_more"},
     "analysis.protocol_changes": {"Departure": "ProtocolDiff", "departure": "diff_from_protocol"},
     "analysis.stored": {"thinned": "downsample"},
+    "backends.keras.backend": {"KerasTrial": "trial.trial.Trial"},
     "backends.keras.transfer": {"RowFeed": "RowLoader"},
     "backends.torch.activations.optimizer_state": {"RestingState": "OffloadedOptimizerState"},
     "backends.torch.activations.saved": {"Version": "VersionCheck"},
@@ -110,7 +111,11 @@ _RENAMED = {
         "Stored": "SpilledStorage",
         "tensors_on": "devices.torch_private.storage_use_count",
     },
-    "backends.torch.building": {"chosen_threads": "backends.base.chosen_threads"},
+    "backends.torch.building": {
+        "Setup": "backends.torch.backend.TorchBackend",
+        "chosen_threads": "backends.base.chosen_threads",
+        "set_up": "backends.torch.backend.TorchBackend",
+    },
     "backends.torch.distributed_step": {"SharedStep": "DistributedStep"},
     "backends.torch.evaluation": {"Scorer": "Evaluator"},
     "cli.progress": {"Screen": "ProgressDisplay"},
@@ -154,15 +159,15 @@ _RENAMED = {
     "tracking.store": {"open_experiment": "tracking.experiment.open_experiment"},
     "trial.checkpoint": {"add_earlier": "trial.summary.add_earlier"},
     "trial.state": {"Point": "LossPoint"},
+    "trial.worker": {"train_in_keras": "train"},
 }
 
 # Internals that have no direct successor, with what does their work now. Importing one says so.
 _REMOVED = {
     "backends.keras.backend": dict.fromkeys(
-        ["KerasTrial", "RemoteCurve", "RemoteDevice", "RemoteEngine", "RemoteModel", "RemoteStep"],
+        ["RemoteCurve", "RemoteDevice", "RemoteEngine", "RemoteModel", "RemoteStep"],
         "backends.keras.backend.KerasBackend",
     ),
-    "backends.torch.building": dict.fromkeys(["Setup", "set_up"], "backends.torch.backend.TorchBackend"),
     "data.sources.image_file": {"short_side": "data.sources.image_file.inspect_image"},
     "sweep.launchers.choice": {"own_dispatch": "sweep.launchers.choice.choose_launcher"},
     "sweep.launchers.local": {"side_by_side": "sweep.launchers.local.LocalLauncher"},
@@ -175,7 +180,6 @@ _REMOVED = {
         **dict.fromkeys(["applied", "confusion", "learned", "metrics"], "trial.summary.measure"),
         "doubts": "trial.summary.warnings",
     },
-    "trial.worker": {"train_in_keras": "trial.worker.train"},
 }
 
 

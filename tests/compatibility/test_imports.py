@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from hydra.utils import get_object
 
 from runner import old_paths
 from runner.old_paths import current_target
-from tests.support import ROOT
+from tests.support import ROOT, small, spec_of
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released_names.yaml").read_text())
 # These packages import an optional dependency, which takes seconds.
@@ -56,6 +57,17 @@ def test_a_model_pickled_whole_by_the_release_loads_as_todays_class():
     from runner.models.gpt import GPT
 
     assert pickle.loads(b"crunner.training.models.gpt\nGPT\n.") is GPT
+
+
+def test_set_up_still_builds_a_trials_parts():
+    from runner.training.devices import select
+    from runner.training.setup import Setup, set_up
+
+    spec = spec_of(*small())
+    setup = set_up(spec, select(spec))
+    assert isinstance(setup, Setup)
+    assert isinstance(setup.model, torch.nn.Module)
+    assert all(hasattr(setup, name) for name in ("device", "data", "engine", "schedule"))
 
 
 def test_an_old_package_leaves_the_new_one_as_it_is():
