@@ -1,6 +1,6 @@
 """Reads and checks a recipe's protocol: its published figures, and its settings without any overrides."""
 
-from typing import Any, get_args
+from typing import Any
 
 from omegaconf import OmegaConf
 from pydantic import BaseModel
@@ -11,7 +11,6 @@ from runner.config.plan import Plan
 from runner.errors import RequestError
 from runner.records.recipe import Protocol, Published, Reference
 from runner.records.result import Metrics, flatten
-from runner.spec import Spec
 from runner.spec.dataset_traits import dataset_traits
 
 
@@ -34,7 +33,7 @@ def read_protocol(composer: Composer) -> Protocol | None:
         published = _Recipe.model_validate(block).published
     # If the recipe has figures for another framework, running it in that one also follows the protocol.
     named = [reference.where.get("framework") for reference in published.references]
-    frameworks = [each for each in get_args(Spec.model_fields["framework"].annotation) if each in named]
+    frameworks = dict.fromkeys(name for name in named if isinstance(name, str))
     variants = [[], *([f"framework={framework}"] for framework in frameworks)]
     specs = [spec for variant in variants for spec in Plan(composer.as_published(*variant)).specs]
     trials = [flatten(spec.as_config()) for spec in specs]
