@@ -60,7 +60,7 @@ def build_step(
         flags.leave_out("cuda_graph", "the step is shared among processes")
     limit_speedups(spec, flags)
     layout = _choose_layout(model, data, flags)
-    activations = manage_activations(model, spec, device, flags)
+    activations = manage_activations(model, spec, device, flags, spec.stop_after)
     optimizer = build_optimizer(spec, model, task, device, flags)
     if has_modes(optimizer) and has_batch_norm:
         warn(

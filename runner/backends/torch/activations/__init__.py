@@ -18,8 +18,8 @@ from runner.devices.speedups import SpeedupFlags
 from runner.errors import warn
 from runner.records.metrics_log import MetricsLog
 from runner.records.result import Result
-from runner.spec import Spec
 from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND, wear
+from runner.spec.memory import MemorySpec
 
 __all__ = ["Activations", "manage_activations"]
 
@@ -27,10 +27,16 @@ _WEARING_BYTES = 300e9
 
 
 class Activations:
-    def __init__(self, spec: Spec, recomputation: Recomputation | None, spill: Spill | None) -> None:
+    def __init__(
+        self,
+        spec: MemorySpec,
+        recomputation: Recomputation | None,
+        spill: Spill | None,
+        max_seconds: float | None,
+    ) -> None:
         self.recomputation, self.spill = recomputation, spill
         self.offloaded = OffloadedOptimizerState(spill, spec.offload.optimizer_state) if spill else None
-        self._max_seconds = spec.stop_after or math.inf
+        self._max_seconds = max_seconds or math.inf
 
     def state_dict(self) -> dict[str, int]:
         return {"written_bytes": self.spill.file.written_bytes if self.spill else 0}
@@ -42,10 +48,10 @@ class Activations:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Wraps a training forward pass. Outside it, the model is as it was built."""
-        with ExitStack() as ways:
-            for way in (self.recomputation, self.spill):
-                if way:
-                    ways.enter_context(way.active())
+        with ExitStack() as stack:
+            for method in (self.recomputation, self.spill):
+                if method:
+                    stack.enter_context(method.active())
             yield
 
     def passes(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
@@ -78,22 +84,25 @@ class Activations:
             warn(wear(planned))
 
 
-def manage_activations(model: nn.Module, spec: Spec, device: Device, flags: SpeedupFlags) -> Activations:
+def manage_activations(
+    model: nn.Module, spec: MemorySpec, device: Device, flags: SpeedupFlags, max_seconds: float | None = None
+) -> Activations:
+    """`max_seconds` is the training's time limit, which bounds how much can be written to the disk."""
     recomputation = _recomputation(model, spec, device) if spec.activations in ("recompute", "both") else None
     spill = Spill(SpillFile(spec.offload.folder)) if spec.activations in ("disk", "both") else None
     if recomputation or spill:
         setting = f"activations={spec.activations}"
         flags.leave_out("cuda_graph", f"{setting} works on the host, which a graph does not replay")
         flags.leave_out("compile", f"{setting} acts between layers, which the compiler joins into one")
-    return Activations(spec, recomputation, spill)
+    return Activations(spec, recomputation, spill, max_seconds)
 
 
-def _recomputation(model: nn.Module, spec: Spec, device: Device) -> Recomputation | None:
+def _recomputation(model: nn.Module, spec: MemorySpec, device: Device) -> Recomputation | None:
     names = spec.offload.blocks
     blocks = named_blocks(model, names) if names else find_blocks(model)
     if not blocks:
         warn(
-            f"Nothing was recomputed: {spec.model.name} has no blocks of layers. "
+            "Nothing was recomputed: the model has no blocks of layers. "
             "Group its layers in modules or an nn.Sequential, or use activations=disk."
         )
         return None
