@@ -95,6 +95,18 @@ def test_layer_versions_reach_load_state_dict():
     assert layer.load_state_dict(state, strict=False).missing_keys == ["num_batches_tracked"]
 
 
+def test_an_optimizer_that_is_no_longer_fused_gets_unscaled_gradients():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer, scaler = torch.optim.SGD([weight], lr=1, fused=True), torch.amp.GradScaler("cpu", 8)
+    optimizer.param_groups[0]["fused"] = None
+    torch_private.stop_scaling_in_step(optimizer)
+    scaler.scale(3 * weight.sum()).backward()
+    handed_over = []
+    optimizer.register_step_pre_hook(lambda *_: handed_over.append(weight.grad.item()))
+    scaler.step(optimizer)
+    assert (handed_over, weight.item()) == ([3], -3)
+
+
 @pytest.mark.parametrize("name", torch_private.PRIVATE_OPERATORS)
 def test_a_private_operator_exists_and_takes_its_tensors_in_the_expected_order(name):
     arguments = [argument.name for argument in torch_private.private_operator(name).default._schema.arguments]
@@ -249,7 +261,6 @@ def test_the_scan_finds_each_way_to_reach_a_private_name(source, found):
     assert [name for _, name in foreign_private_names(ast.parse(source), {"_from_base"})] == found
 
 
-@pytest.mark.xfail(strict=True, reason="The trial, the torch backend and the models still use some.")
 def test_no_other_module_uses_torchs_private_names():
     files = (ROOT / "runner").rglob("*.py")
     sources = {file.relative_to(ROOT).as_posix(): file.read_text("utf-8") for file in files}

@@ -7,7 +7,6 @@ runs under the worker's Python.
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -57,7 +56,6 @@ def _serve():
     with suppress(ImportError):  # The worker reports a missing package itself.
         import keras  # noqa: F401
     requests = socket.socket(fileno=os.dup(0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         request, ends, _, _ = socket.recv_fds(requests, 2**20, 4)
         if not request:
@@ -70,7 +68,6 @@ def _serve():
 
 def _run_and_report(request, status, *streams):
     """Writes the worker's process id to `status`, and later its exit code."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if (pid := os.fork()) == 0:
         _run(streams, **request)
     for stream in streams:

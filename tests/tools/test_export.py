@@ -4,6 +4,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -238,6 +239,15 @@ def test_the_command_holds_the_memory_limit(tmp_path, jobs_here, monkeypatch, ca
     assert record["planned_bytes"] <= 12e6
     assert record["inputs"][0] == {"name": "inputs", "shape": [4, 3, 32, 32], "dtype": "float32"}
     assert_trains_like(seeded(small.mlp, 3 * 32 * 32, 10), file, images(3))
+
+
+@slow
+@runtime
+@pytest.mark.parametrize(("free", "status"), [(1000, "oom"), (None, "ok")])
+def test_a_program_is_checked_unless_it_is_known_not_to_fit(export, monkeypatch, free, status):
+    monkeypatch.setattr("runner.tools.export.job.machine", SimpleNamespace(available_memory=lambda: free))
+    record, file = export("model=mlp", "model.hidden=[8]", "dataset.size=8")
+    assert (record.status, file.exists()) == (status, status == "ok"), record.reason
 
 
 @slow

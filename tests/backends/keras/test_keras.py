@@ -39,7 +39,7 @@ slow = pytest.mark.slow
 
 
 def own(name):
-    return ("model=lenet", f"model._target_=tests.support.keras_models.{name}")
+    return ("model=lenet", f"model._target_=tests.backends.keras.models.{name}")
 
 
 class FallingRate:
@@ -47,7 +47,7 @@ class FallingRate:
 
     SETTING = f"scheduler._target_={__name__}.FallingRate"
 
-    def __init__(self, lr, total_steps):
+    def __init__(self, lr, total_steps, warmup_steps):
         self.lr, self.total_steps = lr, total_steps
 
     def __call__(self, step):
@@ -163,12 +163,13 @@ def test_an_own_model_may_end_in_a_softmax(in_keras, on_tensorflow):
     ("target", "status", "words"),
     [
         (
-            "tests.support.keras_models.broken",
+            "tests.backends.keras.models.broken",
             "error",
-            "division by zero (tests/support/keras_models.py, line",
+            "division by zero (tests/backends/keras/models.py, line",
         ),
-        ("tests.support.keras_models.fatal", "killed", "The Keras worker was killed by SIGKILL"),
-        ("tests.support.exportable.ConvNet", "unsupported", "needs a _target_ that returns a keras.Model"),
+        ("tests.backends.keras.models.fatal", "killed", "The Keras worker was killed by SIGKILL"),
+        ("tests.backends.keras.models.not_a_model", "unsupported", "returned object, and framework=keras"),
+        ("torch.nn.Identity", "unsupported", "needs a _target_ that returns a keras.Model"),
     ],
 )
 def test_a_failing_model_is_explained(in_keras, target, status, words, on_tensorflow):

@@ -126,6 +126,7 @@ def test_closures_and_losses_learn_the_same(train, settings):
     )
 
 
+@pytest.mark.mac
 def test_a_resumed_trial_learns_and_counts_the_same(train):
     common = (*NOISY, *HERE, "activations=both", "offload.optimizer_state=true", "batch=16", "steps=4")
     whole, stopped = train(*common), train(*common, "+hooks.stop._target_=tests.support.stacks.Stops")
