@@ -65,6 +65,10 @@ class Backend(ABC):
     def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
         """Take one optimizer step on the next micro-batches."""
 
+    def highest_rate(self, lr: float) -> float:
+        """The highest rate that any weights get when the schedule's is `lr`."""
+        return lr
+
     @abstractmethod
     def mark_loss(self) -> None:
         """Set aside the loss, summed over samples, of the steps since the last mark."""

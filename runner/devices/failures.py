@@ -1,5 +1,7 @@
 """From an exception to a status and a sentence."""
 
+import re
+
 from runner.common.text import first_line
 from runner.common.tracebacks import own_traceback
 from runner.devices import Device
@@ -9,6 +11,7 @@ from runner.spec import Spec
 from runner.spec.advice import less_memory, no_room_to_set_up
 
 SEE_LOG = " The traceback is in trial.log."
+_ONLY_FLOAT32 = "Inputs are float32, unless the task is your own and all of the model is float64."
 
 
 def explain(
@@ -37,6 +40,13 @@ def _on_any_device(error: BaseException) -> tuple[Status, str]:
         return "oom", "Out of main memory."
     if "Expected more than 1 value per channel" in text:
         return "unsupported", "BatchNorm cannot train on one value per channel. Raise batch or dataset.size."
-    if own := own_traceback(error):
-        return "error", own
-    return "error", f"{type(error).__name__}: {first_line(error).rstrip('.')}.{SEE_LOG}"
+    if re.search(r"not (support|compatible with) sparse gradients|add\(sparse, dense\)", text):
+        return "unsupported", (
+            "The optimizer cannot take sparse gradients. "
+            "Use optimizer=sgd without weight decay, or build the embedding with sparse=False."
+        )
+    reason = own_traceback(error) or f"{type(error).__name__}: {first_line(error).rstrip('.')}.{SEE_LOG}"
+    mixes_floats = isinstance(error, RuntimeError) and {"double", "float"} <= set(
+        re.findall(r"\w+", text.lower())
+    )
+    return "error", f"{_ONLY_FLOAT32} {reason}" if mixes_floats else reason

@@ -58,6 +58,10 @@ def build_optimizer(
         matrices, vectors = [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim <= 1]
         groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = _call(spec, factory, model, groups, dict(options))
+    held = set(held_parameters(optimizer))
+    # A factory that is given the model does not know of the task's weights.
+    if lacking := [p for p in task.parameters() if p.requires_grad and p not in held]:
+        optimizer.add_param_group({"params": lacking})
     note_rates(optimizer, float(options["lr"]))
     for group in optimizer.param_groups:
         if isinstance(group.get("lr"), Tensor):  # The groups share one tensor, but may differ in rate.
@@ -65,6 +69,10 @@ def build_optimizer(
     if flags["fused_optimizer"] and isinstance(optimizer, torch.optim.SGD):
         _start_momentum_at_zero(optimizer)
     return optimizer
+
+
+def held_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def has_modes(optimizer: torch.optim.Optimizer) -> bool:
@@ -86,6 +94,19 @@ def note_rates(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         if group.get("lr") is not None:
             group[RELATIVE_LR] = float(group["lr"]) / lr if lr else 1.0
+
+
+def note_new_groups(optimizer: torch.optim.Optimizer) -> None:
+    """A group that a hook has added keeps its rate in proportion to the first group's."""
+    first = optimizer.param_groups[0]
+    for group in optimizer.param_groups:
+        if RELATIVE_LR not in group and first.get("lr"):
+            group[RELATIVE_LR] = first[RELATIVE_LR] * float(group["lr"]) / float(first["lr"])
+
+
+def highest_rate(optimizer: torch.optim.Optimizer, lr: float) -> float:
+    groups = optimizer.param_groups
+    return lr * float(max((group[RELATIVE_LR] for group in groups if RELATIVE_LR in group), default=1))
 
 
 def check_fusable(optimizer: torch.optim.Optimizer) -> None:
@@ -152,8 +173,11 @@ def _call(
     if "lr" not in known and not any(each.kind is each.VAR_KEYWORD for each in known.values()):
         del options["lr"]
     first = next(iter(known), "")
-    # timm's factory takes either, but can only decay by layer if it is given the model.
-    if first == "model" or (first == "model_or_params" and factory.keywords.get("layer_decay")):
+    # timm's factory takes either, but needs the model to decay by layer, or to spare biases and norms.
+    prefers_model = spec.decay == "all" or factory.keywords.get("layer_decay")
+    if first == "model" or (first == "model_or_params" and prefers_model):
+        if spec.decay != "all":
+            warn(f"decay={spec.decay} did nothing, since '{spec.optimizer.target}' makes its own groups.")
         factory = partial(factory, **options, **{first: model})
     else:
         factory = partial(factory, groups, **options)

@@ -95,7 +95,10 @@ class TimmSchedule(TorchSchedule):
                 self._scheduler.step(self._stepped // self._every, self._metric)
 
 
-def build_schedule(spec: OptimSpec, optimizer: Optimizer, total_steps: int, epoch_steps: int) -> Schedule:
+def build_schedule(
+    spec: OptimSpec, optimizer: Optimizer, total_steps: int, epoch_steps: int, higher_is_better: bool = True
+) -> Schedule:
+    """`higher_is_better` is the direction of the task's leading score."""
     component, epochs = spec.scheduler, -(-total_steps // epoch_steps)
     unit = component.arguments.get("unit")
     if unit not in (None, "epochs", "steps") and not factories.takes(
@@ -108,7 +111,17 @@ def build_schedule(spec: OptimSpec, optimizer: Optimizer, total_steps: int, epoc
     offered |= {"num_epochs": epochs, "updates_per_epoch": epoch_steps}
     made = _build(component, offered)
     if isinstance(made, tuple) and made and hasattr(made[0], "step_update"):
-        made = made[0]  # timm's create_scheduler_v2 returns the number of epochs too.
+        made, wanted = made  # timm's create_scheduler_v2 returns the number of epochs too.
+        if wanted > epochs:
+            warn(
+                f"The schedule lasts {wanted} epochs, but the trial ends after {epochs}. "
+                "Set scheduler.num_epochs so that it ends with the trial, warm-up and cooldown included."
+            )
+    if getattr(getattr(made, "lr_scheduler", made), "mode", None) == "max" and not higher_is_better:
+        raise RequestError(
+            f"'{component.target}' waits for the task's leading score to rise, but for that score lower is "
+            "better. Set scheduler.mode=min or, for timm's factory, scheduler.plateau_mode=min."
+        )
 
     if hasattr(made, "step_update"):
         if unit and (unit == "epochs") != getattr(made, "t_in_epochs", True):

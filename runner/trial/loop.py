@@ -86,7 +86,7 @@ class Loop:
             evaluates = state.steps % eval_every == 0 or self._is_finished()
             if state.steps == 1 or state.steps % log_every == 0 or ends_epoch or evaluates:
                 backend.mark_loss()
-                self._marks.append((state.steps, lr, state.samples_since_point))
+                self._marks.append((state.steps, backend.highest_rate(lr), state.samples_since_point))
                 state.samples_since_point = 0
             if stopwatch.count(sum(sizes)) or ends_epoch or evaluates:
                 self._close_window()

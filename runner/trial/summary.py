@@ -1,7 +1,12 @@
 """Turning a trial's state into the figures and warnings of its result."""
 
+import json
 import math
+import re
 import statistics
+from contextlib import suppress
+
+import numpy as np
 
 from runner.backends.base import Backend
 from runner.records.result import Applied, Metrics, Result
@@ -105,6 +110,21 @@ def warnings(result: Result, state: TrainState, backend: Backend, settings: Loop
     if settings.target_accuracy is not None and state.reached_target is None:
         found.append(f"target_accuracy={settings.target_accuracy} was never reached.")
     return found
+
+
+def wrong_broadcast(warning: str) -> str | None:
+    """What it means for the result, if this is torch's warning that a loss mixed up the samples."""
+    if not warning.startswith("Using a target size"):
+        return None
+    shapes = [json.loads(shape) for shape in re.findall(r"Size\((\[.*?\])\)", warning)]
+    with suppress(ValueError):  # The loss itself fails on shapes that do not broadcast.
+        targets, outputs = shapes
+        if math.prod(np.broadcast_shapes(*shapes)) > max(map(math.prod, shapes)):
+            return (
+                f"The loss compares outputs of shape {outputs} with targets of shape {targets}, so each "
+                "output meets every target and the figures are wrong. Give both one shape."
+            )
+    return None
 
 
 def _likely_cause(metrics: Metrics, state: TrainState) -> str:

@@ -207,8 +207,9 @@ def _collecting_warnings(result: Result) -> Iterator[None]:
 
     def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         print(f"{filename}:{lineno}: {category.__name__}: {message}", file=sys.stderr)
-        if category is TrialWarning and str(message) not in result.warnings:
-            result.warnings.append(str(message))
+        sentence = str(message) if category is TrialWarning else summary.wrong_broadcast(str(message))
+        if sentence and sentence not in result.warnings:
+            result.warnings.append(sentence)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", TrialWarning)

@@ -10,8 +10,10 @@ from runner.backends.base import Backend, Heartbeat, State, chosen_threads
 from runner.backends.loss_sum import LossSum
 from runner.backends.torch import flops, model_state
 from runner.backends.torch.building import build_step
+from runner.backends.torch.changes import Changes
 from runner.backends.torch.engine import Engine
 from runner.backends.torch.evaluation import Evaluator
+from runner.common.text import some_of
 from runner.data.loaders.loaders import Batch, Loader
 from runner.data.loaders.sampler import Shard, Sizes
 from runner.data.loading import load_data
@@ -20,7 +22,7 @@ from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import compile_cache_hit
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import warn
-from runner.optim.optimizers import load_optimizer_state
+from runner.optim.optimizers import held_parameters, highest_rate, load_optimizer_state
 from runner.optim.schedulers import build_schedule
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder, replacing
@@ -57,7 +59,10 @@ class TorchBackend(Backend):
         self.model, self.optimizer, self.activations = step.model, step.optimizer, step.activations
         self.engine = Engine(step, flags, spec.untimed_steps + self._prefetched_steps(flags))
         self.total_steps = spec.total_steps(data.train.sampler.steps)
-        self.schedule = build_schedule(spec, self.optimizer, self.total_steps, data.train.sampler.steps)
+        self.schedule = build_schedule(
+            spec, self.optimizer, self.total_steps, data.train.sampler.steps, self.task.higher_is_better
+        )
+        self._changes = Changes(self.model, self.task, device.torch)
         self._loss_sum = LossSum(step.loss_sum)
         self._evaluators = {
             part: Evaluator(step, part, process_group) for part in (data.val, data.test) if part
@@ -80,6 +85,9 @@ class TorchBackend(Backend):
 
     def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
         self.engine.train(sizes, self.step.take(batches, sizes), lr)
+
+    def highest_rate(self, lr: float) -> float:
+        return highest_rate(self.optimizer, lr)
 
     def mark_loss(self) -> None:
         self._loss_sum.mark()
@@ -112,7 +120,17 @@ class TorchBackend(Backend):
     def report(self, result: Result) -> None:
         applied, metrics, flags = result.applied, result.metrics, self.engine.flags
         applied.parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        applied.trained_parameters = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        held = set(held_parameters(self.optimizer))
+        applied.trained_parameters = sum(
+            p.numel() for p in self.model.parameters() if p.requires_grad and p in held
+        )
+        if idle := [
+            name for name, p in self.model.named_parameters() if p.grad is not None and p not in held
+        ]:
+            warn(
+                f"These weights get gradients but are not trained, since the optimizer lacks them: "
+                f"{some_of(idle)}. Add them to it, or save the time with requires_grad_(False)."
+            )
         if dtype := self._evaluators[self.data.val].output_dtype:
             applied.output_dtype = str(dtype).removeprefix("torch.")
         applied.loss_scaling, applied.threads = self.step.scaler.is_enabled(), torch.get_num_threads()
@@ -154,7 +172,9 @@ class TorchBackend(Backend):
         return flops.matmul_ceiling(self.device) * self.process_group.size or None
 
     def state_dict(self) -> State:
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
         return {
+            "groups": [[names.get(p) for p in group["params"]] for group in self.optimizer.param_groups],
             "model": self.model.state_dict(),
             "buffer_names": [name for name, _ in self.model.named_buffers()],
             "unsaved_buffers": model_state.unsaved_buffers(self.model),
@@ -174,6 +194,8 @@ class TorchBackend(Backend):
         for name, value in state["unsaved_buffers"].items():
             model_state.load_buffer(self.model, name, value, persistent=False)
         self.model.load_state_dict(weights)
+        for names in state.get("groups", [])[len(self.optimizer.param_groups) :]:  # A hook added these.
+            self.optimizer.add_param_group({"params": list(map(self.model.get_parameter, names))})
         load_optimizer_state(self.optimizer, state["optimizer"])
         self.step.scaler.load_state_dict(state["scaler"])
         self.step.first_gradient_norm = state["first_gradient_norm"]
@@ -184,15 +206,20 @@ class TorchBackend(Backend):
             "schedule": self.schedule,
             "loss_sum": self._loss_sum,
             "activations": self.activations,
+            "changes": self._changes,  # Before the task, whose buffers it makes room for.
             "task": self.task,
             "loss": getattr(self.task, "loss_function", None),  # It need not be a module.
         }
 
     def save_weights(self, folder: TrialFolder) -> None:
-        # On the CPU and contiguous, so that the file loads on any machine.
         weights = {
-            name: value.cpu().contiguous() if isinstance(value, Tensor) and not value.is_sparse else value
+            name: _portable(value) if isinstance(value, Tensor) else value
             for name, value in self.model.state_dict().items()
         }
         with replacing(folder.checkpoint_file) as scratch, scratch.open("wb") as file:
             torch.save(weights, file)
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    """On the CPU and contiguous, so that its file loads on any machine."""
+    return tensor.cpu().contiguous() if tensor.layout == torch.strided else tensor.cpu()

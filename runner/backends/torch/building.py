@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from runner.backends.torch.activations import manage_activations
 from runner.backends.torch.closure_step import ClosureStep, needs_closure
 from runner.backends.torch.distributed_step import DistributedStep
+from runner.backends.torch.evaluation import eval_mode
+from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
+from runner.data.loaders.collating_loader import CollatingLoader
 from runner.data.loaders.samples import keeping_generators, seed_generators
 from runner.data.loading import Data, avoid_single_sample
 from runner.devices import Device
@@ -33,8 +36,15 @@ def build_model(settings: ModelSpec, seed: int, data: Data, task: Task, device: 
     def run_on_samples(model: nn.Module) -> Any:
         with keeping_generators():
             batch = device.receive_batch(data.train.head(next(data.train.batches(0)), 2))
-        inputs, _ = task.split(data.train.prepare(batch, torch.contiguous_format))
-        return task.run_model(model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs))
+        before = Snapshot(task)
+        try:
+            with eval_mode(task):
+                inputs, _ = task.split(data.train.prepare(batch, torch.contiguous_format))
+                return task.run_model(
+                    model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs)
+                )
+        finally:
+            before.restore()
 
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -49,6 +59,13 @@ def build_step(
     has_batch_norm = any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules())
     if has_batch_norm:
         avoid_single_sample(data.train)
+    if all(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        _keep_float64(data, spec.precision)
+    if hasattr(model, "training_step") and type(task).run_model is Task.run_model:
+        warn(
+            "The model's training_step was not used: the task called forward and computed its own loss. "
+            "To use it, write a task whose run_model calls it."
+        )
     device.place(model)
 
     if not flags.asked["cuda_graph"]:
@@ -76,6 +93,14 @@ def build_step(
     if not process_group.is_leader:  # Or each process would drop out the same units.
         seed_generators((spec.seed + 1_000_003 * process_group.rank) % 2**32)
     return DistributedStep(*parts, process_group.gradient_group(device.kind))
+
+
+def _keep_float64(data: Data, precision: str) -> None:
+    if precision != "fp32":
+        raise UnsupportedError(f"precision={precision} has no effect on a float64 model. Leave it out.")
+    for loader in (data.train, data.val, data.test):
+        if isinstance(loader, CollatingLoader):
+            loader.float_type = torch.float64
 
 
 def _choose_layout(model: nn.Module, data: Data, flags: SpeedupFlags) -> torch.memory_format:

@@ -48,13 +48,13 @@ class DistributedStep(Step):
         return list(islice(batches, len(own) or 1))
 
     def accumulate(self, micro_batches: MicroBatches) -> None:
-        if self.layout != self._wrapped_layout:
-            self._wrap()  # channels_last was given up, and gradients must not travel in that layout.
+        if self._wrapped_for != (self.layout, len(self.optimizer.param_groups)):
+            self._wrap()  # channels_last was given up, or a hook added weights to train.
         self._passes_left = len(micro_batches)
         super().accumulate(micro_batches)
 
     def _wrap(self) -> None:
-        self._wrapped_layout = self.layout
+        self._wrapped_for = self.layout, len(self.optimizer.param_groups)
         # A model need not use every weight in every step.
         self._parallel = DistributedDataParallel(
             _Trained(self), process_group=self.gradient_group, find_unused_parameters=True, **_OWN_BUFFERS

@@ -1,9 +1,11 @@
 """Runs the step and the evaluation with the speed-ups that work, and gives up those that do not."""
 
+import random
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
 
+import numpy as np
 import torch
 
 from runner.backends.torch.evaluation import Evaluator, eval_mode
@@ -14,9 +16,9 @@ from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
 from runner.devices.base import MicroBatches, Work, shapes_of
 from runner.devices.speedups import SpeedupFlags
-from runner.devices.torch_private import is_compiler_error
+from runner.devices.torch_private import is_compiler_error, tree_leaves
 from runner.errors import RequestError, UnsupportedError
-from runner.optim.optimizers import CannotFuseError, has_modes, set_rate, unfuse
+from runner.optim.optimizers import CannotFuseError, has_modes, note_new_groups, set_rate, unfuse
 
 # Beyond this, the shapes are taken to vary freely. Each one costs a graph and a search for kernels.
 _MAX_SHAPES = 12
@@ -32,6 +34,7 @@ class Engine:
         self._keys: dict[Sizes, Hashable] = {}
         self._is_proven = self._is_training = self._has_evaluated = False
         self._lr: float | None = None
+        self._groups = len(step.optimizer.param_groups)
         if not flags["deferred_loss"]:
             flags.leave_out("cuda_graph", "it needs deferred_loss", cure="deferred_loss")
         self._replayer = self._device.replayer(self._give_up_graphs) if flags["cuda_graph"] else None
@@ -51,6 +54,10 @@ class Engine:
     def train(self, sizes: Sizes, micro_batches: MicroBatches, lr: float) -> None:
         if not self._is_training:
             self._set_optimizer_mode(training=True)
+        if len(self.step.optimizer.param_groups) != self._groups:
+            self._groups = len(self.step.optimizer.param_groups)
+            note_new_groups(self.step.optimizer)
+            self._give_up_graphs("a hook added weights to the optimizer")
         if lr != self._lr:
             set_rate(self.step.optimizer, lr)
             self._lr = lr
@@ -112,7 +119,9 @@ class Engine:
             started = time.perf_counter()
             self._run(key, step, micro_batches)
 
-        before = self._with_fallbacks(attempt)
+        # The user's code may write to the batch. The copy that undoes this counts in the peak memory.
+        may_retry = any(self.flags[name] for name in ("fused_optimizer", "compile", "channels_last"))
+        before = self._with_fallbacks(attempt, micro_batches if may_retry else ())
         if self._replayer and (name := before.reassigned()):
             self._give_up_graphs(f"the model assigns to {name} as it runs, which a graph would not repeat")
         # A resumed trial can begin on a short batch, which the compiler never sees.
@@ -122,10 +131,12 @@ class Engine:
             self.compile_seconds = time.perf_counter() - started
             self._device.after_compiling()
 
-    def _with_fallbacks(self, work: Callable[[], None]) -> Snapshot:
+    def _with_fallbacks(self, work: Callable[[], None], micro_batches: MicroBatches = ()) -> Snapshot:
         """If `work` fails, undo it and try again without the speed-up that may be to blame."""
         step = self.step
-        before, loss_sum, rng_state = Snapshot(step.model), step.loss_sum.clone(), self._device.rng_state()
+        before = Snapshot(step.model)
+        task_before = Snapshot(step.task, [step.loss_sum, *tree_leaves(list(micro_batches))])
+        python, numpy, pytorch = random.getstate(), np.random.get_state(), self._device.rng_state()
         while True:
             try:
                 work()
@@ -137,9 +148,11 @@ class Engine:
                 if give_up is None:
                     raise
             before.restore()
-            self._device.set_rng_state(rng_state)
+            task_before.restore()
+            random.setstate(python)
+            np.random.set_state(numpy)
+            self._device.set_rng_state(pytorch)
             step.optimizer.zero_grad()
-            step.loss_sum.copy_(loss_sum)
             give_up()
 
     def _fallback_for(self, error: Exception) -> Callable[[], None] | None:
@@ -169,8 +182,9 @@ class Engine:
         step.layout = torch.contiguous_format
         states = [value for state in step.optimizer.state.values() for value in state.values()]
         for tensor in (*step.model.parameters(), *step.model.buffers(), *states):
-            if isinstance(tensor, torch.Tensor) and tensor.ndim == 4:
-                tensor.data = tensor.data.contiguous()
+            if isinstance(tensor, torch.Tensor) and tensor.ndim == 4 and tensor.layout == torch.strided:
+                # contiguous() would leave the strides of a one-channel filter, which still decide the layout.
+                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
         if self._replayer:  # Its graphs hold the addresses of the old tensors.
             self._replayer.forget()
 

@@ -19,8 +19,8 @@ class Evaluator:
         self.loader = loader
         self.output_dtype: torch.dtype | None = None
         self._step, self._process_group = step, process_group
-        self._loss_sum = torch.zeros((), device=step.device.torch)
-        self._weight_sum = torch.zeros((), device=step.device.torch)
+        self._loss_sum = torch.zeros_like(step.loss_sum)
+        self._weight_sum = torch.zeros_like(step.loss_sum)
         self._observed: Observed = {}
         # A tensor, so that it also advances when a CUDA graph replays `__call__`.
         self._rows_done = torch.zeros((), dtype=torch.int64, device=step.device.torch)
@@ -64,8 +64,8 @@ class Evaluator:
             if not isinstance(rows, Tensor) or rows.shape[:1] != (samples,):
                 raise self._misshapen(name)
             if name not in self._observed:
-                # Scores are computed in float32, whatever the precision of the outputs.
-                dtype = torch.float32 if rows.is_floating_point() else rows.dtype
+                # Scores are never computed in half precision.
+                dtype = self._loss_sum.dtype if rows.is_floating_point() else rows.dtype
                 self._observed[name] = rows.new_empty(
                     self.loader.sampler.samples, *rows.shape[1:], dtype=dtype
                 )

@@ -1,8 +1,10 @@
 """A model's state besides its weights: buffers, and the plain attributes that `forward` may change."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from runner.devices.torch_private import buffer_table
@@ -11,19 +13,23 @@ from runner.devices.torch_private import buffer_table
 class Snapshot:
     """Taken before a step, to undo it or to see what it changed."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, others: Iterable[object] = ()) -> None:
+        """The tensors among `others` are restored too."""
         self._model = model
         self._buffers = {module: dict(buffer_table(module)) for module in model.modules()}
-        self._values = [(buffer, buffer.to("cpu", copy=True)) for buffer in model.buffers()]
+        tensors = (each for each in (*model.buffers(), *others) if isinstance(each, Tensor))
+        self._values = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
         self._attributes = {module: dict(_plain_attributes(module)) for module in model.modules()}
 
+    @torch.no_grad()
     def restore(self) -> None:
         for module, buffers in self._buffers.items():
             buffer_table(module).clear()
             buffer_table(module).update(buffers)
             vars(module).update(self._attributes[module])
-        for buffer, value in self._values:
-            buffer.copy_(value)
+        for tensor, value in self._values:
+            with suppress(RuntimeError):  # An expanded tensor cannot be written, so it has not changed.
+                tensor.copy_(value)
 
     def reassigned(self) -> str | None:
         """The name of a number or tensor that was replaced. Filling in a None does not count."""

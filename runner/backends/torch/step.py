@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,18 @@ from runner.data.loaders.sampler import Sizes
 from runner.devices import Device
 from runner.devices.base import MicroBatches
 from runner.errors import RequestError
-from runner.optim.optimizers import check_fusable
+from runner.optim.optimizers import check_fusable, held_parameters
 from runner.tasks import Task
 
 Forward = Callable[[Any, Any], Tensor]
+
+
+class _SplitBatch(NamedTuple):
+    """Stands in for a batch that the task has split already."""
+
+    rows: Tensor
+    inputs: Any
+    targets: Any
 
 
 @dataclass(eq=False)
@@ -39,9 +47,11 @@ class Step:
         # The profiler and the doctor wrap the phases: copy, data, forward, backward, optimizer.
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
         # The loss of every sample since this was last zeroed.
-        self.loss_sum = torch.zeros((), device=self.device.torch)
+        self.loss_sum = torch.zeros((), dtype=self.loader.float_type, device=self.device.torch)
         self.first_gradient_norm: Tensor | None = None
         self._has_updated = False
+        # A norm's last bits depend on the order of its terms, so they are in the model's order.
+        self._places = {id(p): n for n, p in enumerate((*self.model.parameters(), *self.task.parameters()))}
 
     def take(self, batches: Iterator[Batch], sizes: Sizes) -> MicroBatches:
         """This process's micro-batches of the next step."""
@@ -56,11 +66,10 @@ class Step:
     def accumulate(self, micro_batches: MicroBatches) -> None:
         """Add up the gradient that one large batch would have."""
         samples = self._samples(micro_batches)
+        if self.task.is_weighted:
+            micro_batches = self._for_reuse(micro_batches)
         for batch, share in zip(micro_batches, self._shares(micro_batches, samples), strict=True):
-            with self.phase("copy"):
-                received = self.device.receive_batch(batch)
-            with self.phase("data"):
-                inputs, targets = self.prepare(received)
+            inputs, targets = self._load(batch)
             with self.phase("forward"), self.activations.saving():
                 loss = self._forward_for(len(batch[0]))(inputs, targets)
                 self.device.sample_peak()
@@ -87,7 +96,8 @@ class Step:
         """Also notes the first step's gradient norm."""
         if self.clip is not None or self.first_gradient_norm is None:
             self.scaler.unscale_(self.optimizer)
-            parameters = [*self.model.parameters(), *self.task.parameters()]
+            # The gradients of other weights are neither unscaled nor cleared.
+            parameters = sorted(held_parameters(self.optimizer), key=lambda p: self._places.get(id(p), 0))
             gradients = [p.grad for p in parameters if p.grad is not None]
             norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
             if self.clip is not None:
@@ -104,6 +114,20 @@ class Step:
         self.optimizer.zero_grad()
         self._has_updated = True
 
+    def _load(self, batch: Batch) -> tuple[Any, Any]:
+        if type(batch) is _SplitBatch:
+            return batch.inputs, batch.targets
+        with self.phase("copy"):
+            received = self.device.receive_batch(batch)
+        with self.phase("data"):
+            return self.prepare(received)
+
+    def _for_reuse(self, micro_batches: MicroBatches) -> MicroBatches:
+        """A task's own `split` must see a batch only once, since it may draw at random or work in place."""
+        if type(self.task).split is Task.split:
+            return micro_batches  # Preparing them again takes less memory than keeping them.
+        return [_SplitBatch(batch[0], *self._load(batch)) for batch in micro_batches]
+
     def _samples(self, micro_batches: MicroBatches) -> int:
         return sum(len(batch[0]) for batch in micro_batches)
 
@@ -118,8 +142,7 @@ class Step:
         return (weights / weights.sum()).unbind()
 
     def _weights(self, micro_batches: MicroBatches) -> Tensor:
-        targets = (self.prepare(self.device.receive_batch(batch))[1] for batch in micro_batches)
-        weights = (self.task.weight(each) for each in targets)
+        weights = (self.task.weight(self._load(batch)[1]) for batch in micro_batches)
         return torch.stack(
-            [torch.as_tensor(w, dtype=torch.float32, device=self.device.torch) for w in weights]
+            [torch.as_tensor(w, dtype=self.loss_sum.dtype, device=self.device.torch) for w in weights]
         )

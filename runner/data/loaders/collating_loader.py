@@ -47,9 +47,9 @@ class CollatingLoader(SeededLoader):
         return batch[1]
 
     def _checked(self, batch: Batch | Exception) -> Batch:
-        """NumPy's and Python's floats arrive as float64, which a model's weights and MPS cannot take."""
+        """NumPy's and Python's floats arrive as float64, which only a float64 model can take."""
         rows, nest = super()._checked(batch)
-        if not any(map(_is_float64, tree_leaves(nest))):
+        if self.float_type == torch.float64 or not any(map(_is_float64, tree_leaves(nest))):
             return rows, nest
         if not self._has_warned:
             self._has_warned = True

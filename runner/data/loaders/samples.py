@@ -45,7 +45,8 @@ def pair(sample: object, index: int) -> tuple[Any, int | str]:
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         size = f" of {len(sample)}" if isinstance(sample, tuple | list) else ""
         raise RequestError(
-            f"The dataset's sample {index} is a {type(sample).__name__}{size}. Return a pair: input, label."
+            f"The dataset's sample {index} is a {type(sample).__name__}{size}. "
+            "Return a pair: input, label. Other samples need a task of your own."
         )
     inputs, label = sample
     if isinstance(label, Tensor | np.ndarray | np.generic) and np.prod(label.shape) == 1:
@@ -61,7 +62,8 @@ def pair(sample: object, index: int) -> tuple[Any, int | str]:
         )
     shown = f"of shape {tuple(label.shape)}" if hasattr(label, "shape") else repr(label)[:40]
     raise RequestError(
-        f"The dataset's sample {index} has the label {shown}. Return one class: a number from 0, or a name."
+        f"The dataset's sample {index} has the label {shown}. "
+        "Return one class: a number from 0, or a name. Other targets need a task of your own."
     )
 
 

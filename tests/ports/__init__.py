@@ -1,0 +1,1 @@
+"""Well-known training scripts, made small, and each held against its plain PyTorch loop."""
