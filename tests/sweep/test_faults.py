@@ -150,6 +150,7 @@ def test_a_spawned_trial_has_its_variables_and_dies_with_its_parent(tmp_path):
     assert ("FALLBACK': '1'" in log, f"parent={process.pid} " in log) == (True, True)
 
 
+@pytest.mark.mac
 def test_ctrl_c_then_resume_goes_on_in_the_same_run(tmp_path):
     with start(tmp_path, *small("steps=200", "seed=0,1", *gate(tmp_path))) as process:
         try:

@@ -33,6 +33,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.mac
 def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
     folder = tmp_path / "a %20 é?"  # MLflow would open another file if this were not escaped
     folder.mkdir()
@@ -78,6 +79,7 @@ def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.mac
 def test_every_kind_of_failure_becomes_a_row_and_the_sweep_goes_on(tmp_path):
     done = command(tmp_path, *small(*planted("by_seed")), "seed=1,3,4,5,6,0")
     assert (done.returncode, done.stderr) == (1, "")
@@ -140,6 +142,7 @@ def test_on_a_mac_trials_are_spawned(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.mac
 def test_curves_are_live_and_a_stopped_sweep_leaves_nothing_running(tmp_path):
     def has_a_curve():
         time.sleep(0.2)  # Each look opens the database, which costs CPU time.
