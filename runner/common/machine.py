@@ -63,6 +63,13 @@ def available_memory() -> int:
     return max(0, min([psutil.virtual_memory().available, *room]))
 
 
+def likely_available_memory() -> float:
+    """For deciding whether something fits. Where the system will not say, half of the RAM is assumed."""
+    if (available := available_memory()) is not None:
+        return available
+    return (total_memory() or math.inf) / 2
+
+
 @reading
 def swap_used() -> int:
     return psutil.swap_memory().used

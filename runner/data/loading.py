@@ -126,8 +126,8 @@ class _Builder:
         }
         if not read.samples.are_pixels:
             return self.from_labelled_samples(on_disk, read.classes)
-        size, free = sum(split.nbytes for split in on_disk.values()), machine.available_memory()
-        if free is not None and size > _MEMORY_SHARE * free:
+        size, free = sum(split.nbytes for split in on_disk.values()), machine.likely_available_memory()
+        if size > _MEMORY_SHARE * free:
             reason = f"{format_bytes(size)} would crowd memory, so it streams from disk"
             self.flags.leave_out("resident_data", reason)
             return self.from_images(on_disk, read.classes)

@@ -110,6 +110,11 @@ class Mps(Device):
                 "mps.fallback cannot help. Upgrade to torch 2.16, choose another dataset.size (224 suits "
                 "torchvision's models), or use device=cpu."
             )
+        if "RNN input dtype" in text and self.dtype != torch.float32 and torch.__version__ < "2.16":
+            return "unsupported", (
+                "In this torch, recurrent layers refuse the inputs that mixed precision gives them on MPS. "
+                "Upgrade to torch 2.16, or use precision=fp32."
+            )
         if "doesn't support float64" in text:
             return "unsupported", "MPS has no float64. Convert the tensor to float32, or use device=cpu."
         return None

@@ -16,6 +16,7 @@ from runner.data.loaders.choices import choose_loader_options
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import TrialWarning
 from tests.support import spec_of
+from tests.support.pictures import make_folder
 
 GB = 10**9
 
@@ -135,3 +136,17 @@ def test_no_reading_of_the_machine_can_end_a_trial(train, monkeypatch):
     environment = trained.result.environment
     assert (environment.cpu_count, environment.memory_bytes) == (None, None)
     assert set(trained.series("memory", "swap_bytes")) == {None}
+
+
+@pytest.mark.parametrize(("ram", "streams"), [(10_000, True), (GB, False)])
+def test_where_free_memory_cannot_be_read_large_data_still_streams(
+    train, tmp_path, monkeypatch, ram, streams
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RUNNER_DATA", str(tmp_path / "data"))
+    monkeypatch.setattr(machine, "available_memory", lambda: None)
+    monkeypatch.setattr(machine, "total_memory", lambda: ram)
+    make_folder(tmp_path / "pets")
+    trained = train("dataset=folder", "dataset.path=pets", "dataset.size=16", "workers=0", "steps=1")
+    assert trained.result.status == "ok", trained.result.reason
+    assert (trained.metrics.data_bytes == 0) == streams

@@ -140,6 +140,25 @@ def test_uneven_adaptive_pooling_names_the_torch_that_has_it(train):
         assert "Upgrade to torch 2.16, choose another dataset.size" in result.reason
 
 
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inward, self.lstm = torch.nn.Linear(1024, 8), torch.nn.LSTM(8, 10, batch_first=True)
+
+    def forward(self, images):
+        return self.lstm(self.inward(images.flatten(2)))[0][:, -1]
+
+
+@pytest.mark.mps
+def test_a_recurrent_layer_in_mixed_precision_trains_or_names_the_torch_that_can(train):
+    model = ("model=lenet", f"model._target_={__name__}.Recurrent")
+    result = train(*model, "device=mps", "precision=bf16", "steps=1").result
+    if result.status != "ok" or torch.__version__ < "2.15":
+        assert torch.__version__ < "2.16"
+        assert result.status == "unsupported"
+        assert "Upgrade to torch 2.16, or use precision=fp32" in result.reason
+
+
 @pytest.mark.mps
 @pytest.mark.parametrize(
     ("version", "size", "is_resident"),

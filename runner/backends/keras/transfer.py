@@ -121,8 +121,7 @@ def _refuse_random(loader: Loader, spec: Spec) -> None:
 
 
 def _refuse_too_large(size: int) -> None:
-    free = machine.available_memory()
-    if free is not None and size > _MEMORY_SHARE * free:
+    if size > _MEMORY_SHARE * machine.likely_available_memory():
         raise UnsupportedError(
             f"Keras trains from arrays, and {format_bytes(size)} of them would crowd memory. "
             "Lower dataset.limit or dataset.size."

@@ -184,7 +184,7 @@ def _check_memory(spec: Spec, record: Export) -> None:
         raise _TooLargeError(
             f"The program plans {format_bytes(planned)}, more than memory_limit={spec.memory_limit}. {advice}"
         )
-    if (free := machine.available_memory()) is not None and planned > free:
+    if planned > (free := machine.likely_available_memory()):
         raise _TooLargeError(
             f"The program plans {format_bytes(planned)}, and cannot be checked in the {format_bytes(free)} "
             f"that are free here. {advice}"
