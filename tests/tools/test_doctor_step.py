@@ -41,7 +41,8 @@ def test_a_model_full_of_false_alarms_passes(device, precision):
     found = check(*faulty.model("awkward"), f"device={device}", f"precision={precision}", *settings)
     assert_passes(found)
     assert "channels_last" in found.speedups
-    assert ("fused_optimizer" in found.speedups) != ((device, precision) == ("mps", "fp16"))
+    is_refused = (device, precision) == ("mps", "fp16") and torch.__version__ < "2.14"
+    assert ("fused_optimizer" in found.speedups) != is_refused
 
 
 @pytest.mark.slow
