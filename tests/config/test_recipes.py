@@ -1,6 +1,5 @@
 """The shipped recipes, and a user's own, from their YAML to the verdict wherever it is shown."""
 
-import functools
 import json
 import os
 import re
@@ -27,11 +26,9 @@ RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))
 HEAVY = {"m1_air_five_models", "metal_resnet50", "nanogpt_gpu", "raschka_vgg16", "timm_throughput"}
 
 
-@functools.cache
-def composed(name):
-    """A built-in recipe's protocol, and the settings of its trials."""
-    composer = Composer([f"recipe={name}"])
-    return read_protocol(composer), Plan(composer).specs
+def planned(name):
+    """The settings of a built-in recipe's trials."""
+    return Plan(Composer([f"recipe={name}"])).specs
 
 
 def stand_ins(dataset, data_dir):
@@ -58,9 +55,10 @@ def shortened(spec, data_dir, download):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_composes_and_has_a_setting_that_needs_no_gpu(name):
-    protocol, specs = composed(name)
+    protocol = read_protocol(Composer([f"recipe={name}"]))
     assert (protocol is None) == (name == "quickstart")
-    assert {"auto", "cpu"} & {spec.device for spec in specs}
+    trials = protocol.trials if protocol else [spec.as_config() for spec in planned(name)]
+    assert {"auto", "cpu"} & {trial["device"] for trial in trials}
 
 
 @pytest.mark.slow
@@ -68,7 +66,7 @@ def test_every_recipe_composes_and_has_a_setting_that_needs_no_gpu(name):
     "name", [pytest.param(name, marks=[pytest.mark.long] * (name in HEAVY)) for name in RECIPES]
 )
 def test_every_recipe_trains(tmp_path, name):
-    _, own = composed(name)
+    own = planned(name)
     download = own[0].dataset.download and stand_ins(own[0].dataset, tmp_path)
     specs = [shortened(spec, tmp_path, download) for spec in own]
     for number, spec in enumerate({repr(spec): spec for spec in specs}.values()):
@@ -113,7 +111,7 @@ def test_a_held_out_split_leaves_the_test_set_for_the_end(train):
 
 @pytest.mark.long
 def test_raschkas_lenet_gives_his_accuracy_and_losses(tmp_path):
-    (spec,) = composed("raschka_lenet")[1]
+    (spec,) = planned("raschka_lenet")
     require(
         not missing_files(spec.dataset.download, spec.data_dir),
         "MNIST: run `python -m runner recipe=raschka_lenet` once, or set RUNNER_DATA",

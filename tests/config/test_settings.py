@@ -4,7 +4,7 @@ import re
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.cli.main import main
@@ -83,6 +83,7 @@ def test_a_setting_that_cannot_apply_says_where_it_would(overrides, message):
         Plan(Composer(overrides.split()))
 
 
+@settings(max_examples=20)  # Each example composes a config.
 @given(st.text(" ,=()'\"#&é中~\\:%?[]{}*a", min_size=1, max_size=8))
 def test_a_path_stays_as_typed(name):
     assert str(spec_of(f"data_dir=/data/{name}x").data_dir) == f"/data/{name}x"

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -126,28 +127,23 @@ def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, se
     assert not list(sweep_folder(tmp_path).rglob(".*"))
 
 
-def test_the_next_command_closes_what_a_kill_left_running(tmp_path):
-    with start(tmp_path, *small("steps=100000000")) as process:
-        wait_until(lambda: (tmp_path / "outputs/mlflow.db").exists() and mlflow_runs(tmp_path)[1])
-        kill_parent(process)
+def test_a_spawned_trial_dies_with_its_parent_and_the_next_command_closes_its_run(tmp_path):
+    # torch reads the fallback variable as it loads, so this trial is spawned, as every trial on a Mac is.
+    settings = small(*planted("describes_its_process"), "steps=100000000", "mps.fallback=true")
+    with start(tmp_path, *settings) as process:
+        try:
+            wait_until(lambda: metrics_bytes(tmp_path))
+            wait_until(lambda: mlflow_runs(tmp_path)[1])
+        finally:
+            kill_parent(process)
+    log = (sweep_folder(tmp_path) / "0/trial.log").read_text()
+    assert ("FALLBACK': '1'" in log, f"parent={process.pid} " in log) == (True, True)
+
     assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["RUNNING"]
     done = command(tmp_path, "list")
     assert f"To go on: python -m runner resume {sweep_folder(tmp_path).name}" in done.stderr
     assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["KILLED"]
     assert command(tmp_path, "list").stderr == ""
-
-
-def test_a_spawned_trial_has_its_variables_and_dies_with_its_parent(tmp_path):
-    # torch reads the fallback variable as it loads, so this trial is spawned, as every trial on a Mac is.
-    with start(
-        tmp_path, *small(*planted("describes_its_process"), "steps=100000000", "mps.fallback=true")
-    ) as process:
-        try:
-            wait_until(lambda: metrics_bytes(tmp_path))
-        finally:
-            kill_parent(process)
-    log = (sweep_folder(tmp_path) / "0/trial.log").read_text()
-    assert ("FALLBACK': '1'" in log, f"parent={process.pid} " in log) == (True, True)
 
 
 @pytest.mark.mac
@@ -185,11 +181,22 @@ def test_four_sweeps_at_once_in_an_empty_folder(tmp_path):
     assert {run.info.status for run in runs} == {"FINISHED"}
 
 
-@pytest.mark.parametrize("blocks", [20, 4000])
-def test_a_full_disk_is_named_and_resume_finishes_once_there_is_room(tmp_path, blocks):
-    """The smaller limit refuses the database and the report too; the larger one only the wide model."""
-    no_room = ("sh", "-c", f'ulimit -f {blocks}; exec "$@"', "sh")
-    done = command(tmp_path, *small("model.hidden=[8],[400]"), under=no_room)
+class FillsTheDisk:
+    """Limits the files of the trial's process to 2 MB, if the environment asks for that."""
+
+    def start(self, trial):
+        if "DISK_IS_FULL" in os.environ:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))
+
+
+@pytest.mark.parametrize(
+    "no_room",
+    [{"under": ("sh", "-c", 'ulimit -f 20; exec "$@"', "sh")}, {"env": {"DISK_IS_FULL": "1"}}],
+    ids=["not even for the database and the report", "not for the wide model's weights"],
+)
+def test_a_full_disk_is_named_and_resume_finishes_once_there_is_room(tmp_path, no_room):
+    hook = "+hooks.disk={_target_:tests.sweep.test_faults.FillsTheDisk}"
+    done = command(tmp_path, *small("model.hidden=[8],[400]", hook), **no_room)
     said = " ".join((done.stdout + done.stderr).split())
     assert done.returncode == 1
     assert ("Free some space" in said, "runner resume" in said, "Traceback" in said) == (True, True, False)

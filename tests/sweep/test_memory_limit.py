@@ -258,10 +258,11 @@ def test_the_real_command_stops_a_trial_at_its_limit(tmp_path, device):
 
 
 @pytest.mark.slow
-def test_what_does_not_fit_trains_once_its_activations_are_managed(tmp_path, device):
-    sweep = ("activations=keep,recompute,disk", "memory_limit=450MB", f"offload.dir={ON_DISK}")
+def test_what_does_not_fit_trains_once_its_activations_are_on_disk(tmp_path, device):
+    """tests/tune/test_tune.py shows the same for `activations=recompute`."""
+    sweep = ("activations=keep,disk", "memory_limit=450MB", f"offload.dir={ON_DISK}")
     done = command(tmp_path, *small(*DEEP, f"device={device}", *sweep))
-    assert [result["status"] for result in stored_results(tmp_path)] == ["oom", "ok", "ok"], done.stdout
+    assert [result["status"] for result in stored_results(tmp_path)] == ["oom", "ok"], done.stdout
     assert done.returncode == 0
 
 

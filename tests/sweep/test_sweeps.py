@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from runner.cli.train import exit_status
+from runner.common import machine
 from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.sweep.children import Children
@@ -111,7 +112,7 @@ def test_exit_status(statuses, expected):
 
 
 @pytest.mark.slow
-def test_what_only_the_supervisor_can_see(tmp_path, children):
+def test_what_only_the_supervisor_can_see(tmp_path, children, monkeypatch):
     numbers = iter(range(9))
 
     def supervised(*overrides):
@@ -127,6 +128,8 @@ def test_what_only_the_supervisor_can_see(tmp_path, children):
     result, _ = supervised(*planted("talks_like_metal"), "seed=1")
     assert any("CPU fallback: aten::linalg_svd" in warning for warning in result.warnings)
 
+    # On a small machine, the low watermark would be lower.
+    monkeypatch.setattr(machine, "installed_memory", lambda: 64 * 2**30)
     _, log = supervised(*planted("describes_its_process"), "mps.memory_fraction=0.5")
     for setting in ("FALLBACK': '0'", "HIGH_WATERMARK_RATIO': '0.5'", "LOW_WATERMARK_RATIO': '0.4'"):
         assert setting in log
@@ -231,12 +234,16 @@ def test_hydras_callbacks_hear_of_every_job(tmp_path, sweeper):
 
 
 @pytest.mark.slow
-def test_hydras_joblib_launcher(tmp_path):
+@pytest.mark.parametrize(
+    ("seed", "status", "run_status"),
+    [(0, "ok", "FINISHED"), pytest.param(3, "killed", "KILLED", marks=pytest.mark.long)],
+)
+def test_hydras_joblib_launcher(tmp_path, seed, status, run_status):
     require(find_spec("hydra_plugins.hydra_joblib_launcher"), "hydra-joblib-launcher")
     plugin = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    done = command(tmp_path, *small(*planted("by_seed")), "seed=0,3", *plugin)
-    assert [result["status"] for result in stored_results(tmp_path)] == ["ok", "killed"], done.stderr
-    assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == ["FINISHED", "KILLED"]
+    done = command(tmp_path, *small(*planted("by_seed")), f"seed={seed}", *plugin)
+    assert [result["status"] for result in stored_results(tmp_path)] == [status], done.stderr
+    assert [run.info.status for run in mlflow_runs(tmp_path)[1]] == [run_status]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from runner.records.outputs import write_record
 from runner.records.result import Environment
 from runner.records.tuning import Setting, Tuning
 from runner.tune.execute import _memory
-from tests.support import command, mlflow_runs, planted, spec_of, start, stored_results, sweep_folder
+from tests.support import ROOT, command, mlflow_runs, planted, spec_of, start, stored_results, sweep_folder
 from tests.support.stored import HOSTILE, compared, store, trial
 
 DEEP = ("model=lenet", "model._target_=tests.support.stacks.deep", "dataset=synthetic", "dataset.limit=256")
@@ -232,7 +232,7 @@ def tuning_of(folder):
 def test_the_real_command_finds_what_fits_and_its_command_trains(tmp_path, device):
     settings = (*DEEP, f"device={device}", "precision=fp32", "memory_limit=300MB")
     choices = ("effective_batch=128", "batch=64,128", "activations=keep,recompute")
-    done = command(tmp_path, "tune", *settings, *choices, "steps=1", "time_budget=90")
+    done = command(tmp_path, "tune", *settings, *choices, "steps=1", "time_budget=60")
     assert done.returncode == 0, done.stdout + done.stderr
     results, tuning = stored_results(tmp_path), tuning_of(tmp_path)
     winner = results[tuning["winner"]]
@@ -261,6 +261,17 @@ def test_the_real_command_finds_what_fits_and_its_command_trains(tmp_path, devic
         winner["config"][k] for k in Setting._fields
     ]
     assert (trained["config"]["memory_limit"], trained["metrics"]["steps"]) == ("300MB", 1)
+
+
+@pytest.mark.long
+@pytest.mark.mps
+def test_the_readmes_example_is_no_false_oom(tmp_path):
+    """Its limit is below the 1 GiB heaps that MPS opens by default."""
+    example = re.search(r"`(tune .*memory_limit=.*?)`", (ROOT / "README.md").read_text())[1]
+    done = command(tmp_path, *example.split())
+    first = stored_results(tmp_path)[0]
+    assert (first["environment"]["device"], first["status"]) == ("mps", "ok"), first["reason"]
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, tuning_of(tmp_path)["command"])
 
 
 @pytest.mark.slow
