@@ -56,6 +56,8 @@ class Task(nn.Module, ABC):
     # The leading score, and its direction.
     monitor: ClassVar[str] = "loss"
     higher_is_better: ClassVar[bool] = False
+    # What the dataset must hold, as its YAML says under `task`: images or text. None takes either.
+    modality: ClassVar[str | None] = None
     # Whether a Dataset of the user's must give (input, class) pairs. If not, `collate` gets its samples.
     needs_classes: ClassVar[bool] = False
     # Whether a CUDA graph may replay the methods below, which needs them to keep no state in Python.

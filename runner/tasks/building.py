@@ -36,6 +36,10 @@ def choose_task(task: Component, modality: str) -> TaskChoice:
     name, kind = auto.choose(modality) if factory.func is auto.choose else (task.name, factory.func)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise RequestError(f"'{task.target}' is not a task. Make it a subclass of runner.tasks.Task.")
+    if kind.modality not in (None, modality):
+        raise RequestError(
+            f"task={name} is for {kind.modality}, but the dataset holds {modality}. Use task=auto."
+        )
     if inspect.isabstract(kind):
         raise RequestError(f"'{task.target}' has no loss. Give it a method loss(self, outputs, targets).")
     if inspect.isfunction(inspect.getattr_static(kind, "collate")):

@@ -1,6 +1,7 @@
 """One class for each sample."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -35,6 +36,7 @@ _LOWEST_PLAUSIBLE_LOSS = -10
 class Classification(Task):
     monitor = "accuracy"
     higher_is_better = True
+    modality = "images"
     needs_classes = True
     supports_cuda_graphs = True
     frameworks = ("torch", "keras")
@@ -48,9 +50,7 @@ class Classification(Task):
         """`label_counts` are those of the validation set. They are None if the labels are random."""
         super().__init__()
         self.classes, self._label_counts = classes, label_counts
-        is_partial = isinstance(loss_function, partial)
-        options = getattr(loss_function, "keywords" if is_partial else "__dict__", {})
-        self._loss_kind = loss_function.func if isinstance(loss_function, partial) else type(loss_function)
+        self._loss_kind, options = _kind_and_options(loss_function)
         self.sums_gradients = options.get("reduction") == "sum"
         self.ignored_label = options.get("ignore_index", -100)
         self._has_checked_outputs = False
@@ -202,3 +202,13 @@ class Classification(Task):
 def beats_guessing(accuracy: float, chance: float, targets: int) -> bool:
     """Whether it does so by two standard errors."""
     return accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / targets)
+
+
+def _kind_and_options(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The class of a loss object, or the function under any partials; and its arguments."""
+    if isinstance(function, partial):
+        kind, options = _kind_and_options(function.func)
+        return kind, options | function.keywords
+    return (
+        (function, {}) if inspect.isroutine(function) else (type(function), getattr(function, "__dict__", {}))
+    )

@@ -14,6 +14,7 @@ from runner.tasks.classification import Classification, beats_guessing
 class LanguageModel(Classification):
     """Each position is classified, with the vocabulary as the classes."""
 
+    modality = "text"
     supports_cuda_graphs = True
 
     def __init__(

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
+from runner.devices.cpu import Cpu
 from runner.distributed.gloo_group import GlooGroup
 from runner.records.outputs import TrialFolder
 from runner.spec import Spec
@@ -73,6 +74,8 @@ def main(folder):
     cases, rank = json.loads((folder / "cases.json").read_text()), int(os.environ["RANK"])
     for name, config in cases.items():
         spec = Spec.model_validate(config)
+        # As on a GPU that another program has partly filled.
+        Cpu.has_room_for = lambda *_, is_crowded=(name, rank) == ("crowded", 1): not is_crowded
         if rank < spec.processes:
             (path := folder / name / str(rank)).mkdir(parents=True)
             store = distributed.FileStore(str(folder / name / "store"), spec.processes)

@@ -13,11 +13,13 @@ from runner.trial.trial import Trial
 from tests.support import Trained, faulty, planted, small, spec_of
 from tests.support.custom import use
 from tests.support.pictures import make_folder, settings
+from tests.support.tasks import TAGGING
 
 # Epochs of 7 steps, the last of them short.
 LENGTH = ("epochs=3", "batch=16", "dataset.limit=100", "dataset.val_limit=20")
 BASE = (*planted("convnet"), *LENGTH)
 TINY_GPT = ("model.layers=1", "model.width=8", "model.heads=2", "model.dropout=0.2", "dataset.context=8")
+LINEAR = (*use("dataset", "points"), *use("model", "linear"), "batch=4")
 CASES = {
     "default": (),
     "plain": ("engine=plain", "workers=0", "augment=crop_flip"),
@@ -32,6 +34,12 @@ CASES = {
     "trained_loss": use("loss", "Tempered"),
     "lbfgs": ("optimizer=lbfgs", "++optimizer.max_iter=2"),
     "spilled": ("activations=both", "offload.optimizer_state=true"),
+    "own_task": (*TAGGING, "batch=4", "dataset.limit=21", "epochs=3"),
+    "layer_decay": (*LINEAR, *use("optimizer", "tests.optim.test_protocols.decayed"), "scheduler=plateau"),
+    **{
+        f"buffer_{how}": (*LINEAR, *use("model", "tests.models.test_as_built.Centres", f"how={how}"))
+        for how in ("none", "empty", "unsaved", "undeclared")
+    },
     "text": ("model=gpt", "dataset=text", "dataset.path=text.txt", *TINY_GPT),
 }
 
@@ -77,7 +85,7 @@ def assert_same(resumed, whole):
 @pytest.mark.parametrize("case", CASES)
 def test_bit_for_bit_from_the_middle_and_the_end_of_an_epoch(attempt, tmp_path, case):
     (tmp_path / "text.txt").write_text("To be, or not to be, that is the question. " * 40)
-    own_model = any(override.startswith("model=") for override in CASES[case])
+    own_model = any(override.startswith(("model=", "~model")) for override in CASES[case])
     overrides = (*(LENGTH if own_model else BASE), *CASES[case])
     whole = attempt("whole", *overrides)
     for stop in (3, 6, 14):
@@ -85,6 +93,24 @@ def test_bit_for_bit_from_the_middle_and_the_end_of_an_epoch(attempt, tmp_path, 
     resumed = attempt("broken", *overrides)
     assert resumed.result.resumed_at_steps == [3, 6, 14]
     assert_same(resumed, whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "overrides"),
+    [
+        ("schedulefree", use("optimizer", "schedulefree.AdamWScheduleFree")),
+        ("timm", use("scheduler", "timm.scheduler.PlateauLRScheduler", "patience_t=0", "threshold=0.9")),
+    ],
+)
+def test_other_libraries_optimizers_and_schedulers(attempt, library, overrides):
+    pytest.importorskip(library)
+    overrides = (*LINEAR, "epochs=4", *overrides)
+    for stop in (3, 12):
+        attempt("broken", *overrides, stop=stop)
+    resumed = attempt("broken", *overrides)
+    assert resumed.result.resumed_at_steps == [3, 12]
+    assert_same(resumed, attempt("whole", *overrides))
 
 
 def test_on_each_device(attempt, device):

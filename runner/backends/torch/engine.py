@@ -3,10 +3,13 @@
 import random
 import time
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from runner.backends.torch.evaluation import Evaluator, eval_mode
 from runner.backends.torch.model_state import Snapshot
@@ -22,6 +25,19 @@ from runner.optim.optimizers import CannotFuseError, has_modes, note_new_groups,
 
 # Beyond this, the shapes are taken to vary freely. Each one costs a graph and a search for kernels.
 _MAX_SHAPES = 12
+
+
+class _StridesError(RuntimeError):
+    pass
+
+
+class _RefusingStrides(TorchFunctionMode):
+    """In channels_last, `as_strided` with the usual strides reads the wrong values and raises nothing."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("as_strided", "as_strided_"):
+            raise _StridesError("the model calls as_strided, which depends on the layout")
+        return function(*args, **kwargs or {})
 
 
 class Engine:
@@ -117,7 +133,9 @@ class Engine:
         def attempt() -> None:
             nonlocal started
             started = time.perf_counter()
-            self._run(key, step, micro_batches)
+            # The compiler would compile again once the mode is gone.
+            with _RefusingStrides() if self.flags["channels_last"] and not step.compiled else nullcontext():
+                self._run(key, step, micro_batches)
 
         # The user's code may write to the batch. The copy that undoes this counts in the peak memory.
         may_retry = any(self.flags[name] for name in ("fused_optimizer", "compile", "channels_last"))
@@ -158,6 +176,8 @@ class Engine:
     def _fallback_for(self, error: Exception) -> Callable[[], None] | None:
         if isinstance(error, CannotFuseError):
             return partial(self._give_up_fusing, str(error))
+        if isinstance(error, _StridesError):
+            return partial(self._give_up_channels_last, str(error))
         if self.flags["compile"] and is_compiler_error(error):
             return partial(self._give_up_compiling, f"the compiler failed ({first_line(error)})")
         if self.flags["channels_last"] and "view size is not compatible" in str(error):

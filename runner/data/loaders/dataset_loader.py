@@ -95,7 +95,8 @@ class _LabelledBatches(SeededBatches):
         if (inputs.shape, inputs.dtype) != (expected.shape, expected.dtype):
             raise RequestError(
                 f"The dataset's sample {number} is {inputs.dtype} {tuple(inputs.shape)}, where "
-                f"others are {expected.dtype} {expected.shape}. Make them alike; for images, set dataset.size."
+                f"others are {expected.dtype} {expected.shape}. Make them alike; for images, "
+                "set dataset.size."
             )
         if not 0 <= label < expected.classes:
             raise RequestError(

@@ -8,13 +8,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from runner.backends.torch.step import Step
 from runner.devices.base import MicroBatches
-from runner.devices.torch_private import sparse_values
+from runner.devices.torch_private import sparse_values, tree_map
 from runner.tools.profiler.stepping import around_phases
 
 
 def split_memory(step: Step, micro_batches: MicroBatches) -> dict[str, int]:
     # A batch can be a view of the whole epoch's rows, and would then count as all of them.
-    micro_batches = [tuple(tensor.clone() for tensor in batch) for batch in micro_batches]
+    micro_batches = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, list(micro_batches))
     weights = _storages([*step.model.parameters(), *step.model.buffers()])
     split = {"weights": sum(weights.values()), "gradients": 0, "optimizer_state": 0, "activations": 0}
     saved: dict[int, int] = {}

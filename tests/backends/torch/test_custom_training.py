@@ -88,8 +88,11 @@ def test_a_loss_in_passes_is_that_of_the_whole_batch(train, device, overrides, l
     assert trained.series("train", "loss")[0] == pytest.approx(first, rel=1e-4)
 
 
-def test_a_summed_loss(train):
-    trained = train(*POINTS, *SGD, "+loss.reduction=sum", "batch=5", "accumulation=2")
+@pytest.mark.parametrize("loss", ["CrossEntropyLoss", "functional.cross_entropy"])
+def test_a_summed_loss(train, loss):
+    trained = train(
+        *POINTS, *SGD, *use("loss", f"torch.nn.{loss}", "reduction=sum"), "batch=5", "accumulation=2"
+    )
     assert_alike(trained, plainly(loss=nn.CrossEntropyLoss(reduction="sum")))
 
 

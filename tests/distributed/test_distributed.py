@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from runner.data.loaders.sampler import Sampler
 from runner.errors import RequestError
 from runner.records.outputs import TrialFolder, read_record
-from runner.records.result import Result
+from runner.records.result import Confusion, Result
 from runner.sweep.children import Children
 from runner.sweep.launchers.torchrun import check_one_trial
 from runner.sweep.supervisor import run_trial
@@ -35,6 +35,7 @@ from tests.support import (
 )
 from tests.support.gated import gate
 from tests.support.servers import HOST, free_port
+from tests.support.tasks import TAGGING
 from tests.support.together import model
 
 # With SGD, a gradient that is wrong by a factor shows in the weights.
@@ -58,6 +59,8 @@ CASES = {
     ),
     "plain": (["dataset.limit=130", "engine=plain"], TWO, ONE),
     "streamed": (["dataset.limit=130", "speedups.resident_data=false", "workers=1"], TWO, ONE),
+    "crowded": (["dataset.limit=260", "workers=2"], (*TWO, "stall_timeout=30"), ONE),
+    "own_task": ([*TAGGING], ("processes=2", "batch=5"), ("batch=10",)),
     "channels_last": ([*LAID_OUT, "+model.reshapes=true"], TWO, ONE),
     "laid_out_anew": (LAID_OUT, TWO, ONE),
     "weighted": (["dataset.limit=130", WEIGHTS], TWO, ONE),
@@ -108,7 +111,10 @@ def assert_alike(together, alone):
         alone.metrics.model_dump(include=sums, exclude_none=True), rel=1e-5
     )
     assert together.series("train", "loss") == pytest.approx(alone.series("train", "loss"), rel=1e-5)
-    assert together.folder.confusion_file.read_text() == alone.folder.confusion_file.read_text()
+    assert together.result.scores["val"] == pytest.approx(alone.result.scores["val"], rel=1e-5)
+    assert read_record(together.folder.confusion_file, Confusion) == read_record(
+        alone.folder.confusion_file, Confusion
+    )
 
 
 @pytest.mark.slow

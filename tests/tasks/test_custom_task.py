@@ -1,0 +1,145 @@
+"""A user's own task gets all that the built-in ones get, and trains as a plain PyTorch loop does."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from runner.records.outputs import read_record
+from runner.records.profile import Profile
+from runner.tools.doctor.probes import check_step
+from tests.support import custom, small, spec_of, tasks
+from tests.support.tasks import TAGGING, use
+
+SGD = ("optimizer=sgd", "scheduler=constant", "lr=0.3", "shuffle=false", "epochs=3")
+NUMBERS = (*use("dataset", "numbers"), "model.hidden=[]")
+REGRESSION = (*NUMBERS, *use("task", "Regression"), *custom.use("loss", "torch.nn.MSELoss"))
+
+
+def tag_plainly(model_arguments=(), data_arguments=()):
+    torch.manual_seed(0)
+    model, task = tasks.Tagger(*model_arguments), tasks.Tagging()
+    train, val = tasks.sentences(*data_arguments)
+    optimizer = torch.optim.SGD([*model.parameters(), task.temperature], 0.3, momentum=0.9)
+
+    def loss_and_accuracy(samples):
+        batch = task.collate(samples)
+        logits = model(batch["words"], batch["lengths"])["logits"]
+        real = batch["tags"] != tasks.PADDING
+        loss = functional.cross_entropy(logits[real] * task.temperature, batch["tags"][real])
+        return loss, (logits[real].argmax(-1) == batch["tags"][real]).float().mean()
+
+    for _ in range(3):
+        for start in range(0, len(train), 10):
+            optimizer.zero_grad()
+            loss_and_accuracy(train[start : start + 10])[0].backward()
+            optimizer.step()
+    loss, accuracy = loss_and_accuracy(val)
+    return dict(model.state_dict()), {"loss": loss.item(), "tag_accuracy": accuracy.item()}
+
+
+@pytest.mark.parametrize(
+    "overrides", [("batch=10",), ("batch=2", "accumulation=5"), ("batch=5", "accumulation=2", "engine=plain")]
+)
+def test_sequences_of_any_length_train_and_score_as_one_large_batch(train, device, overrides):
+    packs = device != "mps"  # The simulated device has no packed sequences.
+    trained = train(*TAGGING, *SGD, *overrides, f"device={device}", f"++model.packs={packs}")
+    weights, scores = tag_plainly([packs])
+    torch.testing.assert_close(trained.weights, weights, rtol=1e-3, atol=1e-4)
+    assert trained.result.scores == {"val": pytest.approx(scores, rel=1e-3)}
+    assert (trained.metrics.val_accuracy, trained.result.learned) == (None, scores["tag_accuracy"] > 0.6)
+    assert not trained.folder.confusion_file.exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("same_length", [True, False])
+def test_cuda_graphs_are_kept_by_shape_and_given_up_if_shapes_vary(train, same_length):
+    arguments = ("++model.packs=false", f"++dataset.same_length={same_length}", "batch=2", "accumulation=5")
+    trained = train(*TAGGING, *SGD, *arguments, "device=cuda", "speedups.cuda_graph=true")
+    torch.testing.assert_close(trained.weights, tag_plainly([False], [same_length])[0], rtol=1e-3, atol=1e-4)
+    assert trained.result.applied.speedups["cuda_graph"] or not same_length
+
+
+def test_it_can_be_profiled_counted_and_checked(train):
+    trained = train(*TAGGING, "batch=8", "epochs=3", "profile=true", "profiler.steps=1")
+    assert not [
+        sentence
+        for sentence in trained.result.warnings
+        if "Too short" not in sentence and "knowing" not in sentence
+    ]
+    assert {layer.name for layer in read_record(trained.folder.profile_file, Profile).layers} >= {
+        "rnn",
+        "head",
+    }
+    assert trained.metrics.flops_per_sample > 0
+    assert check_step(spec_of(*small(*TAGGING, "batch=8")), False).passed
+
+
+def test_workers_collate_too(train):
+    alone, helped = (train(*TAGGING, "batch=8", f"workers={workers}") for workers in (0, 1))
+    torch.testing.assert_close(helped.weights, alone.weights, rtol=0, atol=0)
+    assert helped.result.applied.workers == 1
+
+
+def test_a_task_can_take_the_loss_setting_and_size_a_built_in_model(train):
+    trained = train(*REGRESSION, *SGD, "lr=0.02", "batch=4", "epochs=16")
+    torch.testing.assert_close(trained.weights["1.weight"], torch.ones(1, 5), rtol=0, atol=0.02)
+    assert (trained.metrics.train_samples, trained.metrics.val_samples, trained.result.learned) == (
+        32,
+        8,
+        None,
+    )
+
+
+def test_float64_is_not_rounded_in_silence(train):
+    result = train(*REGRESSION, "++dataset.dtype=float64").result
+    assert result.status == "ok"
+    assert any("rounded to float32" in sentence for sentence in result.warnings)
+
+
+def test_built_in_images_serve_any_task(train):
+    trained = train(*use("task", "Autoencoder"), "model.hidden=[8]", "batch=20", "lr=0.01")
+    assert trained.weights["4.weight"].shape == (3 * 32 * 32, 8)
+    assert trained.series("train", "loss")[-1] < 0.95 * trained.series("train", "loss")[0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (use("task", "Mistaken", "mistake=no_super"), "super().__init__()"),
+        (use("task", "Mistaken", "mistake=unreduced"), "must return one number"),
+        (use("task", "Mistaken", "mistake=number"), "must return one number"),
+        (use("task", "Mistaken", "mistake=reduced"), "one row per sample"),
+        (use("task", "Mistaken", "mistake=monitor"), "monitor is 'rmse', but its scores are loss"),
+        ((*use("task", "Mistaken", "mistake=none"), "loss.label_smoothing=0.1"), "computes its own loss"),
+        ((*use("task", "Mistaken", "mistake=none"), "target_accuracy=0.9"), "no score called accuracy"),
+        ((*use("task", "Mistaken", "mistake=none"), "augment=flip"), "Leave out augment"),
+        (use("task", "Mistaken"), "needs a value for mistake"),
+        (use("task", "WithoutLoss"), "has no loss"),
+        (use("task", "Tagger"), "is not a task"),
+        (use("task", "CollatesWithSelf"), "@staticmethod"),
+    ],
+)
+def test_a_mistake_in_a_task_gets_one_sentence(train, overrides, message):
+    result = train(*NUMBERS, *overrides).result
+    assert (result.status, message in result.reason, "\n" in result.reason) == ("error", True, False), (
+        result.reason
+    )
+
+
+@pytest.mark.parametrize(
+    ("same_length", "message"), [(False, "static method collate(samples)"), (True, "split(self, batch)")]
+)
+def test_samples_that_the_defaults_cannot_read_name_the_method_to_write(train, same_length, message):
+    data = use("dataset", "sentences", f"same_length={same_length}")
+    assert (
+        message
+        in train(*data, *use("model", "Tagger"), *use("task", "Mistaken", "mistake=none")).result.reason
+    )
+
+
+@pytest.mark.parametrize("task", ["classification", "language_model"])
+def test_a_built_in_task_that_does_not_suit_the_data_is_refused(train, tmp_path, task):
+    (text := tmp_path / "text.txt").write_text("To be, or not to be, that is the question. " * 40)
+    gpt = ("model=gpt", "dataset=text", f"dataset.path={text}", "dataset.context=8", "model.layers=1")
+    result = train(f"task={task}", *(gpt if task == "classification" else ())).result
+    assert (result.status, "Use task=auto" in result.reason) == ("error", True), result.reason
