@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests import mps_sim
@@ -124,7 +125,8 @@ def test_ui_serves_until_it_is_interrupted(after_the_first_sweep):
     assert "ui" in TABLE
     with paste(after_the_first_sweep[0], f"{ACTIVATE}\npython -m runner ui") as shell:
         link = next((line for line in shell.stdout if line.startswith("http")), "")
-        os.killpg(shell.pid, signal.SIGINT)
+        for process in psutil.Process(shell.pid).children():
+            process.send_signal(signal.SIGINT)
         output = shell.communicate()[0]
     assert link.startswith("http://127.0.0.1:")
     assert shell.returncode == 0, output
