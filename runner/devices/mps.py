@@ -115,6 +115,8 @@ class Mps(Device):
                 "In this torch, recurrent layers refuse the inputs that mixed precision gives them on MPS. "
                 "Upgrade to torch 2.16, or use precision=fp32."
             )
+        if re.search(r"Could not run .*('Sparse\w*MPS' backend|compressed_tensor)", text):
+            return "unsupported", "MPS lacks an operator for sparse tensors. Use dense ones, or device=cpu."
         if "doesn't support float64" in text:
             return "unsupported", "MPS has no float64. Convert the tensor to float32, or use device=cpu."
         return None

@@ -1,5 +1,6 @@
 """The optimizer, in the fastest form that is safe, and its learning rate."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -87,6 +88,15 @@ def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
             group["lr"].fill_(rate)
         elif group.get("lr") is not None:
             group["lr"] = rate
+
+
+def has_rate(optimizer: torch.optim.Optimizer, lr: float) -> bool:
+    """Whether the rates are as `set_rate` left them. One in a tensor is not read, since that would wait."""
+    return all(
+        math.isclose(group["lr"], lr * group[RELATIVE_LR], rel_tol=1e-6)
+        for group in optimizer.param_groups
+        if RELATIVE_LR in group and not isinstance(group["lr"], Tensor)
+    )
 
 
 def note_rates(optimizer: torch.optim.Optimizer, lr: float) -> None:

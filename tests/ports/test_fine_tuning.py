@@ -1,5 +1,11 @@
 """Lightning's computer_vision_fine_tuning: a frozen backbone that thaws later, at a tenth of the rate."""
 
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +13,9 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.data import TensorDataset
 
+from runner.records.outputs import TrialFolder
 from tests.ports.plain import ENGINES, Plain, draws, port, seeded, warned
+from tests.support import ROOT, small, spec_of
 
 
 def pets():
@@ -59,7 +67,9 @@ def plain():
 
 @pytest.mark.parametrize("overrides", [(ENGINES[0], *TORCHS_STEPS), (ENGINES[1], *OUR_STEPS)])
 def test_it_trains_as_the_plain_loop(train, plain, overrides):
-    plain.assert_matches(train(*SETTINGS, THAW, *overrides))
+    trained = train(*SETTINGS, THAW, *overrides)
+    plain.assert_matches(trained)
+    assert not warned(trained, "A hook changed")
 
 
 @pytest.mark.parametrize("after", [3, 4])
@@ -80,3 +90,29 @@ def test_weights_that_the_optimizer_lacks_are_named_and_are_neither_clipped_nor_
     plain.assert_matches(trained)
     assert trained.result.applied.trained_parameters == 2 * 36 + 2
     assert warned(trained, "0.0.weight")
+
+
+class Anneal:
+    def epoch(self, trial):
+        trial.optimizer.param_groups[0]["lr"] /= 4
+
+
+def test_a_rate_that_a_hook_sets_is_not_overwritten_in_silence(train):
+    assert warned(train(*SETTINGS, f"+hooks.anneal._target_={__name__}.Anneal", *OUR_STEPS), "A hook changed")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_two_processes_share_the_gradients_of_what_has_thawed(tmp_path, train):
+    config = spec_of(*small(*SETTINGS, THAW, "batch=5", "processes=2")).as_config()
+    (tmp_path / "cases.json").write_text(json.dumps({"thawed": config}))
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    with ExitStack() as running:
+        for rank in "01":
+            program = [sys.executable, "-m", "tests.support.together", tmp_path]
+            process = subprocess.Popen(program, cwd=ROOT, env=os.environ | loopback | {"RANK": rank})
+            running.callback(process.kill)
+            running.callback(process.wait, 600)
+    together = torch.load(TrialFolder(tmp_path / "thawed" / "0").checkpoint_file)
+    alone = train(*SETTINGS, THAW, "batch=5", "accumulation=2").weights
+    torch.testing.assert_close(together["0.0.weight"], alone["0.0.weight"])

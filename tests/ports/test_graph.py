@@ -6,7 +6,9 @@ from torch import nn
 from torch.nn import functional
 
 from runner.tasks import Task
+from runner.tools.doctor.probes import check_step
 from tests.ports.plain import ENGINES, Plain, draws, port, seeded, warned
+from tests.support import small, spec_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 
@@ -72,3 +74,17 @@ def test_it_trains_as_the_plain_loop(train, plain, engine):
 
 def test_the_sparse_buffer_survives_resume(resume, plain):
     plain.assert_matches(resume(*SETTINGS, after=2))
+
+
+def test_the_doctor_can_check_its_step():
+    check = check_step(spec_of(*small(*SETTINGS)))
+    assert check.passed, check.problem
+
+
+@pytest.mark.mps
+def test_on_mps_it_trains_or_is_told_that_sparse_tensors_are_the_cause(train):
+    result = train(*SETTINGS, "device=mps").result
+    assert result.status == "ok" or (result.status, "sparse" in result.reason.lower()) == (
+        "unsupported",
+        True,
+    )

@@ -7,7 +7,9 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import StepLR
 
 from runner.tasks import Task
+from runner.tools.doctor.probes import check_step
 from tests.ports.plain import ENGINES, Plain, draws, port, seeded
+from tests.support import small, spec_of
 
 
 def news():
@@ -71,3 +73,8 @@ def test_the_default_optimizer_is_refused_with_one_that_works(train):
     result = train(*port(model=Bag, dataset=news, task=Topics)).result
     assert (result.status, result.metrics.steps) == ("unsupported", 0)
     assert "optimizer=sgd" in result.reason
+
+
+def test_the_doctor_can_check_its_step():
+    check = check_step(spec_of(*small(*SETTINGS)))
+    assert check.passed, check.problem

@@ -1,13 +1,16 @@
 """pytorch/examples, word_language_model: tied weights, clipping, and a state that outlasts the batch."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from runner.devices.cpu import Cpu
 from runner.tasks import Task
-from tests.ports.plain import ENGINES, Plain, draws, port, seeded
+from tests.ports.plain import ENGINES, Plain, draws, port, seeded, warned
 
 WORDS, STREAMS, WINDOW = 11, 4, 5
 
@@ -100,3 +103,36 @@ def test_it_trains_as_the_plain_loop(train, plain, engine):
 @pytest.mark.parametrize("task", [InAttribute, InBuffer])
 def test_the_carried_state_survives_resume(resume, plain, task):
     plain.assert_matches(resume(*settings(task), after=4))
+
+
+def test_the_profiler_says_that_the_state_must_follow_the_size_of_the_batch(train):
+    trained = train(*settings(InAttribute), "profile=true")
+    assert trained.result.status == "ok", trained.result.reason
+    assert warned(trained, "It also times a batch of 2 samples")
+
+
+class Remembering(Recurrent):
+    def __init__(self):
+        super().__init__()
+        self.state = None
+
+    def forward(self, words):
+        logits, self.state = super().forward(words, self.state)
+        return logits
+
+
+class Stateless(Task):
+    supports_cuda_graphs = True
+
+    def loss(self, outputs, targets):
+        return functional.cross_entropy(outputs, targets)
+
+
+def test_a_state_in_the_model_is_not_frozen_by_a_cuda_graph(train, monkeypatch):
+    replayer = mock.Mock(run=lambda key, work, micro_batches: work(micro_batches))
+    monkeypatch.setattr(Cpu, "replayer", lambda *_: replayer)
+    monkeypatch.setattr(Cpu, "refused_speedups", lambda _: {})
+    parts = port(model=Remembering, dataset=corpus, task=Stateless)
+    result = train(*parts, "batch=4", "optimizer=sgd", "speedups.cuda_graph=true").result
+    assert result.status == "ok", result.reason
+    assert "assigns to state" in result.applied.speedups_left_out["cuda_graph"]

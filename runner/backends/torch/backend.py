@@ -22,8 +22,8 @@ from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import compile_cache_hit
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import warn
-from runner.optim.optimizers import held_parameters, highest_rate, load_optimizer_state
-from runner.optim.schedulers import build_schedule
+from runner.optim.optimizers import has_rate, held_parameters, highest_rate, load_optimizer_state
+from runner.optim.schedulers import TorchSchedule, build_schedule
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder, replacing
 from runner.records.result import Result
@@ -62,6 +62,9 @@ class TorchBackend(Backend):
         self.schedule = build_schedule(
             spec, self.optimizer, self.total_steps, data.train.sampler.steps, self.task.higher_is_better
         )
+        # torch's schedulers set the rates in the optimizer, where hooks may change them as in any loop.
+        self._hooks_need_watching = bool(spec.hooks) and not isinstance(self.schedule, TorchSchedule)
+        self._lr: float | None = None
         self._changes = Changes(self.model, self.task, device.torch)
         self._loss_sum = LossSum(step.loss_sum)
         self._evaluators = {
@@ -84,6 +87,13 @@ class TorchBackend(Backend):
         return self.engine.is_warm(sizes)
 
     def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
+        if self._hooks_need_watching and self._lr is not None and not has_rate(self.optimizer, self._lr):
+            self._hooks_need_watching = False
+            warn(
+                "A hook changed the optimizer's rate, which the schedule overwrites and does not log. "
+                "Change the rate in a scheduler of your own."
+            )
+        self._lr = lr
         self.engine.train(sizes, self.step.take(batches, sizes), lr)
 
     def highest_rate(self, lr: float) -> float:
@@ -162,7 +172,12 @@ class TorchBackend(Backend):
 
         def forward_backward(samples: int) -> int:
             batch = self.device.receive_batch(loader.head(next(loader.batches(0)), samples))
-            step.forward(*step.prepare(batch)).backward()
+            # A recurrent state of these few samples would not fit the profiler's batches.
+            before = model_state.Snapshot(nn.ModuleList([self.model, self.task]))
+            try:
+                step.forward(*step.prepare(batch)).backward()
+            finally:
+                before.restore()
             return len(batch[0])
 
         with self.activations.counting():

@@ -49,6 +49,7 @@ class Engine:
         # The key of the latest step with these micro-batch sizes.
         self._keys: dict[Sizes, Hashable] = {}
         self._is_proven = self._is_training = self._has_evaluated = False
+        self._is_second_step = True
         self._lr: float | None = None
         self._groups = len(step.optimizer.param_groups)
         if not flags["deferred_loss"]:
@@ -78,10 +79,15 @@ class Engine:
             set_rate(self.step.optimizer, lr)
             self._lr = lr
         key = self._keys[sizes] = sizes if self.step.loader.has_fixed_shapes else shapes_of(micro_batches)
-        if self._is_proven:
-            self._run(key, self.step, micro_batches)
-        else:
+        if not self._is_proven:
             self._first_step(key, micro_batches)
+        elif self._replayer and self._is_second_step:
+            # A recurrent state that the first step only filled in is replaced from now on.
+            before, self._is_second_step = Snapshot(self.step.model), False
+            self._run(key, self.step, micro_batches)
+            self._give_up_graphs_if_reassigned(before)
+        else:
+            self._run(key, self.step, micro_batches)
         self._untimed_steps -= 1
         if not self.flags["deferred_loss"]:
             self.step.loss_sum.item()
@@ -139,9 +145,7 @@ class Engine:
 
         # The user's code may write to the batch. The copy that undoes this counts in the peak memory.
         may_retry = any(self.flags[name] for name in ("fused_optimizer", "compile", "channels_last"))
-        before = self._with_fallbacks(attempt, micro_batches if may_retry else ())
-        if self._replayer and (name := before.reassigned()):
-            self._give_up_graphs(f"the model assigns to {name} as it runs, which a graph would not repeat")
+        self._give_up_graphs_if_reassigned(self._with_fallbacks(attempt, micro_batches if may_retry else ()))
         # A resumed trial can begin on a short batch, which the compiler never sees.
         self._is_proven = not step.compiled or len(micro_batches[0][0]) == step.loader.sampler.batch
         if step.compiled and self._is_proven:
@@ -207,6 +211,10 @@ class Engine:
                 tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
         if self._replayer:  # Its graphs hold the addresses of the old tensors.
             self._replayer.forget()
+
+    def _give_up_graphs_if_reassigned(self, before: Snapshot) -> None:
+        if self._replayer and (name := before.reassigned()):
+            self._give_up_graphs(f"the model assigns to {name} as it runs, which a graph would not repeat")
 
     def _give_up_graphs(self, reason: str) -> None:
         if not self._replayer:

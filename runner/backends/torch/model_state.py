@@ -47,7 +47,8 @@ class Snapshot:
 def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, value in vars(module).items():
         # A flag is usually set once, by a first step that initialises something.
-        if (value is None or isinstance(value, int | float | Tensor)) and not isinstance(value, bool):
+        is_single = value is None or (isinstance(value, int | float | Tensor) and not isinstance(value, bool))
+        if is_single or (isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value)):
             yield name, value
 
 

@@ -15,10 +15,11 @@ from typing import get_args
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner import devices
 from runner.backends.torch.backend import TorchBackend
+from runner.backends.torch.model_state import Snapshot
 from runner.devices import Device
 from runner.records.checkup import Difference, Stage, StepCheck
 from runner.spec import Spec
@@ -190,6 +191,7 @@ def _run_step(spec: Spec, backend: TorchBackend, weights: dict[str, Tensor], vis
     sizes = step.loader.sampler.sizes(0)[:_MAX_MICRO_BATCHES]
     micro_batches = list(islice(step.loader.batches(0), len(sizes)))
     step.loss_sum.zero_()
+    before = Snapshot(nn.ModuleList([step.model, step.task]))
     random.seed(spec.seed)
     np.random.seed(spec.seed % 2**32)
     torch.manual_seed(spec.seed)
@@ -201,10 +203,13 @@ def _run_step(spec: Spec, backend: TorchBackend, weights: dict[str, Tensor], vis
         if after.is_floating_point():
             change = torch.where(after == weights[name], 0, after - weights[name])  # A mask may hold -inf.
             visit(point_of_weight("buffers" if name in buffers else "update", name, "change"), change)
+    before.restore()  # The next run must not inherit a recurrent state or a counter.
 
 
 def _state(backend: TorchBackend) -> dict[str, Tensor]:
-    return {**dict(backend.model.named_parameters()), **dict(backend.model.named_buffers())}
+    """Without sparse buffers, which are constants such as a graph's edges."""
+    dense = {name: buffer for name, buffer in backend.model.named_buffers() if buffer.layout == torch.strided}
+    return dict(backend.model.named_parameters()) | dense
 
 
 def _weights(backend: TorchBackend) -> dict[str, Tensor]:

@@ -88,14 +88,19 @@ class _Hooks:
                     tensor.register_hook(partial(self._visit_gradient, place))
 
     def _is_new_or_changed(self, tensor: Tensor) -> bool:
-        if not tensor.is_floating_point() or isinstance(tensor, nn.Parameter):
+        if (
+            not tensor.is_floating_point()
+            or isinstance(tensor, nn.Parameter)
+            or tensor.layout != torch.strided
+        ):
             return False
         seen, self._versions[tensor] = self._versions.get(tensor), tensor_version(tensor)
         return bool(seen != tensor_version(tensor))
 
     def _visit_in_place(self, point: Point, tensor: Tensor) -> None:
-        replacement = self._visit(point, tensor.detach())
-        if replacement is not None and 0 not in tensor.stride():  # An expanded tensor cannot be written to.
+        replacement = self._visit(point, tensor.detach().to_dense())
+        # A sparse or an expanded tensor cannot be written to.
+        if replacement is not None and tensor.layout == torch.strided and 0 not in tensor.stride():
             # Autograd does not notice this write, so a layer that saved the tensor gets the new values too.
             tensor.data.copy_(replacement)
 

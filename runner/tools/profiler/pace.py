@@ -13,7 +13,9 @@ import torch
 
 from runner.backends.torch.closure_step import ClosureStep
 from runner.backends.torch.engine import Engine
+from runner.common.text import first_line
 from runner.devices.base import Device, MicroBatches
+from runner.errors import UnsupportedError
 from runner.tools.profiler.stepping import Clock
 
 TINY_BATCH = 2  # BatchNorm needs at least two samples.
@@ -78,6 +80,11 @@ def time_pace(
     loader.sampler.batch = min(batch, TINY_BATCH)  # Only full batches are compiled.
     try:
         tiny_ms = best([device.receive_batch(loader.head(each, TINY_BATCH)) for each in preloaded])
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise UnsupportedError(
+            f"It also times a batch of {TINY_BATCH} samples, on which the step failed "
+            f"({first_line(error)}). Let the model, and any state that it carries, follow the batch's size."
+        ) from error
     finally:
         loader.sampler.batch = batch
     return Pace(step_ms, fetch_ms, preloaded_ms, tiny_ms)
