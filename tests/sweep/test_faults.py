@@ -79,12 +79,10 @@ def kill_child(process):
     return False
 
 
-@pytest.mark.parametrize(
-    ("seed", "min_kills", "trials"),
-    [(0, 3, 2), *(pytest.param(n, 8, 4, marks=pytest.mark.long) for n in range(4))],
-)
-def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, seed, min_kills, trials):
-    draw = random.Random(seed)
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
+def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, seed):
+    draw, min_kills, trials = random.Random(seed), 8, 4
     with start(tmp_path, *small(*WORK, *SLOWED), f"seed=range({trials})", fresh=True) as process:
         wait_until(lambda: any(tmp_path.glob("outputs/.mlflow.db.*")))
         time.sleep(draw.uniform(0, 0.3))
@@ -191,7 +189,10 @@ class FillsTheDisk:
 
 @pytest.mark.parametrize(
     "no_room",
-    [{"under": ("sh", "-c", 'ulimit -f 20; exec "$@"', "sh")}, {"env": {"DISK_IS_FULL": "1"}}],
+    [
+        pytest.param({"under": ("sh", "-c", 'ulimit -f 20; exec "$@"', "sh")}, marks=pytest.mark.long),
+        {"env": {"DISK_IS_FULL": "1"}},
+    ],
     ids=["not even for the database and the report", "not for the wide model's weights"],
 )
 def test_a_full_disk_is_named_and_resume_finishes_once_there_is_room(tmp_path, no_room):

@@ -211,7 +211,7 @@ def test_a_real_search_survives_crashes_and_values_that_clash(tmp_path):
     assert len(mlflow_runs(tmp_path)[1]) == 8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_search_resumes_to_the_trials_of_an_unbroken_one(tmp_path):
     def outcome(folder):
         return [(r["config"]["lr"], r["metrics"]["val_loss"]) for r in stored_results(folder)]

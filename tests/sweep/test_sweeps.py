@@ -222,7 +222,7 @@ class Recorder(Callback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sweeper", ["basic", "optuna"])
+@pytest.mark.parametrize("sweeper", ["basic", pytest.param("optuna", marks=pytest.mark.long)])
 def test_hydras_callbacks_hear_of_every_job(tmp_path, sweeper):
     require(sweeper == "basic" or find_spec("optuna"), "hydra-optuna-sweeper")
     (tmp_path / "mine.py").write_text(CALLBACK)

@@ -230,19 +230,19 @@ def tuning_of(folder):
 
 @pytest.mark.slow
 def test_the_real_command_finds_what_fits_and_its_command_trains(tmp_path, device):
-    settings = (*DEEP, f"device={device}", "precision=fp32", "memory_limit=300MB")
-    choices = ("effective_batch=128", "batch=64,128", "activations=keep,recompute")
-    done = command(tmp_path, "tune", *settings, *choices, "steps=1", "time_budget=60")
+    settings = (*DEEP, f"device={device}", "precision=fp32", "memory_limit=200MB")
+    choices = ("effective_batch=64", "batch=32,64", "activations=keep,recompute")
+    done = command(tmp_path, "tune", *settings, *choices, "steps=1", "time_budget=90")
     assert done.returncode == 0, done.stdout + done.stderr
     results, tuning = stored_results(tmp_path), tuning_of(tmp_path)
     winner = results[tuning["winner"]]
-    assert {result["config"]["batch"] * result["config"]["accumulation"] for result in results} == {128}
+    assert {result["config"]["batch"] * result["config"]["accumulation"] for result in results} == {64}
     assert {result["config"]["precision"] for result in results} == {"fp32"}
     # Not even the smaller batch fits while its activations are kept, so the search has to recompute them.
     outcomes = [(r["config"]["batch"], r["config"]["activations"], r["status"]) for r in results]
-    assert outcomes[:2] == [(64, "keep", "oom"), (64, "recompute", "ok")]
+    assert outcomes[:3] == [(64, "keep", "oom"), (32, "keep", "oom"), (32, "recompute", "ok")]
     assert (winner["status"], winner["config"]["activations"]) == ("ok", "recompute")
-    assert winner["metrics"]["peak_memory_bytes"] < 270e6
+    assert winner["metrics"]["peak_memory_bytes"] < 180e6
     assert winner["config"]["stop_after"] > 1.9 * results[0]["config"]["stop_after"]
     assert not list(sweep_folder(tmp_path).glob("*/*.pt"))
 
@@ -260,7 +260,7 @@ def test_the_real_command_finds_what_fits_and_its_command_trains(tmp_path, devic
     assert [trained["config"][key] for key in Setting._fields] == [
         winner["config"][k] for k in Setting._fields
     ]
-    assert (trained["config"]["memory_limit"], trained["metrics"]["steps"]) == ("300MB", 1)
+    assert (trained["config"]["memory_limit"], trained["metrics"]["steps"]) == ("200MB", 1)
 
 
 @pytest.mark.long
