@@ -159,7 +159,7 @@ class Cuda(Device):
         self._repeated = repeated
         self._read("memory use", torch.cuda.reset_peak_memory_stats)
 
-    def peak(self) -> Peak | None:  # type: ignore[override]
+    def peak(self) -> Peak | None:
         peak, method = max(self._peak, self._max_allocated()), "torch.cuda.max_memory_allocated"
         if "memory use" in self._failed_readings:
             return None
