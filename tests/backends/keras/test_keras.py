@@ -169,7 +169,7 @@ def test_an_own_model_may_end_in_a_softmax(in_keras, on_tensorflow):
         ),
         ("tests.backends.keras.models.fatal", "killed", "The Keras worker was killed by SIGKILL"),
         ("tests.backends.keras.models.not_a_model", "unsupported", "returned object, and framework=keras"),
-        ("torch.nn.Identity", "unsupported", "needs a _target_ that returns a keras.Model"),
+        ("tests.backends.keras.torch_models.linear", "unsupported", "framework=keras needs a _target_"),
     ],
 )
 def test_a_failing_model_is_explained(in_keras, target, status, words, on_tensorflow):
