@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 
-from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
 from runner.data.loading import Data
 from runner.devices import Device
+from runner.devices.base import Batch
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import UnsupportedError
 from runner.optim.schedules import Schedule

@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     checks_step = flags.config_name or any(not word.startswith("keras.") for word in flags.overrides)
     # Check each distinct setting once, whatever `repeats` is.
     steps = list({repr(spec): spec for spec in plan.specs}.values()) if checks_step else []
-    in_keras = [spec for spec in steps if not spec.trains_torch_module]
+    without_torch_module = [spec for spec in steps if not spec.trains_torch_module]
     steps = [spec for spec in steps if spec.trains_torch_module]
 
     with closing(Children(reuse_imports=True)) as children:
@@ -52,9 +52,9 @@ def main(arguments: Sequence[str]) -> int:
             preflight.check_devices(plan.specs, ["doctor", *arguments], children)
             preflight.fetch_data(steps, print_download)
         passed = [_show_devices(plan.specs[0], children, timed=not checks_step)]
-        if in_keras or not steps:
+        if without_torch_module or not steps:
             _show_tensorflow(plan.specs[0], children)
-        if in_keras:
+        if without_torch_module:
             print_row("keras", "Its steps are not checked. That needs framework=torch.")
         passed += [_show_step(spec, plan.keys, children) for spec in steps]
     if not steps:

@@ -70,7 +70,11 @@ def _missing_for(reference: Reference, trial: dict[str, Any]) -> str | None:
     metric, holds_text = reference.metric, trial["dataset.task"] == "text"
     if "to_target" in metric and trial["target_accuracy"] is None:
         return "a target. Add `target_accuracy`"
-    if metric in ("val_perplexity", "tokens_per_second") and not holds_text:
+    if (
+        metric in ("val_perplexity", "tokens_per_second")
+        and not holds_text
+        and trial.get("task", "auto") == "auto"
+    ):
         return "text. Use another metric"
     if reference.step and trial["steps"] and reference.step > trial["steps"]:
         return f"a step {reference.step}. Lower `step`, or raise `steps`"

@@ -4,8 +4,9 @@ Random transforms make one sample look different on each read. So a sample is kn
 (its file, or its row in a shared dataset) as well as by its content, and by stored content where possible.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,20 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from runner.data.sources.overlap import UNKNOWN, hash_rows
+from runner.devices.torch_private import tree_leaves
 
 # Every trial repeats this check, so it reads only this much of each part.
 _MAX_SAMPLES = 5_000
 _MAX_BYTES = 64 * 10**6
 
 
-def hash_dataset(dataset: Any, content: list[int] | None) -> np.ndarray:
-    """Each sample's two hashes. `content` is the `hash_input` of each, if all have been read already."""
+def hash_dataset(
+    dataset: Any, content: list[int] | None, read: Callable[[Any], object] = itemgetter(0)
+) -> np.ndarray:
+    """Each sample's two hashes. `content` is the `hash_input` of each, if all have been read already.
+
+    `read` gives the part of a sample that identifies it.
+    """
     root, rows = dataset, np.arange(len(dataset))
     while isinstance(root, Subset):
         rows = np.asarray(root.indices)[rows]
@@ -37,10 +44,22 @@ def hash_dataset(dataset: Any, content: list[int] | None) -> np.ndarray:
     elif content and not files:
         hashes[:, 1] = content
     else:
-        inputs = (_read(files[row]) for row in rows) if files else (dataset[n][0] for n in range(len(rows)))
+        inputs = (
+            (_read(files[row]) for row in rows) if files else (read(dataset[n]) for n in range(len(rows)))
+        )
         found = list(_hash_some(inputs))
         hashes[: len(found), 1] = found
     return hashes
+
+
+def as_bytes(sample: Any) -> np.ndarray:
+    """All the numbers and text in a nest. It is empty if anything else is in it."""
+    leaves = [
+        np.frombuffer(x.encode() + b"\0", np.uint8) if isinstance(x, str) else _as_array(x)
+        for x in tree_leaves(sample)
+    ]
+    arrays = [leaf.tobytes() for leaf in leaves if leaf is not None]
+    return np.frombuffer(b"".join(arrays) if len(arrays) == len(leaves) else b"", np.uint8)
 
 
 def hash_input(inputs: object) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.common import machine
 from runner.common.text import format_bytes
-from runner.data import custom, fingerprint, unlabelled
+from runner.data import any_samples, custom, fingerprint
 from runner.data.factory import call_factory
 from runner.data.images import DiskSplit, ImageData, Split
 from runner.data.loaders.choices import choose_loader_options, choose_transform, training_sampler
@@ -89,7 +89,7 @@ def load_data(
         if dataset.task == "text":
             raise factories.wrong_kind(dataset, made, "TextData. For a text file, use dataset=text")
         if collate:
-            return build.from_any_samples(unlabelled.split_datasets(made, dataset), collate)
+            return build.from_any_samples(any_samples.split_datasets(made, dataset), collate)
         return build.from_labelled_samples(*custom.split_datasets(made, dataset))
 
 
@@ -173,7 +173,7 @@ class _Builder:
             part: CollatingLoader(split, self._sampler(part, len(split)), collate, options)
             for part, split in splits.items()
         }
-        shape = unlabelled.input_shape(splits["train"])
+        shape = any_samples.input_shape(splits["train"])
         facts = model_facts(shape, 0) if shape else {}
         facts["num_classes"] = dataset.num_classes
         return Data(
@@ -185,7 +185,7 @@ class _Builder:
             facts={name: value for name, value in facts.items() if value is not None},
             workers=options.workers,
             label_counts=None,
-            fingerprint=fingerprint.of_tensors([torch.tensor(part.indices) for part in splits.values()], []),
+            fingerprint=any_samples.fingerprint(splits.values()),
         )
 
     def from_text(self, text: TextData) -> Data:

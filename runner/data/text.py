@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner.common.encoding import decode_text
-from runner.data.loaders.loaders import Batch, HostLoader, Loader, LoaderOptions
+from runner.data.loaders.loaders import HostLoader, Loader, LoaderOptions
 from runner.data.loaders.sampler import INDEX, Sampler
 from runner.data.sources.labelled import probes
 from runner.devices import Device
+from runner.devices.base import Batch
 from runner.errors import warn
 
 # Long enough that a text does not repeat such a passage by chance.

@@ -15,6 +15,8 @@ from runner.models.traits import traits_of
 from runner.spec import factories
 from runner.spec.components import TORCHVISION, ModelSpec
 
+_FACTS = ("num_classes", "in_channels", "in_features", "input_shape", "image_size")
+
 
 def resolve_model(spec: ModelSpec) -> partial[Any]:
     factory = factories.resolve(spec)
@@ -31,17 +33,23 @@ def make_model(spec: ModelSpec, facts: Mapping[str, Any], run: Run) -> nn.Module
             f"{spec.name} takes square images, but the samples have shape {facts['input_shape']}. "
             "Use model=mlp or a model of your own; for images, set dataset.size."
         )
+    if unknown := [name for name in factories.lacking(factory) if name in _FACTS and name not in facts]:
+        raise RequestError(
+            f"{spec.name} needs {', '.join(unknown)}, which this data does not show. "
+            f"Add +model.{unknown[0]}=..., or have the task's model_arguments() return it."
+        )
     pretrained = False if spec.weights_file else spec.pretrained
     model = factories.call(spec, factory, **facts, pretrained=pretrained, freeze=spec.freeze)
     if not isinstance(model, nn.Module):
         raise factories.wrong_kind(spec, model, "a torch.nn.Module")
 
     stay_in_eval = list(_meant_for_eval(model, is_parent_training=False))
-    run = partial(_run_without_trace, run)
+    run = partial(_dry_run, run)
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         with torch.no_grad():
             run(model)  # Lazy layers take their shapes from a first batch.
-    heads = find_heads(model, facts.get("num_classes", 0), run) if spec.pretrained or spec.freeze else []
+    needs_heads = spec.freeze is True or spec.pretrained
+    heads = find_heads(model, facts.get("num_classes", 0), run) if needs_heads else []
     model.train()
     for module in stay_in_eval:
         module.training = False
@@ -67,7 +75,8 @@ def _meant_for_eval(module: nn.Module, is_parent_training: bool) -> Iterator[nn.
     """
     trainable = [parameter.requires_grad for parameter in module.parameters()]
     is_frozen = bool(trainable) and not any(trainable)
-    is_singled_out = is_parent_training and not (trainable and list(module.children()))
+    has_parts = next(module.children(), None) is not None
+    is_singled_out = is_parent_training and not (trainable and has_parts)
     if not module.training and (is_frozen or is_singled_out):
         yield from (each for each in module.modules() if not each.training)
     else:
@@ -75,7 +84,7 @@ def _meant_for_eval(module: nn.Module, is_parent_training: bool) -> Iterator[nn.
             yield from _meant_for_eval(child, module.training)
 
 
-def _run_without_trace(run: Run, model: nn.Module) -> None:
+def _dry_run(run: Run, model: nn.Module) -> None:
     """In eval mode, and without keeping any buffer that `forward` fills in."""
     empty = [(m, name) for m in model.modules() for name, value in buffer_table(m).items() if value is None]
     try:

@@ -113,8 +113,9 @@ def freeze_layers(model: nn.Module, layers: Sequence[str] | None, heads: Collect
         frozen = set(modules.values()) - {module for name in heads for module in modules[name].modules()}
     else:
         frozen = {module for name in layers for module in modules[name].modules()}
+    tied_to_heads = {p for name in heads for p in modules[name].parameters()} if layers is None else set()
     for module in frozen:
-        for parameter in module.parameters(recurse=False):
+        for parameter in set(module.parameters(recurse=False)) - tied_to_heads:
             parameter.requires_grad_(False)
         if getattr(module, "running_mean", None) is not None:
             module.training = False

@@ -29,7 +29,7 @@ class TorchSchedule:
         self._follows_scores = bool(factories.lacking(scheduler.step))
         self._stepped = 0
         with self._undecayed_rates():
-            pass
+            pass  # This applies the decay to the first rates.
 
     def __call__(self, done: int) -> float:
         self._advance(done)
@@ -129,7 +129,9 @@ def build_schedule(
         return TimmSchedule(made, optimizer, epoch_steps)
     if hasattr(made, "step"):
         _check_step_arguments(component, made)
-        per_step = unit == "steps" if unit else isinstance(made, _PER_STEP) or _counts_steps(component)
+        per_step = (
+            unit == "steps" if unit else isinstance(made, _PER_STEP) or _counts_steps(component, made, epochs)
+        )
         return TorchSchedule(made, optimizer, 1 if per_step else epoch_steps, decayed)
     if not callable(made):
         raise factories.wrong_kind(component, made, "a scheduler or a function from steps to the rate")
@@ -157,15 +159,22 @@ def _groups_to_decay(optimizer: Optimizer) -> list[int]:
     ]
 
 
-def _counts_steps(component: Component) -> bool:
-    factory = factories.resolve_scheduler(component)
-    counts = [name for name in _STEP_COUNTS if factories.takes(factory, name)]
-    if counts and any(factories.takes(factory, name) for name in ("epochs", "epoch_steps")):
+def _counts_steps(component: Component, scheduler: Any, epochs: int) -> bool:
+    factories_used = list(
+        map(factories.resolve_scheduler, (component, *factories.inner_schedulers(component)))
+    )
+
+    def takes(*names: str) -> bool:
+        return any(factories.takes(factory, name) for factory in factories_used for name in names)
+
+    if takes(*_STEP_COUNTS) and takes("epochs", "epoch_steps"):
+        if epochs in (getattr(scheduler, length, None) for length in ("T_max", "total_iters")):
+            return False
         warn(
             f"'{component.target}' may count in steps or in epochs, and is stepped after every optimizer "
             "step. Set scheduler.unit to say which."
         )
-    return bool(counts) or any(map(_counts_steps, factories.inner_schedulers(component)))
+    return takes(*_STEP_COUNTS)
 
 
 def _check_step_arguments(component: Component, scheduler: Any) -> None:

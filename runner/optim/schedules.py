@@ -12,7 +12,9 @@ def constant(lr: float, warmup_steps: int = 0) -> Schedule:
 
 def cosine(lr: float, total_steps: int, warmup_steps: int = 0, min_lr: float = 0.0) -> Schedule:
     length = max(1, total_steps - warmup_steps)
-    return _with_warmup(lambda done: _glide(lr, min_lr, max(0, done - warmup_steps) / length), warmup_steps)
+    return _with_warmup(
+        lambda done: _cosine_between(lr, min_lr, max(0, done - warmup_steps) / length), warmup_steps
+    )
 
 
 def step(
@@ -44,13 +46,13 @@ def one_cycle(lr: float, total_steps: int, warmup_steps: int = 0, pct_start: flo
 
     def rate(done: int) -> float:
         if done < peak:
-            return _glide(first, lr, done / peak)
-        return _glide(lr, last, (done - peak) / max(total_steps - 1 - peak, 1e-9))
+            return _cosine_between(first, lr, done / peak)
+        return _cosine_between(lr, last, (done - peak) / max(total_steps - 1 - peak, 1e-9))
 
     return rate
 
 
-def _glide(start: float, end: float, share: float) -> float:
+def _cosine_between(start: float, end: float, share: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
 
 

@@ -94,6 +94,7 @@ class TrialFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.log_file = path / "trial.log"
         self.checkpoint_file = path / "checkpoint.pt"
+        self.task_file = path / "task.pt"
         self.resume_file = path / "resume.pt"
         self.confusion_file = path / "confusion.json"
         self.profile_dir = path / "profile"

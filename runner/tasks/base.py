@@ -1,6 +1,9 @@
 """The interface between what is learned and the code that trains, times and reports it."""
 
+import math
+import statistics
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +18,8 @@ from runner.records.result import Confusion
 # What `Task.observe` kept of an evaluation: tensors by name, each with one row per sample.
 Observed = dict[str, Tensor]
 
+_PARTS = 10
+
 
 @dataclass(frozen=True)
 class Score:
@@ -26,6 +31,8 @@ class Score:
     targets: int
     # What knowing nothing gives for the task's leading score.
     baseline: float | None = None
+    # By how much the leading score and the baseline could differ by chance.
+    standard_error: float = 0.0
     sparse_confusion: Confusion | None = None
 
     @property
@@ -111,16 +118,17 @@ class Task(nn.Module, ABC):
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The batch's mean loss, as one number. The outputs may be in half precision."""
 
-    def weight(self, targets: Any) -> Tensor:
+    def loss_denominator(self, targets: Any) -> Tensor:
         """Define this if `loss` is a mean over something other than samples: return what it divides by.
 
-        Accumulation then gives the gradient of one large batch.
+        Accumulation then gives the gradient of one large batch. If it can be 0, `loss` should not divide
+        by it without a clamp, or the gradient is NaN.
         """
         raise NotImplementedError
 
     @property
     def is_weighted(self) -> bool:
-        return type(self).weight is not Task.weight
+        return type(self).loss_denominator is not Task.loss_denominator
 
     def predict(self, outputs: Any) -> Any:
         """The answers that the outputs stand for."""
@@ -149,20 +157,34 @@ class Task(nn.Module, ABC):
             )
         baseline = self.baseline(observed)
         values = dict.fromkeys(["loss", self.monitor], loss) | values  # Tables show the second one.
-        return Score(values, samples, None if baseline is None else float(baseline))
+        if baseline is None:
+            return Score(values, samples)
+        return Score(values, samples, float(baseline), self.standard_error(observed, float(baseline)))
+
+    def standard_error(self, observed: Observed, baseline: float) -> float:
+        """Estimated from the spread between parts of the evaluation. It is 0 if those cannot be scored."""
+        gaps = []
+        for start in range(_PARTS):
+            part = {name: rows[start::_PARTS] for name, rows in observed.items()}
+            with suppress(Exception):  # A small part may lack what a score needs, such as both classes.
+                gaps.append(float(self.scores(part)[self.monitor]) - float(self.baseline(part) or 0))
+        gaps = [gap for gap in gaps if math.isfinite(gap)]
+        return statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0
 
     def has_learned(self, score: Score) -> bool | None:
+        """Whether the leading score beats the baseline by two standard errors."""
         if score.baseline is None:
             return None
-        value = score.values[self.monitor]
-        return value > score.baseline if self.higher_is_better else value < score.baseline
+        gap = score.values[self.monitor] - score.baseline
+        return (gap if self.higher_is_better else -gap) > 2 * score.standard_error
 
     def describe_failure_to_learn(self, score: Score) -> str:
         return (
-            f"The model is no better than knowing nothing: {self.monitor} is "
+            f"The model is not clearly better than knowing nothing: {self.monitor} is "
             f"{score.values[self.monitor]:.3g}, against {score.baseline:.3g}."
         )
 
     def warnings(self, score: Score) -> list[str]:
         """Other reasons to distrust the last evaluation."""
-        return []
+        unsound = [f"{name} is {value}" for name, value in score.values.items() if not math.isfinite(value)]
+        return [f"The last evaluation's {', '.join(unsound)}, which is stored as null."] if unsound else []

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -78,19 +79,22 @@ class Classification(Task):
         if not isinstance(loss, Tensor):
             raise RequestError(f"The loss returned {type(loss).__name__}. Have it return one tensor.")
         if self._is_weighted:
-            return loss / self.weight(targets)
+            return loss / self._summed_class_weights(targets)
         if self.sums_gradients:
             return loss / len(targets)
         return loss.mean() if loss.ndim else loss
 
-    def weight(self, targets: Tensor) -> Tensor:
+    def loss_denominator(self, targets: Tensor) -> Tensor:
+        return self._summed_class_weights(targets)
+
+    def _summed_class_weights(self, targets: Tensor) -> Tensor:
         """Never 0, so that it cancels even for a micro-batch whose labels all weigh nothing."""
         assert self.class_weights is not None
         return self.class_weights[targets].sum().clamp_min(1e-12)
 
     @property
     def is_weighted(self) -> bool:
-        return self._is_weighted
+        return self._is_weighted or type(self).loss_denominator is not Classification.loss_denominator
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs[..., : len(self.classes)].argmax(-1)  # A model may have spare outputs.
@@ -115,20 +119,23 @@ class Classification(Task):
         counts = self._label_counts[torch.arange(len(self._label_counts)) != self.ignored_label]
         return int(counts.max()) / int(counts.sum()) if counts.count_nonzero() > 1 else None
 
+    def standard_error(self, observed: Observed, baseline: float) -> float:
+        return math.sqrt(baseline * (1 - baseline) / self._count_targets(observed))
+
     def summarize(self, loss: float, samples: int, observed: Observed) -> Score:
         score = super().summarize(loss, samples, observed)
         labels, predictions = self._counted(observed)
         side = len(self.classes)
         cells, counts = (labels * side + predictions).unique(return_counts=True)
         rows = torch.stack([cells // side, cells % side, counts], dim=1).tolist()
-        return Score(score.values, len(labels), score.baseline, Confusion(classes=self.classes, counts=rows))
+        return replace(
+            score, targets=len(labels), sparse_confusion=Confusion(classes=self.classes, counts=rows)
+        )
 
     def has_learned(self, score: Score) -> bool | None:
         """Whether accuracy, or else balanced accuracy, is clearly above that of guessing."""
-        if score.baseline is None:
-            return None
-        if beats_guessing(score.values["accuracy"], score.baseline, score.targets):
-            return True
+        if (verdict := super().has_learned(score)) is not False or "balanced_accuracy" not in score.values:
+            return verdict
         # A model trained with class weights gives up plain accuracy to find the rare classes.
         assert self._label_counts is not None
         counts = [
@@ -136,7 +143,7 @@ class Classification(Task):
         ]
         chance = 1 / len(counts)
         standard_error = chance * math.sqrt(sum(chance * (1 - chance) / count for count in counts))
-        # Three standard errors, because this is a second try.
+        # The margin is wider, because a second test is a second chance of a false positive.
         return score.values["balanced_accuracy"] > chance + 3 * standard_error
 
     def describe_failure_to_learn(self, score: Score) -> str:
@@ -147,11 +154,14 @@ class Classification(Task):
 
     def warnings(self, score: Score) -> list[str]:
         if score.loss >= _LOWEST_PLAUSIBLE_LOSS:
-            return []
+            return super().warnings(score)
         return [
             f"The validation loss is {score.loss:.3g}, so the loss seems to have no minimum. "
             "If it takes log-probabilities, end the model with log_softmax."
         ]
+
+    def _count_targets(self, observed: Observed) -> int:
+        return int((observed["label"] != self.ignored_label).sum())
 
     def _counted(self, observed: Observed) -> tuple[Tensor, Tensor]:
         counts = observed["label"] != self.ignored_label
@@ -197,11 +207,6 @@ class Classification(Task):
             )
         if self._loss_kind in _TAKE_LOGITS and low >= 0 and ((scores.sum(-1) - 1).abs() < 0.01).all():
             warn("The model seems to end in a softmax, which cross-entropy applies again. Take it out.")
-
-
-def beats_guessing(accuracy: float, chance: float, targets: int) -> bool:
-    """Whether it does so by two standard errors."""
-    return accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / targets)
 
 
 def _kind_and_options(function: Any) -> tuple[Any, dict[str, Any]]:

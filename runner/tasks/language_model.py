@@ -3,12 +3,13 @@
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from runner.tasks.base import Observed, Score
-from runner.tasks.classification import Classification, beats_guessing
+from runner.tasks.base import Observed, Score, Task
+from runner.tasks.classification import Classification
 
 
 class LanguageModel(Classification):
@@ -41,14 +42,15 @@ class LanguageModel(Classification):
         counts = targets != self.ignored_label
         return {"right": ((self.predict(outputs) == targets) & counts).sum(-1), "counted": counts.sum(-1)}
 
-    def summarize(self, loss: float, samples: int, observed: Observed) -> Score:
-        values, tokens = {"loss": loss}, int(observed["counted"].sum())
-        if self._has_perplexity and loss < math.log(sys.float_info.max):
-            values["perplexity"] = math.exp(loss)
-        values["accuracy"] = int(observed["right"].sum()) / tokens if tokens else math.nan
-        return Score(values, tokens, self.baseline(observed))
+    def scores(self, observed: Observed) -> dict[str, float]:
+        tokens = self._count_targets(observed)
+        return {"accuracy": int(observed["right"].sum()) / tokens if tokens else math.nan}
 
-    def has_learned(self, score: Score) -> bool | None:
-        if score.baseline is None:
-            return None
-        return beats_guessing(score.values["accuracy"], score.baseline, score.targets)
+    def summarize(self, loss: float, samples: int, observed: Observed) -> Score:
+        score = Task.summarize(self, loss, samples, observed)  # Without a confusion matrix of the vocabulary.
+        if self._has_perplexity and loss < math.log(sys.float_info.max):
+            score.values["perplexity"] = math.exp(loss)
+        return replace(score, targets=self._count_targets(observed))
+
+    def _count_targets(self, observed: Observed) -> int:
+        return int(observed["counted"].sum())

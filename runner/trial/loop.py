@@ -9,7 +9,7 @@ import torch
 
 from runner.backends.base import Backend
 from runner.common import machine
-from runner.data.loaders.loaders import Batch
+from runner.devices.base import Batch
 from runner.errors import DivergedError, RequestError
 from runner.records.metrics_log import MetricsLog
 from runner.spec.training import LoopSpec

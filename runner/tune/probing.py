@@ -62,7 +62,7 @@ class Probing:
         try:
             result = trial_runner.run(trial.number, spec)
         finally:
-            for weights in (trial.checkpoint_file, trial.resume_file):
+            for weights in (trial.checkpoint_file, trial.task_file, trial.resume_file):
                 weights.unlink(missing_ok=True)  # They are large, and have learned nothing.
         return self._as_probe(trial.number, result, time.monotonic() - started)
 

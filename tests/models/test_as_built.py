@@ -54,6 +54,21 @@ def test_every_head_is_replaced_if_it_must_be_and_is_trained(train, tmp_path, sa
     assert changed == {"head", "other_head"}
 
 
+class WithBox(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.box, self.scores, self.body = nn.Linear(6, 4), nn.Linear(6, num_classes), nn.Linear(5, 6)
+
+    def forward(self, inputs):
+        features = self.body(inputs)
+        return self.scores(features) + self.box(features)[:, :3]
+
+
+def test_a_head_of_another_size_is_not_frozen(train):
+    applied = train(*POINTS, *here("WithBox", "freeze=true")).result.applied
+    assert applied.trained_parameters == 7 * 4 + 7 * 3
+
+
 class Centres(nn.Linear):
     """It keeps the mean of its first batch."""
 

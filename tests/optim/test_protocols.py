@@ -168,6 +168,15 @@ def test_a_factory_that_could_count_either_is_asked_for_its_unit(train, unit, is
     assert any("scheduler.unit" in sentence for sentence in warnings) == is_warned
 
 
+def cosine_in_epochs(optimizer, total_steps=EPOCHS * EPOCH_STEPS, epoch_steps=EPOCH_STEPS):
+    return lr_scheduler.CosineAnnealingLR(optimizer, total_steps // epoch_steps)
+
+
+def test_a_factory_that_turns_the_steps_into_epochs_is_stepped_after_each_epoch(train):
+    trained = train(*POINTS, *here("optimizer", "plain_sgd"), *here("scheduler", "cosine_in_epochs"))
+    assert_alike(trained, by_hand(plain_sgd, cosine_in_epochs, after_epoch=step))
+
+
 class WantsMore:
     def __init__(self, optimizer):
         pass

@@ -107,7 +107,7 @@ class Viewing(nn.Module):
 
 
 class Counted(Mixed):
-    def weight(self, targets):
+    def loss_denominator(self, targets):
         return len(targets)
 
 

@@ -66,7 +66,7 @@ class Tagging(Task):
         logits = outputs["logits"].float() * self.temperature
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING)
 
-    def weight(self, targets):
+    def loss_denominator(self, targets):
         return (targets != PADDING).sum()
 
     def observe(self, outputs, targets):
@@ -139,3 +139,51 @@ class WithoutLoss(Task):
 class CollatesWithSelf(Regression):
     def collate(self, samples):
         return samples
+
+
+class WithHead(Task):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 1)
+
+    def model_arguments(self):
+        return {"num_classes": 3}
+
+    def loss(self, outputs, targets):
+        return functional.mse_loss(self.head(outputs), targets)
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __init__(self, shift):
+        self.inputs = torch.randn(40, 5) + shift
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.inputs[index] + torch.randn(5) / 100, torch.ones(1)
+
+
+def leaking(shift=0):
+    whole = Jittered(shift)
+    return whole, torch.utils.data.Subset(whole, range(10))
+
+
+def half_untagged():
+    train, val = sentences()
+    for sample in (*train[:4], *val[:2]):
+        sample["tags"] = torch.full_like(sample["tags"], PADDING)
+    return train, val
+
+
+class Guessing(Task):
+    monitor, higher_is_better = "accuracy", True
+
+    def loss(self, outputs, targets):
+        return outputs.mean()
+
+    def scores(self, observed):
+        return {"accuracy": observed["is_right"].float().mean(), "ratio": torch.tensor(0.0) / 0}
+
+    def baseline(self, observed):
+        return 0.5

@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from runner import devices
+from runner.backends.torch.backend import TorchBackend
+from runner.errors import TrialWarning
 from runner.records.outputs import read_record
 from runner.records.profile import Profile
 from runner.tools.doctor.probes import check_step
@@ -46,7 +49,7 @@ def test_sequences_of_any_length_train_and_score_as_one_large_batch(train, devic
     weights, scores = tag_plainly([packs])
     torch.testing.assert_close(trained.weights, weights, rtol=1e-3, atol=1e-4)
     assert trained.result.scores == {"val": pytest.approx(scores, rel=1e-3)}
-    assert (trained.metrics.val_accuracy, trained.result.learned) == (None, scores["tag_accuracy"] > 0.6)
+    assert trained.metrics.val_accuracy is None
     assert not trained.folder.confusion_file.exists()
 
 
@@ -102,6 +105,48 @@ def test_built_in_images_serve_any_task(train):
     assert trained.series("train", "loss")[-1] < 0.95 * trained.series("train", "loss")[0]
 
 
+def test_a_tasks_own_weights_follow_the_seed_and_are_saved(train):
+    def head(seed):
+        torch.rand(1)  # Whatever came before must not matter.
+        trained = train(*NUMBERS, *use("task", "WithHead"), f"seed={seed}")
+        return torch.load(trained.folder.task_file)["head.weight"]
+
+    assert torch.equal(head(0), head(0))
+    assert not torch.equal(head(0), head(1))
+
+
+def test_samples_in_both_parts_are_counted_though_they_differ_on_each_read(train):
+    warnings = train(*REGRESSION, *use("dataset", "leaking")).result.warnings
+    assert any("10 of the 10 validation samples" in sentence for sentence in warnings)
+
+
+def test_changed_samples_change_the_fingerprint_that_resume_checks():
+    def fingerprint(shift):
+        spec = spec_of(*small(*REGRESSION, *use("dataset", "leaking", f"shift={shift}")))
+        with pytest.warns(TrialWarning, match="also in"):
+            return TorchBackend(spec, devices.select(spec)).data.fingerprint
+
+    assert fingerprint(0) == fingerprint(0) != fingerprint(50)
+
+
+def test_a_micro_batch_without_targets_counts_for_nothing(train):
+    data = (*TAGGING, *SGD, *use("dataset", "half_untagged"))
+    whole, in_parts = train(*data, "batch=12"), train(*data, "batch=2", "accumulation=6")
+    torch.testing.assert_close(in_parts.weights, whole.weights, rtol=1e-3, atol=1e-4)
+    assert in_parts.metrics.val_loss == pytest.approx(whole.metrics.val_loss, rel=1e-3)
+
+
+def test_luck_is_not_taken_for_learning_and_a_score_of_nan_is_named():
+    task, generator = tasks.Guessing(), torch.Generator().manual_seed(0)
+
+    def score(chance):
+        return task.summarize(1.0, 400, {"is_right": torch.rand(400, generator=generator) < chance})
+
+    assert sum(task.has_learned(score(0.5)) for _ in range(100)) <= 8
+    assert sum(task.has_learned(score(0.62)) for _ in range(100)) >= 95
+    assert "ratio is nan" in task.warnings(score(0.5))[0]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -114,6 +159,7 @@ def test_built_in_images_serve_any_task(train):
         ((*use("task", "Mistaken", "mistake=none"), "target_accuracy=0.9"), "no score called accuracy"),
         ((*use("task", "Mistaken", "mistake=none"), "augment=flip"), "Leave out augment"),
         (use("task", "Mistaken"), "needs a value for mistake"),
+        ((*use("dataset", "sentences"), *use("task", "Tagging")), "Add +model.in_features="),
         (use("task", "WithoutLoss"), "has no loss"),
         (use("task", "Tagger"), "is not a task"),
         (use("task", "CollatesWithSelf"), "@staticmethod"),

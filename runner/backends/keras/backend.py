@@ -15,9 +15,10 @@ from runner.backends.keras.limits import refuse_unsupported
 from runner.backends.keras.link import Link, WorkerError, how_to_install
 from runner.backends.keras.transfer import RowLoader, transfer_data
 from runner.backends.loss_sum import LossSum
-from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
 from runner.devices import Device
+from runner.devices.base import Batch
 from runner.devices.cpu import Cpu
 from runner.devices.speedups import SpeedupFlags
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup

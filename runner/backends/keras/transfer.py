@@ -14,9 +14,10 @@ from runner.backends.keras.translation import is_images
 from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data.loaders.choices import training_sampler
-from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import CROP_PADDING, Sampler
 from runner.data.loading import Data, load_data
+from runner.devices.base import Batch
 from runner.devices.cpu import Cpu
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import UnsupportedError

@@ -1,6 +1,7 @@
 """Training in PyTorch."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ from runner.backends.base import Backend, Heartbeat, State, chosen_threads
 from runner.backends.loss_sum import LossSum
 from runner.backends.torch import flops, model_state
 from runner.backends.torch.building import build_step
-from runner.backends.torch.changes import Changes
 from runner.backends.torch.engine import Engine
 from runner.backends.torch.evaluation import Evaluator
+from runner.backends.torch.mutated_state import MutatedState
 from runner.common.text import some_of
-from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Shard, Sizes
 from runner.data.loading import load_data
 from runner.devices import Device, process_memory
+from runner.devices.base import Batch
 from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import compile_cache_hit
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
@@ -29,7 +31,6 @@ from runner.records.outputs import TrialFolder, replacing
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score
-from runner.tasks.building import build_task
 
 
 class TorchBackend(Backend):
@@ -54,9 +55,9 @@ class TorchBackend(Backend):
         data = self.data = load_data(spec, device, flags, self.task_choice.collate, shard)
 
         device.start_peak()
-        self.task = build_task(spec.task, self.task_choice, spec.loss, data, device.torch)
-        step = self.step = build_step(spec, data, self.task, device, flags, process_group)
-        self.model, self.optimizer, self.activations = step.model, step.optimizer, step.activations
+        step = self.step = build_step(spec, self.task_choice, data, device, flags, process_group)
+        self.model, self.task, self.optimizer = step.model, step.task, step.optimizer
+        self.activations = step.activations
         self.engine = Engine(step, flags, spec.untimed_steps + self._prefetched_steps(flags))
         self.total_steps = spec.total_steps(data.train.sampler.steps)
         self.schedule = build_schedule(
@@ -65,7 +66,7 @@ class TorchBackend(Backend):
         # torch's schedulers set the rates in the optimizer, where hooks may change them as in any loop.
         self._hooks_need_watching = bool(spec.hooks) and not isinstance(self.schedule, TorchSchedule)
         self._lr: float | None = None
-        self._changes = Changes(self.model, self.task, device.torch)
+        self._mutated_state = MutatedState(self.model, self.task, device.torch)
         self._loss_sum = LossSum(step.loss_sum)
         self._evaluators = {
             part: Evaluator(step, part, process_group) for part in (data.val, data.test) if part
@@ -125,7 +126,7 @@ class TorchBackend(Backend):
                 buffer.copy_(value)
 
     def after_first_step(self, metrics_log: MetricsLog) -> None:
-        self.activations.warn_of_wear(self.total_steps, metrics_log)
+        self.activations.warn_of_ssd_wear(self.total_steps, metrics_log)
 
     def report(self, result: Result) -> None:
         applied, metrics, flags = result.applied, result.metrics, self.engine.flags
@@ -221,18 +222,21 @@ class TorchBackend(Backend):
             "schedule": self.schedule,
             "loss_sum": self._loss_sum,
             "activations": self.activations,
-            "changes": self._changes,  # Before the task, whose buffers it makes room for.
+            "mutated_state": self._mutated_state,  # Before the task, whose buffers it makes room for.
             "task": self.task,
             "loss": getattr(self.task, "loss_function", None),  # It need not be a module.
         }
 
     def save_weights(self, folder: TrialFolder) -> None:
-        weights = {
-            name: _portable(value) if isinstance(value, Tensor) else value
-            for name, value in self.model.state_dict().items()
-        }
-        with replacing(folder.checkpoint_file) as scratch, scratch.open("wb") as file:
-            torch.save(weights, file)
+        _save(self.model, folder.checkpoint_file)
+        if any(parameter.requires_grad for parameter in self.task.parameters()):
+            _save(self.task, folder.task_file)
+
+
+def _save(module: nn.Module, path: Path) -> None:
+    state = {name: _portable(x) if isinstance(x, Tensor) else x for name, x in module.state_dict().items()}
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save(state, file)
 
 
 def _portable(tensor: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from runner.optim.optimizers import build_optimizer, has_modes, limit_speedups
 from runner.spec import Spec
 from runner.spec.components import ModelSpec
 from runner.tasks import Task
+from runner.tasks.building import TaskChoice, build_task
 
 _MIN_FILTERS_FOR_CHANNELS_LAST = 32
 
@@ -46,16 +47,31 @@ def build_model(settings: ModelSpec, seed: int, data: Data, task: Task, device: 
         finally:
             before.restore()
 
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    _seed(seed)
     return make_model(settings, data.facts | task.model_arguments(), run_on_samples)
 
 
-def build_step(
-    spec: Spec, data: Data, task: Task, device: Device, flags: SpeedupFlags, process_group: ProcessGroup
-) -> Step:
+def build_model_and_task(
+    spec: Spec, choice: TaskChoice, data: Data, device: Device
+) -> tuple[nn.Module, Task]:
+    _seed(spec.seed)
+    task = build_task(spec.task, choice, spec.loss, data, device.torch)
     model = build_model(spec.model, spec.seed, data, task, device)
+    if list(task.parameters()):
+        # The model needed the task, but the task's weights are drawn second, as a script's loss's are.
+        task = build_task(spec.task, choice, spec.loss, data, device.torch)
+    return model, task
+
+
+def build_step(
+    spec: Spec,
+    choice: TaskChoice,
+    data: Data,
+    device: Device,
+    flags: SpeedupFlags,
+    process_group: ProcessGroup,
+) -> Step:
+    model, task = build_model_and_task(spec, choice, data, device)
     has_batch_norm = any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules())
     if has_batch_norm:
         avoid_single_sample(data.train)
@@ -93,6 +109,12 @@ def build_step(
     if not process_group.is_leader:  # Or each process would drop out the same units.
         seed_generators((spec.seed + 1_000_003 * process_group.rank) % 2**32)
     return DistributedStep(*parts, process_group.gradient_group(device.kind))
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 def _keep_float64(data: Data, precision: str) -> None:

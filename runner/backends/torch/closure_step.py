@@ -20,7 +20,7 @@ class ClosureStep(Step):
                 f"{type(self.optimizer).__name__} cannot work with fp16's loss scaling. Use precision=bf16."
             )
         samples, before = self._samples(micro_batches), self.loss_sum.clone()
-        micro_batches = self._for_reuse(micro_batches)
+        micro_batches = self._split_once(micro_batches)
         sums: list[Tensor] = []
 
         @torch.enable_grad()

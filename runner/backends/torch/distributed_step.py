@@ -11,9 +11,8 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.backends.torch.step import Forward, Step
-from runner.data.loaders.loaders import Batch
 from runner.data.loaders.sampler import Sizes
-from runner.devices.base import MicroBatches
+from runner.devices.base import Batch, MicroBatches
 
 # Buffers are shared before an evaluation, not in every step. torch has renamed the option.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -84,4 +83,4 @@ class DistributedStep(Step):
         weights = counts * self._weights(micro_batches)
         whole = weights.sum()
         distributed.all_reduce(whole, group=self.gradient_group)
-        return (weights / whole).unbind()
+        return (weights / whole.clamp_min(1e-30)).unbind()

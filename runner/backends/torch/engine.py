@@ -48,7 +48,7 @@ class Engine:
         self._seen: set[Hashable] = set()
         # The key of the latest step with these micro-batch sizes.
         self._keys: dict[Sizes, Hashable] = {}
-        self._is_proven = self._is_training = self._has_evaluated = False
+        self._first_step_succeeded = self._is_training = self._has_evaluated = False
         self._is_second_step = True
         self._lr: float | None = None
         self._groups = len(step.optimizer.param_groups)
@@ -79,7 +79,7 @@ class Engine:
             set_rate(self.step.optimizer, lr)
             self._lr = lr
         key = self._keys[sizes] = sizes if self.step.loader.has_fixed_shapes else shapes_of(micro_batches)
-        if not self._is_proven:
+        if not self._first_step_succeeded:
             self._first_step(key, micro_batches)
         elif self._replayer and self._is_second_step:
             # A recurrent state that the first step only filled in is replaced from now on.
@@ -147,8 +147,10 @@ class Engine:
         may_retry = any(self.flags[name] for name in ("fused_optimizer", "compile", "channels_last"))
         self._give_up_graphs_if_reassigned(self._with_fallbacks(attempt, micro_batches if may_retry else ()))
         # A resumed trial can begin on a short batch, which the compiler never sees.
-        self._is_proven = not step.compiled or len(micro_batches[0][0]) == step.loader.sampler.batch
-        if step.compiled and self._is_proven:
+        self._first_step_succeeded = (
+            not step.compiled or len(micro_batches[0][0]) == step.loader.sampler.batch
+        )
+        if step.compiled and self._first_step_succeeded:
             self._device.synchronize()
             self.compile_seconds = time.perf_counter() - started
             self._device.after_compiling()

@@ -34,8 +34,8 @@ class Evaluator:
             with step.device.autocast():
                 outputs = task.run_model(step.model, inputs)
             if task.is_weighted:
-                weight = task.weight(targets)
-                self._loss_sum.add_(task.loss(outputs, targets) * weight)
+                weight = torch.as_tensor(task.loss_denominator(targets), device=step.device.torch)
+                self._loss_sum.add_(task.loss(outputs, targets).where(weight > 0, 0) * weight)
                 self._weight_sum.add_(weight)
             else:
                 self._loss_sum.add_(

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.backends.torch.activations import Activations
-from runner.data.loaders.loaders import Batch, Loader
+from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
 from runner.devices import Device
-from runner.devices.base import MicroBatches
+from runner.devices.base import Batch, MicroBatches
 from runner.errors import RequestError
 from runner.optim.optimizers import check_fusable, held_parameters
 from runner.tasks import Task
@@ -51,7 +51,9 @@ class Step:
         self.first_gradient_norm: Tensor | None = None
         self._has_updated = False
         # A norm's last bits depend on the order of its terms, so they are in the model's order.
-        self._places = {id(p): n for n, p in enumerate((*self.model.parameters(), *self.task.parameters()))}
+        self._parameter_order = {
+            id(p): n for n, p in enumerate((*self.model.parameters(), *self.task.parameters()))
+        }
 
     def take(self, batches: Iterator[Batch], sizes: Sizes) -> MicroBatches:
         """This process's micro-batches of the next step."""
@@ -67,14 +69,17 @@ class Step:
         """Add up the gradient that one large batch would have."""
         samples = self._samples(micro_batches)
         if self.task.is_weighted:
-            micro_batches = self._for_reuse(micro_batches)
+            micro_batches = self._split_once(micro_batches)
         for batch, share in zip(micro_batches, self._shares(micro_batches, samples), strict=True):
             inputs, targets = self._load(batch)
             with self.phase("forward"), self.activations.saving():
                 loss = self._forward_for(len(batch[0]))(inputs, targets)
                 self.device.sample_peak()
             with self.phase("backward"):
-                part = loss if isinstance(share, float) and share == 1 else loss * share
+                if isinstance(share, Tensor):
+                    part = loss.where(share > 0, 0) * share  # A mean over no targets is NaN.
+                else:
+                    part = loss if share == 1 else loss * share
                 self.scaler.scale(part * samples if self.task.sums_gradients else part).backward()
                 self.loss_sum.add_(part.detach(), alpha=samples)
 
@@ -97,7 +102,9 @@ class Step:
         if self.clip is not None or self.first_gradient_norm is None:
             self.scaler.unscale_(self.optimizer)
             # The gradients of other weights are neither unscaled nor cleared.
-            parameters = sorted(held_parameters(self.optimizer), key=lambda p: self._places.get(id(p), 0))
+            parameters = sorted(
+                held_parameters(self.optimizer), key=lambda p: self._parameter_order.get(id(p), 0)
+            )
             gradients = [p.grad for p in parameters if p.grad is not None]
             norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
             if self.clip is not None:
@@ -122,7 +129,7 @@ class Step:
         with self.phase("data"):
             return self.prepare(received)
 
-    def _for_reuse(self, micro_batches: MicroBatches) -> MicroBatches:
+    def _split_once(self, micro_batches: MicroBatches) -> MicroBatches:
         """A task's own `split` must see a batch only once, since it may draw at random or work in place."""
         if type(self.task).split is Task.split:
             return micro_batches  # Preparing them again takes less memory than keeping them.
@@ -139,10 +146,10 @@ class Step:
         if len(micro_batches) == 1 or not self.task.is_weighted:
             return [len(batch[0]) / samples for batch in micro_batches]
         weights = self._weights(micro_batches)
-        return (weights / weights.sum()).unbind()
+        return (weights / weights.sum().clamp_min(1e-30)).unbind()
 
     def _weights(self, micro_batches: MicroBatches) -> Tensor:
-        weights = (self.task.weight(self._load(batch)[1]) for batch in micro_batches)
+        weights = (self.task.loss_denominator(self._load(batch)[1]) for batch in micro_batches)
         return torch.stack(
             [torch.as_tensor(w, dtype=self.loss_sum.dtype, device=self.device.torch) for w in weights]
         )

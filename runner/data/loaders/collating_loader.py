@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from runner.data.loaders.dataset_loader import SeededBatches, SeededLoader
-from runner.data.loaders.loaders import Batch, LoaderOptions
+from runner.data.loaders.loaders import LoaderOptions
 from runner.data.loaders.sampler import INDEX, Sampler
 from runner.data.loaders.samples import seed_generators
+from runner.devices.base import Batch
 from runner.devices.torch_private import tree_leaves, tree_map
 from runner.errors import warn
 

@@ -19,11 +19,12 @@ from runner.common.text import first_line
 from runner.common.tracebacks import OwnCodeError, own_traceback
 from runner.data.custom import CustomSplit
 from runner.data.images import DiskSplit
-from runner.data.loaders.loaders import Batch, HostLoader, LoaderOptions
+from runner.data.loaders.loaders import HostLoader, LoaderOptions
 from runner.data.loaders.sampler import INDEX, Sampler
 from runner.data.loaders.samples import keeping_generators, seed_generators
 from runner.data.loaders.transforms import BatchTransform, SampleTransform
 from runner.devices import Device
+from runner.devices.base import Batch
 from runner.errors import RequestError
 
 

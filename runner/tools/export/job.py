@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from runner import devices
 from runner.backends.torch.activations.blocks import Block, find_blocks, named_blocks
-from runner.backends.torch.building import build_model
+from runner.backends.torch.building import build_model_and_task
 from runner.common import machine
 from runner.common.text import first_line, format_bytes, some_of
 from runner.data.loading import Data, load_data
 from runner.devices import failures
 from runner.devices.speedups import SpeedupFlags
-from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError
+from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError, warn
 from runner.models.weights import read_weights
 from runner.records.export import Export, Sgd, Slot
 from runner.records.outputs import TrialFolder, read_record, replacing
 from runner.records.result import Confusion
 from runner.spec import Spec
 from runner.tasks import Task
-from runner.tasks.building import build_task, choose_task
+from runner.tasks.building import choose_task
 from runner.tools.export.objective import Objective, stored_name
 from runner.tools.export.obstacles import naming_the_obstacle
 from runner.tools.export.tracing import Layout, trace
@@ -104,14 +104,13 @@ def _build(spec: Spec, weights: str | None) -> tuple[Objective, Task, Data]:
     flags = SpeedupFlags(spec, device)
     choice = choose_task(spec.task, spec.dataset.task)
     data = load_data(spec, device, flags, choice.collate)
-    task = build_task(spec.task, choice, spec.loss, data, device.torch)
-    model = build_model(spec.model, spec.seed, data, task, device)
+    model, task = build_model_and_task(spec, choice, data, device)
     if weights:
-        _load_trial(model, TrialFolder(Path(weights).parent), data.classes)
+        _load_trial(model, task, TrialFolder(Path(weights).parent), data.classes)
     return Objective(model, task), task, data
 
 
-def _load_trial(model: nn.Module, trial: TrialFolder, classes: list[str]) -> None:
+def _load_trial(model: nn.Module, task: Task, trial: TrialFolder, classes: list[str]) -> None:
     """Load the trial's weights. Unlike in fine-tuning, every layer and class must match."""
     advice = "Export it with the data and the code that it was trained with."
     if (scored := read_record(trial.confusion_file, Confusion)) and scored.classes != classes:
@@ -121,6 +120,10 @@ def _load_trial(model: nn.Module, trial: TrialFolder, classes: list[str]) -> Non
         )
     try:
         model.load_state_dict(read_weights(trial.checkpoint_file))
+        if trial.task_file.exists():
+            task.load_state_dict(read_weights(trial.task_file))
+        elif any(parameter.requires_grad for parameter in task.parameters()):
+            warn("The trial did not save the weights of its loss, so those start afresh.")
     except RuntimeError as error:
         cause = str(error).splitlines()[-1].strip()
         raise RequestError(f"The trial's weights no longer fit the model: {cause} {advice}") from None

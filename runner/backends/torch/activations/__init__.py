@@ -72,7 +72,7 @@ class Activations:
                 metrics.spill_bytes = self.spill.file.written_bytes
                 metrics.spill_bytes_per_step = self.spill.file.written_bytes // metrics.steps
 
-    def warn_of_wear(self, total_steps: int, metrics_log: MetricsLog) -> None:
+    def warn_of_ssd_wear(self, total_steps: int, metrics_log: MetricsLog) -> None:
         """Call it after the first step, while stopping still spares the disk."""
         if not (self.spill and self.offloaded):
             return

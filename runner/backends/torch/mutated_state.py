@@ -17,12 +17,12 @@ from runner.devices.torch_private import tensor_version, tree_leaves, tree_map
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
 
-class Changes:
+class MutatedState:
     """Make it before the first step. It saves only the attributes that differ from what they were then."""
 
     def __init__(self, model: nn.Module, task: nn.Module, device: torch.device) -> None:
         self._modules, self._device = nn.ModuleDict({"model": model, "task": task}), device
-        self._first = {key: _marks(value) for key, value in self._attributes()}
+        self._first = {key: _versions(value) for key, value in self._attributes()}
 
     def state_dict(self) -> dict[str, Any]:
         task = self._modules["task"]
@@ -31,7 +31,7 @@ class Changes:
             "attributes": [
                 self._pack(key, value)
                 for key, value in self._attributes()
-                if _marks(value) != self._first.get(key)
+                if _versions(value) != self._first.get(key)
             ],
             "task_buffers": [(name, buffer, name in saved) for name, buffer in task.named_buffers()],
             "requires_grad": {name: p.requires_grad for name, p in self._modules.named_parameters()},
@@ -60,7 +60,9 @@ class Changes:
 
     def _pack(self, key: tuple[str, str], value: Any) -> tuple[Any, ...]:
         first = self._first.get(key, [])
-        was_written_in_place = isinstance(value, Tensor) and [mark for mark, _ in first] == [_Same(value)]
+        was_written_in_place = isinstance(value, Tensor) and [identity for identity, _ in first] == [
+            _TensorIdentity(value)
+        ]
         is_on_cpu = all(leaf.is_cpu for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
         detached = tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, value)
         return key, detached, was_written_in_place, is_on_cpu and self._device.type != "cpu"
@@ -69,20 +71,20 @@ class Changes:
         return leaf.to(self._device) if isinstance(leaf, Tensor) else leaf
 
 
-class _Same:
+class _TensorIdentity:
     """Compares tensors by identity, and does not keep them alive."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = weakref.ref(tensor)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._tensor() is other._tensor()
+        return isinstance(other, _TensorIdentity) and self._tensor() is other._tensor()
 
 
-def _marks(value: Any) -> list[tuple[Any, int]]:
+def _versions(value: Any) -> list[tuple[Any, int]]:
     """They are equal for as long as no part of the value is replaced or written to."""
     return [
-        (_Same(leaf), tensor_version(leaf)) if isinstance(leaf, Tensor) else (leaf, 0)
+        (_TensorIdentity(leaf), tensor_version(leaf)) if isinstance(leaf, Tensor) else (leaf, 0)
         for leaf in tree_leaves(value)
     ]
 

@@ -1,6 +1,7 @@
 """Splitting a user's Datasets whose samples may be anything, because the task knows how to read them."""
 
-from contextlib import suppress
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,11 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from runner.data.custom import OVERLAP_ADVICE, by_part
-from runner.data.dataset_hashes import hash_input
+from runner.data.dataset_hashes import as_bytes, hash_dataset
+from runner.data.loaders.samples import seed_generators
 from runner.data.sources.labelled import probes, split_rows
-from runner.data.sources.overlap import UNKNOWN, warn_of_overlap
-from runner.devices.torch_private import tree_leaves
+from runner.data.sources.overlap import warn_of_overlap
 from runner.spec.components import DatasetSpec
-
-# Every trial repeats the check for shared samples, so it reads only this many of each part.
-_MAX_HASHED = 2_000
 
 
 def split_datasets(made: Any, spec: DatasetSpec) -> dict[str, Subset[Any]]:
@@ -27,7 +25,9 @@ def split_datasets(made: Any, spec: DatasetSpec) -> dict[str, Subset[Any]]:
     for part, chosen in split_rows(rows, np.zeros(ends[-1], np.int64), [""], spec).items():
         source = next(name for name, own in rows.items() if own[0] <= chosen[0] <= own[-1])
         splits[part] = Subset(datasets[source], (chosen - rows[source][0]).tolist())
-    warn_of_overlap({part: _hashes(split) for part, split in splits.items()}, OVERLAP_ADVICE)
+    warn_of_overlap(
+        {part: hash_dataset(split, None, as_bytes) for part, split in splits.items()}, OVERLAP_ADVICE
+    )
     return splits
 
 
@@ -39,10 +39,17 @@ def input_shape(split: Subset[Any]) -> tuple[int, ...]:
     return shapes.pop() if len(shapes) == 1 else ()
 
 
-def _hashes(split: Subset[Any]) -> np.ndarray:
-    hashes = np.full(len(split), UNKNOWN, np.uint64)
-    with suppress(Exception):  # A sample that cannot be read is reported when training reaches it.
-        for row in range(min(len(split), _MAX_HASHED)):
-            leaves = [hash(x) if isinstance(x, str) else hash_input(x) for x in tree_leaves(split[row])]
-            hashes[row] = UNKNOWN if UNKNOWN in leaves else hash(tuple(leaves)) % 2**64
-    return hashes
+def fingerprint(splits: Iterable[Subset[Any]]) -> int:
+    """Covers each part's rows, and a few samples if the dataset gives the same ones each time."""
+
+    def read(split: Subset[Any]) -> bytes:
+        seed_generators(0)
+        return b"".join(as_bytes(split[row]).tobytes() for row in probes(len(split)))
+
+    checksum = 0
+    for split in splits:
+        content = read(split)
+        checksum = zlib.crc32(
+            np.array(split.indices).tobytes() + content * (content == read(split)), checksum
+        )
+    return checksum
