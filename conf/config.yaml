@@ -14,8 +14,8 @@ defaults:
 device: auto        # auto, mps, cuda, cuda:N, gpu (either), cpu
 precision: fp32     # fp32, bf16, fp16
 tf32: false         # let CUDA round fp32 products to TF32
-batch: 64           # samples per forward pass
-accumulation: 1     # passes per optimizer step
+batch: 64           # samples per micro-batch
+accumulation: 1     # micro-batches per optimizer step
 
 lr: ${oc.select:optimizer.lr,0.001}
 decay: all          # what weight decay acts on: all, matrices
@@ -71,7 +71,7 @@ profiler:
   steps: 5
   signposts: false      # MPS: mark the steps for Instruments
   metal_capture: false  # MPS: write a .gputrace for Xcode
-verify: false       # first hold one step on the device against the CPU
+verify: false       # first compare one step on the device with the CPU
 hooks: {}           # your own code, by name: {_target_: ...}
 
 parallel: 1         # trials at once on this machine, each on a GPU of its own if there is one

@@ -62,7 +62,7 @@ class Device(ABC):
     kind: ClassVar[str]
     pins_memory: ClassVar[bool] = False
     tf32 = False
-    # Where no allocator can hold `memory_limit`: the RSS at which the supervisor is to stop the trial.
+    # If no allocator can enforce `memory_limit`, the supervisor stops the trial at this RSS.
     rss_limit: int | None = None
     # Whether freed tensors go straight back to the system, where that is a choice.
     releases_memory: bool | None = None
@@ -154,7 +154,7 @@ class Device(ABC):
         return {"resident_data", "batched_transforms", "fused_optimizer", "deferred_loss"}
 
     def refused_speedups(self) -> dict[str, str]:
-        """Those that cannot be had here, with the reason."""
+        """The speed-ups that this device cannot use, each with the reason."""
         others = {name: kind for name, kind in _ONLY_ON.items() if kind != self.kind}
         return {name: f"it exists only on {kind.upper()}" for name, kind in others.items()}
 

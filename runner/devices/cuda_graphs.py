@@ -42,7 +42,7 @@ class Graphs:
         self._on_failure = on_failure
         self._tried: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
-        # Capture needs a stream other than the default. One for everything means one set of workspaces.
+        # Capture needs a stream other than the default. Using it for all work saves workspaces.
         torch.cuda.synchronize()
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
@@ -54,7 +54,7 @@ class Graphs:
         if key in self._graphs:
             self._graphs[key].replay(micro_batches)
         elif key not in self._tried:
-            # Outside the graphs' pool, this run would need as much memory again.
+            # An eager run cannot use the graphs' memory pool, so keeping them would double the memory.
             self._release()
             work(micro_batches)
             self._tried.add(key)
@@ -76,7 +76,7 @@ class Graphs:
             torch.cuda.empty_cache()
 
     def _capture(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> str | None:
-        """What stood in the way, if anything."""
+        """Returns the reason if the work cannot be captured."""
         inputs = tree_map(
             lambda x: torch.empty_like(x, device=self._device) if isinstance(x, Tensor) else x,
             list(micro_batches),
@@ -100,7 +100,7 @@ class Graphs:
         return None
 
     def _end_failed_capture(self) -> None:
-        # A broken capture leaves CUDA's generator in capture mode; a sound one takes it out again.
+        # A failed capture leaves CUDA's generator in capture mode. A successful one resets it.
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream, capture_error_mode="thread_local"):
             torch.zeros(1, device=self._device)
 

@@ -15,7 +15,7 @@ class SpeedupFlags:
         self.asked = asked
         self.on = {name: name in defaults if wish is None else wish for name, wish in asked.items()}
         self.left_out: dict[str, str] = {}
-        # For each reason against a speed-up, wanted or not: the speed-up that would lift it, if any.
+        # For each reason against a speed-up, the other speed-up that would remove that reason, if any.
         self._cures: dict[str, list[str | None]] = {name: [] for name in asked}
         for name, reason in device.refused_speedups().items():
             self.leave_out(name, reason)

@@ -20,7 +20,7 @@ class Attention(nn.Module):
         self.outward = nn.Linear(width, width, bias=bias)
 
     def forward(self, states: Tensor) -> Tensor:
-        # Each of the three: batch, head, position, feature.
+        # Queries, keys and values each have the shape (batch, head, position, feature).
         split = self.inward(states).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2)
         query, key, value = split.chunk(3, dim=1)
         dropout = self.dropout if self.training else 0.0
@@ -63,7 +63,7 @@ class GPT(nn.Module):
         nn.init.normal_(self.tokens.weight, std=_WEIGHT_STD)
         self.positions = nn.Parameter(torch.randn(context, width) * _WEIGHT_STD)
         self.dropout = nn.Dropout(dropout)
-        # Every block adds to the states twice; this keeps their sum the same size at any depth.
+        # Every block adds to the residual stream twice. This keeps its variance the same at any depth.
         residual_std = _WEIGHT_STD / math.sqrt(2 * layers)
         self.blocks = nn.Sequential(
             *(Block(width, heads, dropout, bias, residual_std) for _ in range(layers))

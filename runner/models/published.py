@@ -39,7 +39,7 @@ def trained_on(model: ModelSpec) -> TrainedOn | None:
 
 
 def torchvision_file(model: ModelSpec) -> Path:
-    """In torchvision's own cache, downloaded if it is not there yet."""
+    """The weights' file in torchvision's cache, downloaded if it is not there yet."""
     url: str = _torchvision_entry(model).url
     file = Path(torch.hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]
     if not file.exists():

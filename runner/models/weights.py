@@ -21,7 +21,7 @@ _PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 def read_weights(file: Path) -> dict[str, Any]:
-    """Tensors only: nothing in the file is run."""
+    """Reads only tensors, so that nothing in the file can run as code."""
     try:
         if file.suffix == ".safetensors":
             content = importlib.import_module("safetensors.torch").load_file(file)
@@ -34,7 +34,7 @@ def read_weights(file: Path) -> dict[str, Any]:
             f"{file} is not a file of plain weights, and loading anything else could run code. "
             "Save them with torch.save(model.state_dict(), ...)."
         ) from None
-    except Exception as error:  # A damaged file raises whatever its bytes lead to.
+    except Exception as error:  # A damaged file can raise any kind of error.
         raise RequestError(
             f"Cannot read the weights in {file}: {first_line(error)[:100]}. Replace it."
         ) from None
@@ -95,7 +95,7 @@ def _fill_empty_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def for_channels(rgb: Tensor, channels: int) -> Tensor:
-    """A first convolution's weight that answers a grey image about as strongly as `rgb` did."""
+    """Adapt a first convolution's RGB weight to other channels, keeping the scale of its output."""
     weight = rgb.sum(1, keepdim=True) if channels == 1 else rgb[:, torch.arange(channels) % 3] * 3 / channels
     return weight.contiguous()
 

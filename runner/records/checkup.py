@@ -28,7 +28,7 @@ class Survey(Record):
 
 
 class TensorFlowSurvey(Record):
-    """What the Python of `keras.python` has."""
+    """The versions and GPUs that the Python named by `keras.python` has."""
 
     python: str
     versions: dict[str, str] = Field(default_factory=dict)
@@ -38,7 +38,7 @@ class TensorFlowSurvey(Record):
 
 
 class Difference(Record):
-    """One tensor on the device against the same on the CPU. Both figures are shares of the CPU's norm."""
+    """A tensor on the device compared with the CPU's. Both figures are relative to the CPU's norm."""
 
     stage: Stage
     layer: str
@@ -49,7 +49,7 @@ class Difference(Record):
 
     @property
     def excess(self) -> float:
-        """Above 1, the two disagree."""
+        """The difference divided by the tolerance. Above 1, the two disagree."""
         return float("inf") if self.error is None else self.error / self.tolerance
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ class Difference(Record):
 
 
 class StepCheck(Record):
-    """check.json: one training step on the device, held against the CPU."""
+    """check.json: one training step on the device, compared with the CPU."""
 
     format: Literal[1] = 1
     environment: Environment = Field(default_factory=Environment)
@@ -69,10 +69,10 @@ class StepCheck(Record):
     loss: float | None = None
     cpu_loss: float | None = None
     tensors: int = 0
-    # Of each stage, the tensor that uses most of its tolerance.
+    # For each stage, the tensor that comes closest to its tolerance.
     worst: list[Difference] = Field(default_factory=list)
     disagreement: Difference | None = None
-    # None unless they were looked for.
+    # The operators that MPS lacks, or None if that was not checked.
     missing_on_mps: list[str] | None = None
     warnings: list[str] = Field(default_factory=list)
 

@@ -26,12 +26,12 @@ class Sgd(Record):
 
 
 class Agreement(Record):
-    """Steps in ExecuTorch's runtime, each held against PyTorch."""
+    """Steps in ExecuTorch's runtime, each compared with PyTorch."""
 
     losses: list[float] = Field(default_factory=list)
     torch_losses: list[float] = Field(default_factory=list)
     gradients: int = 0
-    # Of any gradient in any step: the norm of the difference over the norm of PyTorch's.
+    # The largest relative error of any gradient in any step.
     gradient_error: float = 0.0
 
 

@@ -28,7 +28,7 @@ R = TypeVar("R", bound=BaseModel)
 
 
 class DamagedError(RequestError):
-    """A stored file is not what was written."""
+    """A stored file is cut off or damaged."""
 
 
 def new_sweep_name() -> str:
@@ -38,11 +38,11 @@ def new_sweep_name() -> str:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name the file if the disk refuses it."""
+    """Turn a failed write into a StorageError that names the file."""
     try:
         yield
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save raises its own
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it.
         if isinstance(cause, OSError) and cause.errno in _REFUSALS:
             raise StorageError(cause.errno, cause.strerror, str(path)) from None
         raise
@@ -64,7 +64,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_scratch_files(folder: Path, of: str = "*") -> None:
-    """What `replacing` leaves when its process is killed."""
+    """Remove the scratch files that `replacing` leaves when its process is killed."""
     for file in folder.glob(f".{of}.{'[0-9a-f]' * 8}*"):
         file.unlink(missing_ok=True)
 
@@ -100,7 +100,7 @@ class TrialFolder:
         self.profile_dir = path / "profile"
         self.profile_file = self.profile_dir / "profile.json"
         self.result_file = path / "result.json"
-        # The child's account of the trial, which its supervisor completes into result.json.
+        # The trial's process writes its result here. The supervisor completes it as result.json.
         self.draft_file = path / "draft.json"
         self.marker = path / MARKER
 
@@ -145,7 +145,7 @@ class TrialFolder:
         return events, offset + len(whole)
 
     def read_history(self) -> list[Event]:
-        """The events that stand: a resumed trial starts again at a step, and repeats what followed it."""
+        """The events without repeats: a resumed trial logs the steps after its checkpoint again."""
         history: list[Event] = []
         for event in self.read_events(strict=True)[0]:
             if event.kind == "start":
@@ -208,7 +208,7 @@ class SweepFolder:
 
     @classmethod
     def stored(cls) -> list["SweepFolder"]:
-        """Those in outputs/, the oldest first."""
+        """The sweeps in outputs/, oldest first."""
         return sorted((cls(file.parent.resolve()) for file in OUTPUTS.glob("*/sweep.json")), key=cls._started)
 
     def _started(self) -> float:
@@ -237,7 +237,7 @@ class SweepFolder:
 
 
 def enter_project(folder: SweepFolder) -> None:
-    """Work from where a sweep was started, if that is elsewhere: its MLflow store and its code are there."""
+    """Change to the folder where the sweep was started, which holds its MLflow store and its code."""
     if folder.path.parent.name == OUTPUTS.name and folder.path.parent != OUTPUTS.resolve():
         os.chdir(folder.path.parent.parent)
 

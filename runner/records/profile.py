@@ -32,9 +32,9 @@ class Diagnosis(Record):
 
 
 class Evidence(Record):
-    """All that a diagnosis rests on."""
+    """The measurements from which the diagnosis is made."""
 
-    # The step as it really ran; with its batch on the device already; and that with `tiny_batch` samples.
+    # The whole step, then the step with its batch preloaded, then that with only `tiny_batch` samples.
     step_ms: float
     preloaded_ms: float
     tiny_ms: float
@@ -48,7 +48,7 @@ class Evidence(Record):
     # How many times faster than in fp32 matrices multiply, the safest precision first.
     precision_gains: dict[str, float]
 
-    # With the resident dataset.
+    # The peak includes the resident dataset.
     peak_bytes: int
     budget_bytes: int
     swap_growth_bytes: int
@@ -62,7 +62,7 @@ class Evidence(Record):
     replayed: bool
     augmented: bool
     can_drop_optimizer_state: bool
-    # None without a loader.
+    # None if the data is resident.
     workers: int | None
     cores: int
     # Speed-ups that are off and could be on.
@@ -70,10 +70,10 @@ class Evidence(Record):
 
     # Whether `budget_bytes` is memory_limit, and not the device's memory.
     budget_is_limit: bool = False
-    # What became of activations that were not kept.
+    # Whether activations are recomputed, and whether they are written to disk.
     recomputes: bool = False
     spills: bool = False
-    # The trial's own step, which includes these hooks. The profiler's steps do not.
+    # The trial's own step time includes these hooks, which the profiler does not call.
     trained_step_ms: float | None = None
     step_hooks: list[str] = Field(default_factory=list)
 

@@ -12,13 +12,13 @@ Unit = Literal["percent", "error_percent", "minutes", "GB"]
 
 
 class Reference(Settings):
-    """A published figure. Without a tolerance it is shown, never judged by."""
+    """A published figure. Without a tolerance it is shown, but does not affect the verdict."""
 
     metric: str
     # With `metric: train_loss`, the loss of this one step.
     step: Count | None = None
     unit: Unit | None = None
-    # The trials that it is about; all of them, if empty.
+    # The settings of the trials that it applies to. If empty, it applies to all.
     where: dict[str, Any] = Field(default_factory=dict)
 
     value: float | tuple[float, float] | None = None  # a figure, or a range
@@ -58,7 +58,7 @@ class Published(Settings):
     source: str
     cost: str | None = None
     deviations: list[str] = Field(default_factory=list)
-    # Metrics to set side by side, a row per setting.
+    # The metrics of a table with one row per setting.
     show: list[str] = Field(default_factory=list)
     references: list[Reference] = Field(default_factory=list)
 
@@ -115,7 +115,7 @@ class Reproduction(Settings):
     source: str
     deviations: list[str]
     show: list[str]
-    # The settings that left the protocol, as key=value.
+    # The settings that differ from the protocol, as key=value.
     changes: list[str]
     checks: list[Check]
     verdict: Verdict

@@ -11,7 +11,7 @@ from runner.records.recipe import Reproduction, Verdict
 from runner.spec.objective import ObjectiveName
 
 Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "killed", "error", "interrupted"]
-# Endings that came from outside the trial, and that `resume` takes up again.
+# These statuses have a cause outside the trial, so `resume` runs it again.
 RESUMABLE: tuple[Status, ...] = ("interrupted", "killed", "timeout")
 
 
@@ -33,7 +33,7 @@ class Environment(Record):
     device: str | None = None
     chip: str | None = None
     device_memory_bytes: int | None = None
-    # Apple sells one chip with several.
+    # Apple sells one chip with different numbers of GPU cores.
     gpu_cores: int | None = None
     cpu: str | None = None
     cpu_count: int | None = None
@@ -157,9 +157,9 @@ class Confusion(Record):
 
 class SearchRecord(Record):
     objective: ObjectiveName
-    # How many trials `resume` was told to search in all, if it was.
+    # The total number of trials, if `resume` was given a new one.
     trials: int | None = None
-    # Trials that the sweeper was told had failed, whatever `resume` has made of them since.
+    # Trials that were reported to the sweeper as failed, even if `resume` has finished them since.
     written_off: list[int] = Field(default_factory=list)
 
 
@@ -178,7 +178,7 @@ class Sweep(Record):
     experiment: str
     experiment_id: str | None = None
     search: SearchRecord | None = None
-    # The settings that `resume` was given anew.
+    # The settings that `resume` changed.
     changes: dict[str, Any] = Field(default_factory=dict)
     verdict: Verdict | None = None
     recipe: Reproduction | None = None

@@ -40,7 +40,7 @@ class Space:
     accumulations: list[int]
     precisions: list[str]
     activations: list[str]
-    # With it, the batch decides the accumulation.
+    # If this is set, the accumulation follows from the batch.
     effective_batch: int | None = None
 
     @property

@@ -20,7 +20,7 @@ TIMM = "runner.models.published.timm_classifier"
 # The targets whose arguments are known. Others may use the same names for other things.
 _BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
 
-# `512` for `[512]`.
+# Accepts `512` for `[512]`.
 _ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, int | float) else given)
 _Counts = Annotated[tuple[Count, ...], _ONE_OR_MORE]
 _Path = Annotated[Path, BeforeValidator(absolute)]
@@ -102,9 +102,9 @@ class ModelSpec(Component):
     task: Modality = "images"
     min_size: Count = 1
     size_multiple: Count = 1
-    # True for the usual published weights, or the name of others, or a file.
+    # True for the default published weights. Text names other published weights, or a file.
     pretrained: bool | str | None = None
-    # True for all but the last layer, or the names of layers.
+    # True freezes all but the heads. Otherwise these are the names of the layers to freeze.
     freeze: bool | tuple[str, ...] | None = None
 
     @property
@@ -157,12 +157,12 @@ class DatasetSpec(Component):
     # For a Dataset of the user's: what its `split` calls the validation set, and how many classes it has.
     val_split: str | None = None
     num_classes: Count | None = None
-    # True or false is for the factory, as torchvision's datasets take it.
+    # A bool is passed on to the factory, because torchvision's datasets take one.
     download: Download | bool | None = None
 
     @property
     def unused_keys(self) -> list[str]:
-        """Those that are set, and would change nothing."""
+        """The keys that are set, but that this dataset would ignore."""
         return [key for key in dataset_traits(self.target).unused_keys if getattr(self, key) is not None]
 
     @property

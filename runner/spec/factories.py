@@ -33,7 +33,7 @@ def resolve(component: Component, without: tuple[str, ...] = ()) -> partial[Any]
         targets.check_arguments(component.target, factory.func, factory.keywords)
         return factory
     if own_traceback(cause):
-        raise cause  # Out here, or Hydra's error would be chained to it.
+        raise cause  # Raised outside `except`, so that Hydra's error is not chained to it.
     holder, _, name = component.target.rpartition(".")
     if holder in sys.modules and not hasattr(sys.modules[holder], name):
         hint = did_you_mean(name, dir(sys.modules[holder])) or " Check the _target_."

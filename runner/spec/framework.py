@@ -22,7 +22,7 @@ class KerasSpec(Settings):
 
     @property
     def interpreter(self) -> str:
-        """Links stay as they are: a virtual environment's python is one."""
+        """Symbolic links are not resolved, because a virtual environment's python is one."""
         given = self.python or os.environ.get("RUNNER_KERAS_PYTHON") or sys.executable
         if absolute(given).is_dir():
             return str(absolute(given) / "bin" / "python")
@@ -62,7 +62,7 @@ class FrameworkSpec(Settings):
 
     @field_validator("keras")
     @classmethod
-    def _the_backend_that_runs(cls, keras: KerasSpec, info: ValidationInfo) -> KerasSpec:
+    def _resolve_library(cls, keras: KerasSpec, info: ValidationInfo) -> KerasSpec:
         """Tables show this setting, so it names what really runs, and nothing for PyTorch itself."""
         if info.data.get("framework") != "keras":
             return keras.model_copy(update={"backend": None})

@@ -1,7 +1,7 @@
 """One of a trial's processes under torchrun: `python -m runner.trial.rank`.
 
-The leader is given the trial, and writes its files. The others learn of the trial from torchrun's store, and
-leave word there if they fail.
+Rank 0, the leader, is given the trial and writes its files. The other ranks read the trial from torchrun's
+store, and report there if they fail.
 """
 
 import json
@@ -27,13 +27,13 @@ from runner.records.outputs import TrialFolder, write_record
 from runner.spec import Spec
 from runner.trial.trial import Trial
 
-# The variable that holds the leader's trial, where a trial's process started torchrun.
+# The environment variable that passes the trial to the leader, when runner started torchrun.
 JOB = "RUNNER_JOB"
 
-_LOOK_SECONDS = 0.2
-# A failure that all share, such as divergence, is for the leader itself to record. It gets this long.
+_POLL_SECONDS = 0.2
+# The leader has this long to record a failure that it shares, such as divergence, as its own.
 _OWN_FAILURE_SECONDS = 2
-_FAREWELL = timedelta(seconds=10)
+_RECORDING_TIMEOUT = timedelta(seconds=10)
 
 
 def describe(spec: Spec, folder: TrialFolder) -> str:
@@ -41,11 +41,11 @@ def describe(spec: Spec, folder: TrialFolder) -> str:
 
 
 def lead(spec: Spec, folder: TrialFolder) -> bool:
-    """Whether the trial went well."""
+    """Run the trial as rank 0. Returns whether it ended as `ok`."""
     store = _connect()
     store.set("job", describe(spec, folder))
     trial, ended = Trial(spec, folder, GlooGroup(spec, store, 0)), threading.Event()
-    threading.Thread(target=_end_with_a_follower, args=[store, trial, ended], daemon=True).start()
+    threading.Thread(target=_watch_other_ranks, args=[store, trial, ended], daemon=True).start()
     result = trial.run()
     ended.set()
     with suppress(distributed.DistError):
@@ -53,11 +53,11 @@ def lead(spec: Spec, folder: TrialFolder) -> bool:
     return result.status == "ok"
 
 
-def _end_with_a_follower(store: Store, trial: Trial, ended: threading.Event) -> None:
-    """In a thread, since the trial itself is then stuck waiting for that follower."""
+def _watch_other_ranks(store: Store, trial: Trial, ended: threading.Event) -> None:
+    """Record another rank's failure and exit. It runs in a thread, since training then waits for ever."""
     with suppress(distributed.DistError):
         while not store.check(["failure"]):
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         if not ended.wait(_OWN_FAILURE_SECONDS):
             trial.result.status, trial.result.reason = json.loads(store.get("failure"))
             write_record(trial.folder.draft_file, trial.result)
@@ -66,7 +66,7 @@ def _end_with_a_follower(store: Store, trial: Trial, ended: threading.Event) -> 
 
 
 def _follow(rank: int) -> bool:
-    """Whether the trial's ending is on record."""
+    """Run the trial as another rank. Returns whether the leader has recorded how it ended."""
     store = _connect()
     job = json.loads(store.get("job"))
     targets.search_own_folder(job["path"])
@@ -79,7 +79,7 @@ def _follow(rank: int) -> bool:
     with suppress(distributed.DistError):
         if result.status != "killed":
             store.set("failure", json.dumps([result.status, f"In process {rank}: {result.reason}"]))
-        store.wait(["recorded"], _FAREWELL)  # Or torchrun would end the leader before it has written.
+        store.wait(["recorded"], _RECORDING_TIMEOUT)  # Or torchrun would end the leader too soon.
         return True
     return False
 
@@ -92,7 +92,7 @@ def _connect() -> Store:
 def _die_with(parent: int) -> NoReturn:
     # torchrun puts each process in a session of its own, where its own death would not reach it.
     while os.getppid() == parent:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
     os._exit(1)
 
 

@@ -46,7 +46,7 @@ def _pass_on(number: int, frame: object) -> None:
 
 
 def _record_death(spec: Spec, folder: TrialFolder, codes: dict[int, int]) -> None:
-    """Name the process that died, unless the leader knew better."""
+    """Name the process that died, unless the leader has already recorded a cause."""
     result = read_record(folder.draft_file, Result) or Result(status="killed", config=spec.as_config())
     if result.status != "killed" or -STOP_SIGNAL in codes.values():
         return

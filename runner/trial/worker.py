@@ -76,14 +76,14 @@ def _do(job: dict[str, Any]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        # Without torch's slow teardown. The parent ends whatever this process started.
+        # This skips torch's slow teardown. The parent ends whatever this process started.
         os._exit(code)
 
 
 def train(path: str, config: dict[str, Any]) -> None:
-    from runner.trial.trial import Trial  # Late: torch must not load before the job is known.
+    from runner.trial.trial import Trial  # torch must load after the job's variables are set.
 
-    # Not from config.yaml, which lacks the passwords.
+    # The settings come with the job, because config.yaml has their passwords hidden.
     spec, folder = Spec.model_validate(config), TrialFolder(Path(path))
     if spec.processes > 1 and spec.trains_torch_module:
         from runner.trial.torchrun import train_together

@@ -7,6 +7,7 @@ import json
 import shutil
 import sys
 from contextlib import closing
+from importlib.util import find_spec
 
 import pytest
 import yaml
@@ -16,7 +17,7 @@ from runner.records.outputs import TrialFolder
 from runner.sweep.children import Children
 from runner.sweep.supervisor import run_trial
 from runner.trial.trial import Trial
-from tests.support import ROOT, spec_of
+from tests.support import ROOT, require, spec_of
 
 FIXTURE = ROOT / "tests/fixtures/format-1-stopped"
 COMMANDS = yaml.safe_load((FIXTURE / "commands.yaml").read_text())
@@ -44,6 +45,7 @@ def assert_goes_on_as_released(name, folder, result):
 
 @pytest.mark.parametrize("name", ["groups", "loss", "text", pytest.param("keras", marks=pytest.mark.slow)])
 def test_in_one_process(stopped, name):
+    require(name != "keras" or find_spec("keras"), "keras")
     folder = stopped(name)
     assert_goes_on_as_released(name, folder, Trial(stored_spec(folder, {}), folder).run())
 

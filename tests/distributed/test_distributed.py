@@ -60,7 +60,6 @@ CASES = {
     "plain": (["dataset.limit=130", "engine=plain"], TWO, ONE),
     "streamed": (["dataset.limit=130", "speedups.resident_data=false", "workers=1"], TWO, ONE),
     "crowded": (["dataset.limit=260", "workers=2"], (*TWO, "stall_timeout=30"), ONE),
-    "own_task": ([*TAGGING], ("processes=2", "batch=5"), ("batch=10",)),
     "channels_last": ([*LAID_OUT, "+model.reshapes=true"], TWO, ONE),
     "laid_out_anew": (LAID_OUT, TWO, ONE),
     "weighted": (["dataset.limit=130", WEIGHTS], TWO, ONE),
@@ -123,6 +122,8 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
     cases = {name: (*both, *several) for name, (both, several, _) in CASES.items()}
     cases |= {"normed": (*norm, "processes=2"), "lbfgs": ("optimizer=lbfgs", *TWO)}
     configs = {name: spec_of(*small(*BASE, *overrides)).as_config() for name, overrides in cases.items()}
+    tagging = (*TAGGING, "optimizer=sgd", "lr=0.05")
+    configs["own_task"] = spec_of(*small(*tagging, "processes=2", "batch=5")).as_config()
     (tmp_path / "cases.json").write_text(json.dumps(configs))
     with ExitStack() as running:
         for rank in "012":
@@ -138,6 +139,8 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
     for name, (both, _, single) in CASES.items():
         print(name)
         assert_alike(together(name), train(*BASE, *both, *single))
+    assert_alike(together("own_task"), train(*tagging, "batch=10"))
+    assert "Process 1 had no room" in " ".join(together("crowded").result.warnings)
 
     # BatchNorm sees one pass at a time, as it does under accumulation. Only its running statistics differ.
     learned = [

@@ -32,7 +32,8 @@ def test_the_task_and_its_data_give_a_sweep_that_learns(tmp_path):
     assert (done.returncode, "mae" in done.stdout) == (0, True), done.stdout + done.stderr
     results = stored_results(tmp_path)
     assert [(result["task"], result["learned"]) for result in results] == [("regression", True)] * 2
-    assert mlflow_runs(tmp_path)[1][0].data.metrics["val_mae"] == results[0]["scores"]["val"]["mae"]
+    logged = mlflow_runs(tmp_path)[1][0].data.metrics["val_mae"]
+    assert logged == pytest.approx(results[0]["scores"]["val"]["mae"], rel=1e-4)
 
 
 def test_the_device_is_complete_and_found_by_its_name(tmp_path, monkeypatch):

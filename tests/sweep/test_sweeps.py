@@ -239,7 +239,7 @@ def test_hydras_callbacks_hear_of_every_job(tmp_path, sweeper):
     [(0, "ok", "FINISHED"), pytest.param(3, "killed", "KILLED", marks=pytest.mark.long)],
 )
 def test_hydras_joblib_launcher(tmp_path, seed, status, run_status):
-    require(find_spec("hydra_plugins.hydra_joblib_launcher"), "hydra-joblib-launcher")
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     plugin = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     done = command(tmp_path, *small(*planted("by_seed")), f"seed={seed}", *plugin)
     assert [result["status"] for result in stored_results(tmp_path)] == [status], done.stderr

@@ -28,6 +28,7 @@ def ui(folder):
 
 @pytest.mark.slow
 def test_the_printed_link_shows_the_latest_sweeps_runs_side_by_side(tmp_path):
+    pytest.importorskip("playwright")
     command(tmp_path, *small("seed=7,8"))
     before = set(tmp_path.glob("outputs/*/sweep.json"))
     done = command(tmp_path, *small("epochs=3"), "-m", "batch=8,16,32")

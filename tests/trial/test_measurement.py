@@ -151,7 +151,7 @@ def test_the_peak_leaves_out_the_resident_data(train, device):
 
 
 def test_where_the_systems_peak_cannot_be_reset_the_figure_is_a_labelled_lower_bound(train, monkeypatch):
-    torch.ones(150 * MB)  # an earlier, higher peak
+    monkeypatch.setattr(process_memory, "recent_peak_rss", lambda: 10**12)  # an earlier, higher peak
     monkeypatch.setattr(process_memory, "reset_peak_rss", lambda: False)
     result = train(*planted("holds")).result
     assert result.memory_is_lower_bound

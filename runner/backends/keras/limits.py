@@ -34,7 +34,7 @@ def _unsupported(spec: Spec) -> Iterator[str]:
     yield from unless("model.freeze", spec.model.freeze, None, False)
     yield from (f"hooks.{name}" for name in spec.hooks)
     for name, wish in spec.speedups.model_dump(exclude={"deferred_loss"}).items():
-        # Keras's images are always channels-last, and it has none of the others.
+        # Keras's images are always channels-last, and it has none of the other speed-ups.
         yield from unless(f"speedups.{name}", wish, None, name == "channels_last")
 
     optimizer, loss = spec.optimizer, spec.loss

@@ -13,7 +13,7 @@ from runner.common import machine
 from runner.errors import TrialError
 from runner.spec.framework import KerasLibrary, KerasSpec
 
-# Finds this package alone: the folder that holds it may have another NumPy than the worker's.
+# Import runner without adding its folder to sys.path, since that folder may hold a different NumPy.
 _BOOT = """
 import importlib.machinery, importlib.util, sys
 if sys.version_info < (3, 11):

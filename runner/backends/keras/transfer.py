@@ -23,7 +23,7 @@ from runner.devices.speedups import SpeedupFlags
 from runner.errors import UnsupportedError
 from runner.spec import Spec
 
-# Small, so that passing it on leaves no mark on the worker's peak memory.
+# Samples are sent in small chunks, so that sending them does not raise the worker's peak memory.
 _CHUNK = 32
 _MEMORY_SHARE = 0.5
 
@@ -92,9 +92,10 @@ def _in_order(spec: Spec) -> Data:
     spec = spec.model_copy(update=plain | {"workers": 0, "engine": "fast"})
     device = Cpu(spec, 0)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There are only")  # That is about the chunks, and not the steps.
+        warnings.filterwarnings("ignore", "There are only")  # It would describe chunks, not steps.
         data = load_data(spec, device, SpeedupFlags(spec, device))
-    data.train.sampler.augment = "none"  # Only now: it has a say in how the samples are checked and shaped.
+    # Turned off only after loading, because `augment` affects how the samples are checked and shaped.
+    data.train.sampler.augment = "none"
     return data
 
 

@@ -17,7 +17,7 @@ from runner.tasks import Task
 
 Layer = tuple[str, dict[str, Any]]
 
-# Keras's names for the arguments of each, which goes by the same name there.
+# For each optimizer, Keras's names for its arguments. The optimizers themselves have the same names.
 _ADAM = {"betas": ("beta_1", "beta_2"), "eps": ("epsilon",), "amsgrad": ("amsgrad",)}
 OPTIMIZERS: dict[str, dict[str, tuple[str, ...]]] = {
     "torch.optim.SGD": {"momentum": ("momentum",), "nesterov": ("nesterov",)},
@@ -26,12 +26,12 @@ OPTIMIZERS: dict[str, dict[str, tuple[str, ...]]] = {
     "torch.optim.Adadelta": {"rho": ("rho",), "eps": ("epsilon",)},
 }
 _ACTIVATIONS = {nn.ReLU: "relu", nn.GELU: "gelu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
-_UNDRAWN = {"kernel_initializer": "zeros"}  # The weights follow.
+_ZERO_INIT = {"kernel_initializer": "zeros"}  # PyTorch's first weights are copied in afterwards.
 _RESNET50 = "runner.backends.keras.worker.models.resnet50"
 
 
 def describe_optimizer(spec: OptimSpec, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """From torch's own object, so that arguments that were left out have torch's defaults."""
+    """The values come from torch's optimizer, so that omitted arguments have torch's defaults."""
     options: dict[str, Any] = {"learning_rate": float(spec.lr)}
     for key, names in OPTIMIZERS[spec.optimizer.target].items():
         value = optimizer.defaults[key]
@@ -74,7 +74,7 @@ def describe_model(spec: ModelSpec, seed: int, data: Data, task: Task, cpu: Devi
 
 
 def is_images(data: Data) -> bool:
-    """These go to Keras with their channels last."""
+    """Images are sent to Keras with their channels last."""
     return len(data.input_shape) == 3
 
 
@@ -86,12 +86,12 @@ def _layers(model: nn.Sequential) -> list[Layer]:
     layers: list[Layer] = []
     for layer in model:
         if isinstance(layer, nn.Linear):
-            layers.append(("Dense", {"units": layer.out_features, **_UNDRAWN}))
+            layers.append(("Dense", {"units": layer.out_features, **_ZERO_INIT}))
         elif isinstance(layer, nn.Conv2d):
             same = layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
             if not same and any(layer.padding):
                 layers.append(("ZeroPadding2D", {"padding": layer.padding}))
-            options = {"filters": layer.out_channels, "kernel_size": layer.kernel_size, **_UNDRAWN}
+            options = {"filters": layer.out_channels, "kernel_size": layer.kernel_size, **_ZERO_INIT}
             layers.append(("Conv2D", options | {"padding": "same" if same else "valid"}))
         elif isinstance(layer, nn.MaxPool2d):
             layers.append(("MaxPooling2D", {"pool_size": layer.kernel_size}))

@@ -55,11 +55,11 @@ class ResidentLoader(Loader):
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         columns = self._rows(epoch).to(self._device.torch).T
-        # Labels ride along as a last column, each column in one piece: a kernel fewer in every step.
+        # The labels become a last column, which saves a kernel in every step. Columns stay contiguous.
         rows = torch.cat([columns, self._labels.index_select(0, columns[INDEX])[None]]).T
         for start in range(0, len(rows), self.sampler.batch):
             if self.sampler.shuffle is True and start + self.sampler.batch >= len(rows):
-                self._rows(epoch + 1)  # now, while the device has work queued
+                self._rows(epoch + 1)  # Shuffle now, while the device has work queued.
             yield (rows[start : start + self.sampler.batch],)
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
