@@ -1,3 +1,4 @@
+import gc
 import itertools
 import logging
 import os
@@ -16,7 +17,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import train_here
+from tests.support import reuse, train_here
 
 # A job in the background inherits an ignored Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -48,6 +49,17 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_in_ci_if_a_tool_is_missing((yield))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch and the tests.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _reusing_repeated_work():
+    with pytest.MonkeyPatch.context() as patch:
+        reuse.install(patch)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """A trial that is stopped and resumed ends exactly as one that was never stopped."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -45,8 +46,7 @@ CASES = {
 
 
 class StopAt:
-    def __init__(self, after):
-        self.after = after
+    after = None
 
     def step(self, trial):
         if trial.steps == self.after:
@@ -57,12 +57,14 @@ class StopAt:
 def attempt(tmp_path, monkeypatch):
     monkeypatch.setattr(stopwatch, "WINDOW_SECONDS", 0)  # so that a trial stops at the very step
     monkeypatch.chdir(tmp_path)
+    compose = functools.cache(spec_of)
 
     def attempt(name, *overrides, stop=None):
         folder = TrialFolder(tmp_path / name / "0")
         folder.path.mkdir(parents=True, exist_ok=True)
-        hook = f"+hooks.stop={{_target_:tests.trial.test_resume.StopAt,after:{stop or 0}}}"
-        return Trained(Trial(spec_of(*small(*overrides, hook)), folder).run(), folder)
+        monkeypatch.setattr(StopAt, "after", stop)
+        spec = compose(*small(*overrides, f"+hooks.stop._target_={__name__}.StopAt"))
+        return Trained(Trial(spec, folder).run(), folder)
 
     return attempt
 
