@@ -60,9 +60,10 @@ bench: .venv/with-bench
 	$(BIN)/python -m pip install -e .
 	@touch $@
 
+# The extra `dev` includes `test` and `bench`.
 .venv/with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install -e ".[$*]"
-	@touch $@
+	@touch $@ $(if $(filter dev,$*),.venv/with-test .venv/with-bench)
 
 # 2.18 is the last that tensorflow-metal loads, and needs Python 3.11 or 3.12. Later Pythons get a later one.
 $(TENSORFLOW)/ready: | $(BIN)/pip
