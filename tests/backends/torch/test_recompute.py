@@ -40,7 +40,7 @@ def test_dropout_is_replayed_on_mps_where_torch_forgets_it():
     model = nn.Sequential(nn.Dropout(0.5))
     with managed(model, "recompute", "mps", blocks=("0",)).saving():
         assert gradient(model)
-    if not hasattr(torch.mps, "_initialized"):
+    if torch.__version__ < "2.15":  # torch 2.16 replays it itself.
         assert not gradient(lambda ones: checkpoint(model, ones, use_reentrant=False))
 
 
