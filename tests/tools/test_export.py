@@ -245,7 +245,9 @@ def test_the_command_holds_the_memory_limit(tmp_path, jobs_here, monkeypatch, ca
 @runtime
 @pytest.mark.parametrize(("free", "status"), [(1000, "oom"), (10**12, "ok")])
 def test_a_program_is_checked_only_if_it_fits_in_free_memory(export, monkeypatch, free, status):
-    monkeypatch.setattr("runner.tools.export.job.machine", SimpleNamespace(likely_available_memory=lambda: free))
+    monkeypatch.setattr(
+        "runner.tools.export.job.machine", SimpleNamespace(likely_available_memory=lambda: free)
+    )
     record, file = export("model=mlp", "model.hidden=[8]", "dataset.size=8")
     assert (record.status, file.exists()) == (status, status == "ok"), record.reason
 
