@@ -21,6 +21,7 @@ lr: ${oc.select:optimizer.lr,0.001}
 decay: all          # what weight decay acts on: all, matrices
 clip: null          # largest gradient norm
 augment: none       # none, crop, flip, crop_flip
+balance: none       # for rare classes: none, sampling, weights
 epochs: 4
 steps: null         # optimizer steps; when set, decides the length
 stop_after: null    # seconds of timed steps, after which the trial evaluates and ends

@@ -15,7 +15,7 @@ from types import ModuleType
 _MOVED_TOGETHER = [
     ("", "common", "locks redaction targets text"),
     ("", "records", "checkup outputs profile recipe result tuning"),
-    ("datasets", "data.sources", "arrays cache download files folder labelled table"),
+    ("datasets", "data.sources", "arrays cache download files folder labelled"),
     ("sweep", "sweep.launchers", "slurm torchrun"),
     ("sweep.slurm", "sweep.launchers.slurm", "job queue"),
     ("sweep.tuning", "tune", "budget evidence execute forecast probing search"),
@@ -59,6 +59,7 @@ _RENAMED_MODULES = {
     "datasets.listed": "data.sources.image_list",
     "datasets.own": "data.sources.read",
     "datasets.pictures": "data.sources.image_file",
+    "datasets.table": "data.sources.image_table",
     "exported": "records.export",
     "naming": "common.text",
     "sweep.dispatch": "sweep.launchers.choice",
@@ -174,7 +175,7 @@ _REMOVED = {
     "sweep.launchers.slurm.request": {"on_slurm": "sweep.launchers.slurm.launcher.SlurmLauncher"},
     "sweep.memory_guard": {"group_quota": "common.machine.total_memory"},
     "sweep.trial_runner": {"in_turn": "sweep.launchers.local.LocalLauncher"},
-    "tasks.building": {"Loss": "tasks.base.Task", "build_loss": "tasks.building.build_loss_function"},
+    "tasks.building": {"Loss": "tasks.base.Task", "build_loss": "tasks.losses.build_loss_function"},
     "trial.state": {"LossCurve": "trial.state.TrainState"},
     "trial.summary": {
         **dict.fromkeys(["applied", "confusion", "learned", "metrics"], "trial.summary.measure"),

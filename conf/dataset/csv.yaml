@@ -1,5 +1,5 @@
 # Your own images, listed with their labels: dataset=csv dataset.path=FILE.
-_target_: runner.data.sources.table.read_csv
+_target_: runner.data.sources.image_table.read_csv
 path: ???
 image_dir: null     # where the paths start; null: the file's folder
 image_column: null  # null: found by its heading

@@ -1,2 +1,2 @@
-# Chosen from the data: language_model for text, else classification.
+# Chosen from the data's targets. It asks where they could mean two things.
 _target_: runner.tasks.auto.choose

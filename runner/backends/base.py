@@ -8,20 +8,20 @@ from typing import Any, ClassVar
 
 import torch
 
+from runner.data.loaded import Data
 from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
-from runner.data.loading import Data
 from runner.devices import Device
 from runner.devices.base import Batch
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from runner.errors import UnsupportedError
 from runner.optim.schedules import Schedule
+from runner.records.diagnostics import Diagnostics
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score, Task
-from runner.tasks.building import TaskChoice, choose_task
+from runner.tasks.building import TaskChoice
 
 State = dict[str, Any]
 # Tells the supervisor that long work has not hung.
@@ -34,6 +34,7 @@ class Backend(ABC):
     framework: ClassVar[str]
 
     data: Data
+    task_choice: TaskChoice
     task: Task
     schedule: Schedule
     total_steps: int
@@ -49,12 +50,6 @@ class Backend(ABC):
         heartbeat: Heartbeat = lambda: None,
     ) -> None:
         self.device, self.process_group, self.heartbeat = device, process_group, heartbeat
-        self.task_choice: TaskChoice = choose_task(spec.task, spec.dataset.task)
-        if self.framework not in self.task_choice.kind.frameworks:
-            raise UnsupportedError(
-                f"framework={self.framework} cannot train task={self.task_choice.name}, which "
-                f"dataset={spec.dataset.name} is set up for. Use framework=torch."
-            )
 
     # Training. Nothing here waits for the device, except `read_losses` and `synchronize`.
 
@@ -84,6 +79,10 @@ class Backend(ABC):
 
     @abstractmethod
     def evaluate(self, loader: Loader) -> Score: ...
+
+    def diagnose(self) -> Diagnostics | None:
+        """A closer look at the last validation."""
+        return None
 
     def after_first_step(self, metrics_log: MetricsLog) -> None:  # noqa: B027
         """Warn of anything that the first step has shown, while stopping is still cheap."""

@@ -8,23 +8,18 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset
 
-from runner.data.custom import OVERLAP_ADVICE, by_part
+from runner.data.custom import OVERLAP_ADVICE, by_part, split_pooled
 from runner.data.dataset_hashes import as_bytes, hash_dataset
 from runner.data.loaders.samples import seed_generators
-from runner.data.sources.labelled import probes, split_rows
+from runner.data.sources.labelled import probes
 from runner.data.sources.overlap import warn_of_overlap
 from runner.spec.components import DatasetSpec
 
 
 def split_datasets(made: Any, spec: DatasetSpec) -> dict[str, Subset[Any]]:
     datasets = by_part(made, spec)
-    ends = np.cumsum([len(dataset) for dataset in datasets.values()])
-    rows = dict(zip(datasets, np.split(np.arange(ends[-1]), ends), strict=False))
-    splits = {}
-    # With all samples in one class, the stratified split is a plain random one.
-    for part, chosen in split_rows(rows, np.zeros(ends[-1], np.int64), [""], spec).items():
-        source = next(name for name, own in rows.items() if own[0] <= chosen[0] <= own[-1])
-        splits[part] = Subset(datasets[source], (chosen - rows[source][0]).tolist())
+    chosen = split_pooled(datasets, np.zeros(sum(map(len, datasets.values()))), [], spec)
+    splits = {part: Subset(datasets[source], rows.tolist()) for part, (source, rows, _) in chosen.items()}
     warn_of_overlap(
         {part: hash_dataset(split, None, as_bytes) for part, split in splits.items()}, OVERLAP_ADVICE
     )

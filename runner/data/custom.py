@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from runner.data.sources.labelled import (
     probes,
     split_rows,
 )
-from runner.data.sources.overlap import warn_of_overlap
+from runner.data.sources.overlap import PART_NAMES, warn_of_overlap
+from runner.data.sources.targets import guess_kind
 from runner.errors import RequestError
+from runner.records.targets import TargetInfo
 from runner.spec import factories
 from runner.spec.components import DatasetSpec
 
@@ -62,27 +64,54 @@ class _Numbering:
     numbers: dict[str, dict[int | str, int]]
 
 
-def split_datasets(made: Any, spec: DatasetSpec) -> tuple[dict[str, CustomSplit], list[str]]:
+class Chosen(NamedTuple):
+    """The samples of one part: which of the factory's datasets has them, their rows there and their labels."""
+
+    source: str
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+def split_datasets(
+    made: Any, spec: DatasetSpec, may_ask: bool = False
+) -> tuple[dict[str, CustomSplit], TargetInfo]:
     datasets = by_part(made, spec)
     labels, content = {}, {}
     for part, dataset in datasets.items():
         labels[part], content[part] = _read_labels(dataset)
+    if may_ask and not (spec.num_classes or _class_names(datasets["train"])):
+        guess_kind({"target": np.array(labels["train"])}, prefers_classes=True, may_ask=True)
     whole = _number(datasets, labels, spec.num_classes)
     if has_unlabelled_test_set(whole.rows, whole.labels, whole.classes):
         del datasets["test"], labels["test"]
         whole = _number(datasets, labels, spec.num_classes)
 
     hashes = {part: hash_dataset(dataset, content[part]) for part, dataset in datasets.items()}
-    splits, split_hashes = {}, {}
-    for part, chosen in split_rows(whole.rows, whole.labels, whole.classes, spec).items():
-        source = next(name for name, rows in whole.rows.items() if rows[0] <= chosen[0] <= rows[-1])
-        rows = chosen - whole.rows[source][0]
-        splits[part] = CustomSplit(
-            datasets[source], rows, torch.from_numpy(whole.labels[chosen]), whole.numbers[source]
-        )
-        split_hashes[part] = hashes[source][rows]
-    warn_of_overlap(split_hashes, OVERLAP_ADVICE)
-    return splits, whole.classes
+    chosen = split_pooled(datasets, whole.labels, whole.classes, spec)
+    warn_of_overlap({part: hashes[each.source][each.rows] for part, each in chosen.items()}, OVERLAP_ADVICE)
+    splits = {
+        part: CustomSplit(datasets[source], rows, torch.from_numpy(numbers), whole.numbers[source])
+        for part, (source, rows, numbers) in chosen.items()
+    }
+    return splits, TargetInfo(kind="classes", names=whole.classes, reason="each sample has one class")
+
+
+def split_pooled(
+    datasets: dict[str, Any], labels: np.ndarray, classes: list[str], spec: DatasetSpec
+) -> dict[str, Chosen]:
+    """`labels` are those of all the datasets, one after another."""
+    if spec.fold is not None and len(datasets) == len(PART_NAMES):
+        raise RequestError("folds makes its own validation sets. Return only a training and a test dataset.")
+    numbered, chosen = _numbered_through(datasets), {}
+    for part, rows in split_rows(numbered, labels, classes, spec).items():
+        source = next(name for name, own in numbered.items() if own[0] <= rows[0] <= own[-1])
+        chosen[part] = Chosen(source, rows - numbered[source][0], labels[rows])
+    return chosen
+
+
+def _numbered_through(datasets: dict[str, Any]) -> Parts:
+    ends = np.cumsum([len(dataset) for dataset in datasets.values()])
+    return dict(zip(datasets, np.split(np.arange(ends[-1]), ends), strict=False))
 
 
 def _number(datasets: dict[str, Any], given: dict[str, list[int | str]], count: int | None) -> _Numbering:
@@ -101,9 +130,7 @@ def _number(datasets: dict[str, Any], given: dict[str, list[int | str]], count: 
     else:
         labels = np.array(found, dtype=np.int64)
         classes = _classes(names["train"], int(labels.max()), count)
-    ends = np.cumsum([len(dataset) for dataset in datasets.values()])
-    rows = dict(zip(datasets, np.split(np.arange(len(labels)), ends), strict=False))
-    return _Numbering(rows, labels, classes, numbers)
+    return _Numbering(_numbered_through(datasets), labels, classes, numbers)
 
 
 def by_part(made: Any, spec: DatasetSpec) -> dict[str, Any]:

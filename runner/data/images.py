@@ -1,4 +1,4 @@
-"""A labelled image dataset, held in memory or, if it is too large, on disk."""
+"""Labelled images or arrays, held in memory or, if it is too large, on disk."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,10 @@ from runner.data.sources.overlap import hash_rows
 @dataclass(frozen=True)
 class Split:
     # (samples, channels, height, width), from 0 to 255: uint8, or float32 for images of more than 8 bits.
+    # Samples that are not images, such as a table's rows, have any shape and are ready for the model.
     pixels: Tensor
-    labels: Tensor  # int64
+    # Class numbers as int64, or a row of floats for each sample.
+    labels: Tensor
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -97,6 +97,7 @@ class TrialFolder:
         self.task_file = path / "task.pt"
         self.resume_file = path / "resume.pt"
         self.confusion_file = path / "confusion.json"
+        self.diagnostics_file = path / "diagnostics.json"
         self.profile_dir = path / "profile"
         self.profile_file = self.profile_dir / "profile.json"
         self.result_file = path / "result.json"

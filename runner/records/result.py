@@ -46,6 +46,10 @@ class Environment(Record):
 class Applied(Record):
     """What the trial really did, where that can differ from what was asked."""
 
+    # Why `task=auto` chose the task that it did.
+    task_reason: str | None = None
+    # The name of the `loss` option that was used, or None if the task computes its own.
+    loss: str | None = None
     input_shape: tuple[int, ...] | None = None
     classes: int | None = None
     parameters: int | None = None

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -53,7 +53,7 @@ class _BuiltInArguments(Settings):
     init: Literal["torch", "glorot"] = "torch"
     inputs_key: str | None = None
     kernel: Count = 1
-    label_column: str | None = None
+    label_column: str | tuple[str, ...] | None = None
     label_smoothing: Annotated[NonNegative, Field(le=1)] = 0
     labels_key: str | None = None
     layers: Count = 1
@@ -154,11 +154,22 @@ class DatasetSpec(Component):
     # Where the data brings no validation set: the share to set aside, and the seed that picks it.
     val_share: BelowOne | None = None
     split_seed: Whole | None = None
+    # A sweep sets these two for each trial of a cross-validation: `fold` counts from 0 to `folds` - 1.
+    folds: Annotated[Count, Field(ge=2)] | None = None
+    fold: Whole | None = None
     # For a Dataset of the user's: what its `split` calls the validation set, and how many classes it has.
     val_split: str | None = None
     num_classes: Count | None = None
     # A bool is passed on to the factory, because torchvision's datasets take one.
     download: Download | bool | None = None
+
+    @model_validator(mode="after")
+    def _check_fold(self) -> Self:
+        if self.fold is not None and self.fold >= (self.folds or 0):
+            raise ValueError(
+                "dataset.fold counts from 0 to dataset.folds - 1. To run every fold, use folds=K."
+            )
+        return self
 
     @property
     def unused_keys(self) -> list[str]:

@@ -23,6 +23,7 @@ class DataSpec(FrameworkSpec):
     augment: Annotated[
         Literal["none", "crop", "flip", "crop_flip"], usual_spelling(crop_flip=["true"], none=["false"])
     ]
+    balance: Annotated[Literal["none", "sampling", "weights"], usual_spelling(none=["false"])] = "none"
     seed: Whole
     shuffle: Shuffle
     drop_last: bool
@@ -50,6 +51,8 @@ class DataSpec(FrameworkSpec):
             raise ValueError(f"dataset={dataset.name} has no use for dataset.{key}. {fix}.")
         if dataset.task == "text" and self.augment != "none":
             raise ValueError("Text cannot be cropped or flipped. Use augment=none.")
+        if self.balance == "sampling" and self.shuffle is not True:
+            raise ValueError("balance=sampling draws its own order. Leave out shuffle.")
         if dataset.resize is not None and (size is None or size > dataset.resize):
             raise ValueError(
                 f"dataset.resize={dataset.resize} is cropped to dataset.size. Set a size no larger."

@@ -15,7 +15,17 @@ class DatasetTraits:
     lacks_test_set: bool = False
 
 
-_NOT_FOR_TEXT = ("size", "resize", "holdout", "mean", "std", "split_seed", "val_split", "num_classes")
+_NOT_FOR_TEXT = (
+    "size",
+    "resize",
+    "holdout",
+    "mean",
+    "std",
+    "split_seed",
+    "val_split",
+    "num_classes",
+    "folds",
+)
 _OWN_FILES = DatasetTraits(("val_split", "num_classes", "context"), reads_own_files=True)
 # By the name of a factory, or of its module.
 _TRAITS = {
@@ -26,7 +36,7 @@ _TRAITS = {
     "runner.data.text.downloaded": DatasetTraits(("path", *_NOT_FOR_TEXT)),
     "runner.data.sources.arrays": _OWN_FILES,
     "runner.data.sources.folder": _OWN_FILES,
-    "runner.data.sources.table": _OWN_FILES,
+    "runner.data.sources.image_table": _OWN_FILES,
 }
 
 

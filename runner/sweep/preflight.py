@@ -16,6 +16,7 @@ from runner.data.sources.files import read_files
 from runner.errors import RequestError, TrialWarning
 from runner.spec import GROUPS, Spec
 from runner.spec.components import TIMM
+from runner.spec.task_traits import wanted_by
 from runner.sweep.children import Children, NoAnswerError
 
 PROBE_SECONDS = 120
@@ -64,13 +65,13 @@ def fetch_data(
             if download := spec.dataset.published:
                 download_missing(download, spec.data_dir, progress)
                 read_files(download, spec.data_dir)
-        for spec in {(repr(spec.dataset), spec.data_dir): spec for spec in specs}.values():
+        for spec in {(repr(spec.dataset), spec.task.target, spec.data_dir): spec for spec in specs}.values():
             if spec.dataset.is_own_files:
                 # These load NumPy and Pillow, which other datasets do not need in this process.
                 from runner.data.sources.cache import Cache
                 from runner.data.sources.read import read_own_files
 
-                read_own_files(spec.dataset, Cache(spec.data_dir, decoding))
+                read_own_files(spec.dataset, Cache(spec.data_dir, decoding), wanted_by(spec.task.target))
     return list(dict.fromkeys(str(each.message) for each in caught if each.category is TrialWarning))
 
 

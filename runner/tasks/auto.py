@@ -1,10 +1,23 @@
 """`task=auto`."""
 
-from runner.tasks.base import Task
-from runner.tasks.classification import Classification
-from runner.tasks.language_model import LanguageModel
+from runner.errors import RequestError
+from runner.records.targets import TargetInfo
+from runner.spec import Component
+
+_BY_KIND = {
+    "classes": "classification.Classification",
+    "numbers": "regression.Regression",
+    "labels": "multilabel.Multilabel",
+    "masks": "segmentation.Segmentation",
+    "tokens": "language_model.LanguageModel",
+}
 
 
-def choose(modality: str) -> tuple[str, type[Task]]:
-    """The name and the class of the task that suits the data."""
-    return ("language_model", LanguageModel) if modality == "text" else ("classification", Classification)
+def choose(target_info: TargetInfo | None) -> Component:
+    """The task that learns such targets."""
+    if target_info is None:
+        raise RequestError(
+            "task=auto cannot tell what to learn from these samples. Write a task of your own."
+        )
+    target = _BY_KIND[target_info.kind]
+    return Component.model_validate({"name": target.partition(".")[0], "_target_": f"runner.tasks.{target}"})

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from runner.common.text import first_line
+from runner.data.loaded import Examples
 from runner.errors import RequestError
+from runner.records.diagnostics import Diagnostics
 from runner.records.result import Confusion
+from runner.spec.task_traits import TargetKind
 
 # What `Task.observe` kept of an evaluation: tensors by name, each with one row per sample.
 Observed = dict[str, Tensor]
@@ -65,8 +68,10 @@ class Task(nn.Module, ABC):
     higher_is_better: ClassVar[bool] = False
     # What the dataset must hold, as its YAML says under `task`: images or text. None takes either.
     modality: ClassVar[str | None] = None
-    # Whether a Dataset of the user's must give (input, class) pairs. If not, `collate` gets its samples.
-    needs_classes: ClassVar[bool] = False
+    # What the data's targets must be. With None, `collate` gets the samples of a user's Dataset as they are.
+    target_kind: ClassVar[TargetKind | None] = None
+    # The `loss` option that it uses unless the settings choose another.
+    default_loss: ClassVar[str] = "cross_entropy"
     # Whether a CUDA graph may replay the methods below, which needs them to keep no state in Python.
     supports_cuda_graphs: ClassVar[bool] = False
     frameworks: ClassVar[tuple[str, ...]] = ("torch",)
@@ -75,6 +80,8 @@ class Task(nn.Module, ABC):
     tokens_per_sample: int | None = None
     # Whether the gradient is that of the samples' summed loss. `loss` returns the mean either way.
     sums_gradients = False
+    # The `loss` option that it was given, for the result.
+    loss_name: str | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -134,6 +141,10 @@ class Task(nn.Module, ABC):
         """The answers that the outputs stand for."""
         return outputs
 
+    def answers(self, outputs: Any) -> dict[str, list[Any]]:
+        """The columns that `runner predict` writes for a batch, from outputs on the CPU."""
+        return {"prediction": self.predict(outputs).tolist()}
+
     # From an evaluation to scores
 
     def observe(self, outputs: Any, targets: Any) -> Observed:
@@ -146,6 +157,18 @@ class Task(nn.Module, ABC):
 
     def baseline(self, observed: Observed) -> float | None:
         """The leading score of a model that knows nothing."""
+        return None
+
+    def metric_inputs(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """What the `metrics` are updated with: predictions and targets, as torchmetrics takes them."""
+        return self.predict(outputs), targets
+
+    def metric_arguments(self) -> dict[str, Any]:
+        """Offered to each metric's factory, such as `task` and `num_classes`."""
+        return {}
+
+    def diagnose(self, observed: Observed, examples: Examples) -> Diagnostics | None:
+        """What the report shows of the last validation. The rows are in the validation set's order."""
         return None
 
     def summarize(self, loss: float, samples: int, observed: Observed) -> Score:

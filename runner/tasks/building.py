@@ -1,82 +1,94 @@
-"""From the settings `task` and `loss` to a Task."""
+"""From the settings to a Task, and to the data as that task needs it."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from runner.data.loading import Data
-from runner.errors import RequestError
-from runner.spec import Component, factories
-from runner.spec.trial import DEFAULT_LOSS
+from runner.data.loaded import Data
+from runner.data.loaders.sampler import WHOLE, Shard
+from runner.data.loading import load_data
+from runner.devices import Device
+from runner.devices.speedups import SpeedupFlags
+from runner.errors import RequestError, UnsupportedError
+from runner.spec import Component, Spec, factories
 from runner.tasks import auto
 from runner.tasks.base import Task
-
-_PER_CLASS_ARGUMENTS = ("weight", "pos_weight")
+from runner.tasks.losses import build_loss_function, choose_loss
 
 
 @dataclass(frozen=True)
 class TaskChoice:
-    """A task's class, which the data needs to know of before the task can be built on that data."""
+    """A task's class, which is known before the task can be built on the data."""
 
     name: str
     kind: type[Task]
     arguments: dict[str, Any]
-
-    @property
-    def collate(self) -> Callable[[list[Any]], Any] | None:
-        return None if self.kind.needs_classes else self.kind.collate
+    # Why `task=auto` chose it.
+    reason: str | None = None
 
 
-def choose_task(task: Component, modality: str) -> TaskChoice:
-    factory = factories.resolve(task)
-    name, kind = auto.choose(modality) if factory.func is auto.choose else (task.name, factory.func)
+def named_task(spec: Spec) -> TaskChoice | None:
+    """None for `task=auto`, which needs to see the data."""
+    return None if factories.resolve(spec.task).func is auto.choose else _resolve(spec.task, spec)
+
+
+def load_task_data(
+    spec: Spec, device: Device, flags: SpeedupFlags, shard: Shard = WHOLE
+) -> tuple[TaskChoice, Data]:
+    if choice := named_task(spec):
+        data = load_data(spec, device, flags, choice.kind.collate, shard, choice.kind.target_kind)
+    else:
+        data = load_data(spec, device, flags, Task.collate, shard, "auto")
+        choice = _resolve(auto.choose(data.target_info), spec, data.target_info and data.target_info.reason)
+    needed, found = choice.kind.target_kind, data.target_info and data.target_info.kind
+    if needed and found and needed != found:
+        raise RequestError(
+            f"task={choice.name} learns from {needed}, but dataset={spec.dataset.name} has {found}. Use task=auto."
+        )
+    if spec.balance == "sampling" and data.train.sampler.chances is None:
+        raise RequestError("balance=sampling needs samples with classes or labels. Leave it out.")
+    return choice, data
+
+
+def build_task(spec: Spec, choice: TaskChoice, data: Data, device: torch.device) -> Task:
+    factory = partial(choice.kind, **choice.arguments)
+    offered = {
+        **data.facts,
+        "classes": data.classes or None,
+        "label_counts": data.label_counts,
+        "target_info": data.target_info,
+    }
+    offered = {name: value for name, value in offered.items() if value is not None}
+    if loss := choose_loss(spec, choice.name, choice.kind, data):
+        offered["loss_function"] = build_loss_function(loss, data.facts.get("num_classes", 0), device)
+    built: Task = factories.call(spec.task, factory, **offered)
+    if "training" not in vars(built):
+        raise RequestError(
+            f"'{spec.task.target}' is a torch module. Begin its __init__ with super().__init__()."
+        )
+    built.loss_name = loss and loss.name
+    return built.to(device)
+
+
+def _resolve(task: Component, spec: Spec, reason: str | None = None) -> TaskChoice:
+    factory, modality = factories.resolve(task), spec.dataset.task
+    kind = factory.func
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise RequestError(f"'{task.target}' is not a task. Make it a subclass of runner.tasks.Task.")
     if kind.modality not in (None, modality):
         raise RequestError(
-            f"task={name} is for {kind.modality}, but the dataset holds {modality}. Use task=auto."
+            f"task={task.name} is for {kind.modality}, but the dataset holds {modality}. Use task=auto."
         )
     if inspect.isabstract(kind):
         raise RequestError(f"'{task.target}' has no loss. Give it a method loss(self, outputs, targets).")
     if inspect.isfunction(inspect.getattr_static(kind, "collate")):
         raise RequestError(f"'{task.target}.collate' runs before the task is built. Make it a @staticmethod.")
-    return TaskChoice(name, kind, factory.keywords)
-
-
-def build_task(
-    task: Component, choice: TaskChoice, loss: Component, data: Data, device: torch.device
-) -> Task:
-    factory = partial(choice.kind, **choice.arguments)
-    offered = {**data.facts, "classes": data.classes or None, "label_counts": data.label_counts}
-    offered = {name: value for name, value in offered.items() if value is not None}
-    if factories.takes(factory, "loss_function"):
-        offered["loss_function"] = build_loss_function(loss, len(data.classes), device)
-    elif loss.name != DEFAULT_LOSS["name"] or any(loss.arguments.values()):
-        raise RequestError(
-            f"task={choice.name} computes its own loss, so the settings of loss={loss.name} would do "
-            "nothing. Leave them out, or give the task an argument loss_function."
+    if spec.framework not in kind.frameworks:
+        raise UnsupportedError(
+            f"framework={spec.framework} cannot train task={task.name}, which "
+            f"dataset={spec.dataset.name} is set up for. Use framework=torch."
         )
-    built: Task = factories.call(task, factory, **offered)
-    if "training" not in vars(built):
-        raise RequestError(f"'{task.target}' is a torch module. Begin its __init__ with super().__init__().")
-    return built.to(device)
-
-
-def build_loss_function(loss: Component, classes: int, device: torch.device) -> Callable[..., Any]:
-    factory = factories.resolve(loss)
-    for key in _PER_CLASS_ARGUMENTS:
-        if loss.is_torchs_own and isinstance(values := factory.keywords.get(key), list):
-            if classes and len(values) != classes:
-                raise RequestError(f"loss.{key} has {len(values)} values. Give one per class: {classes}.")
-            factory.keywords[key] = torch.tensor(values, dtype=torch.float32, device=device)
-    function = factories.offer(factory, num_classes=classes)
-    # A function that still lacks its outputs and targets is the loss itself. Anything else builds it.
-    if inspect.isclass(factory.func) or len(factories.lacking(function)) != 2:
-        function = factories.call(loss, factory, num_classes=classes)
-    if not callable(function):
-        raise factories.wrong_kind(loss, function, "something to call with scores and labels")
-    return function
+    return TaskChoice(task.name, kind, factory.keywords, reason)

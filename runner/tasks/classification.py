@@ -6,15 +6,20 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.data.loaded import Examples
 from runner.errors import RequestError, warn
+from runner.records.diagnostics import Diagnostics
 from runner.records.result import Confusion
+from runner.spec.task_traits import TargetKind
 from runner.tasks.base import Observed, Score, Task
+from runner.tasks.mistakes import MAX_CURVES, worst_mistakes
+from runner.tasks.ranking import Ranking
 
 # These compare each output with a target of its own, so they are given the labels one-hot.
 _ELEMENTWISE = (
@@ -38,7 +43,7 @@ class Classification(Task):
     monitor = "accuracy"
     higher_is_better = True
     modality = "images"
-    needs_classes = True
+    target_kind: ClassVar[TargetKind | None] = "classes"
     supports_cuda_graphs = True
     frameworks = ("torch", "keras")
 
@@ -69,12 +74,16 @@ class Classification(Task):
         self._takes_one_hot = isinstance(loss_function, _ELEMENTWISE)
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        is_single = self._is_single_logit(outputs)
+        outputs = self._per_class(outputs)
         self._check_shape(outputs, targets)
         scores, labels = outputs.float().flatten(0, -2), targets.flatten()
         if not self._has_checked_outputs and not torch.compiler.is_compiling():
-            self._check_values(scores.detach())
+            self._check_values(scores.detach()[:, int(is_single) :])
         if self._takes_one_hot:
             labels = torch.zeros_like(scores).scatter_(1, labels[:, None], 1.0)
+        if is_single and self._loss_kind not in _TAKE_LOGITS:
+            scores, labels = scores[:, 1:], targets.float().view(-1, 1)
         loss = self.loss_function(scores, labels)
         if not isinstance(loss, Tensor):
             raise RequestError(f"The loss returned {type(loss).__name__}. Have it return one tensor.")
@@ -97,10 +106,54 @@ class Classification(Task):
         return self._is_weighted or type(self).loss_denominator is not Classification.loss_denominator
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs[..., : len(self.classes)].argmax(-1)  # A model may have spare outputs.
+        return self._per_class(outputs)[..., : len(self.classes)].argmax(
+            -1
+        )  # A model may have spare outputs.
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        scores = self._per_class(outputs)[..., : len(self.classes)].float()
+        return scores if self._loss_kind in _TAKE_PROBABILITIES else scores.softmax(-1)
+
+    def answers(self, outputs: Tensor) -> dict[str, list[Any]]:
+        return {
+            "prediction": [self.classes[number] for number in self.predict(outputs).tolist()],
+            "probability": self.probabilities(outputs).amax(-1).tolist(),
+        }
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Observed:
-        return {"label": targets, "prediction": self.predict(outputs)}
+        probabilities = self.probabilities(outputs)
+        # With many classes, only each sample's highest is kept.
+        kept = probabilities if len(self.classes) <= MAX_CURVES else probabilities.amax(-1, keepdim=True)
+        return {"label": targets, "prediction": self.predict(outputs), "probabilities": kept}
+
+    def metric_inputs(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        counts = targets != self.ignored_label
+        probabilities = self.probabilities(outputs)[counts]
+        return probabilities[:, 1] if len(self.classes) == 2 else probabilities, targets[counts]
+
+    def metric_arguments(self) -> dict[str, Any]:
+        count = len(self.classes)
+        return {"task": "binary"} if count == 2 else {"task": "multiclass", "num_classes": count}
+
+    def diagnose(self, observed: Observed, examples: Examples) -> Diagnostics | None:
+        if "probabilities" not in observed:  # A subclass observes something else.
+            return None
+        labels, predictions, probabilities = (
+            observed[name] for name in ("label", "prediction", "probabilities")
+        )
+        counts, confidence, curves = labels != self.ignored_label, probabilities.amax(-1), []
+        if len(self.classes) <= MAX_CURVES:
+            for number in range(
+                len(self.classes) == 2, len(self.classes)
+            ):  # Of two, the second is the positive.
+                if ranking := Ranking.of(probabilities[counts, number], labels[counts] == number):
+                    curves.append(ranking.curves(self.classes[number]))
+
+        def describe(row: int) -> tuple[str, str, str]:
+            return self.classes[labels[row]], self.classes[predictions[row]], f"{confidence[row]:.0%} sure"
+
+        badness = confidence * (counts & (labels != predictions))
+        return Diagnostics(curves=curves, mistakes=worst_mistakes(badness, examples, describe))
 
     def scores(self, observed: Observed) -> dict[str, float]:
         labels, predictions = self._counted(observed)
@@ -159,6 +212,19 @@ class Classification(Task):
             f"The validation loss is {score.loss:.3g}, so the loss seems to have no minimum. "
             "If it takes log-probabilities, end the model with log_softmax."
         ]
+
+    def _is_single_logit(self, outputs: object) -> bool:
+        return len(self.classes) == 2 and isinstance(outputs, Tensor) and outputs.shape[1:] in ((), (1,))
+
+    def _per_class(self, outputs: Any) -> Any:
+        """A single output is the second class's. With a 0 beside it, cross-entropy is binary cross-entropy."""
+        if not self._is_single_logit(outputs):
+            return outputs
+        second = outputs.reshape(-1)
+        return torch.stack(
+            [1 - second if self._loss_kind in _TAKE_PROBABILITIES else torch.zeros_like(second), second],
+            dim=1,
+        )
 
     def _count_targets(self, observed: Observed) -> int:
         return int((observed["label"] != self.ignored_label).sum())

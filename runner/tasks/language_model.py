@@ -16,6 +16,7 @@ class LanguageModel(Classification):
     """Each position is classified, with the vocabulary as the classes."""
 
     modality = "text"
+    target_kind = "tokens"
     supports_cuda_graphs = True
 
     def __init__(
@@ -37,6 +38,9 @@ class LanguageModel(Classification):
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(-1)
+
+    def metric_inputs(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return super().metric_inputs(outputs.flatten(0, 1), targets.flatten())
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Observed:
         counts = targets != self.ignored_label

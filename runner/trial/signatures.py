@@ -6,7 +6,7 @@ from contextlib import suppress
 from runner.errors import RequestError
 from runner.models.building import resolve_model
 from runner.spec import Spec, factories
-from runner.tasks.building import choose_task
+from runner.tasks.building import named_task
 
 
 def first_mistake(specs: Iterable[Spec]) -> str:
@@ -24,6 +24,6 @@ def _resolve(spec: Spec) -> None:
     resolve_model(spec.model)
     for scheduler in (spec.scheduler, *factories.inner_schedulers(spec.scheduler)):
         factories.resolve_scheduler(scheduler)
-    choose_task(spec.task, spec.dataset.task)
+    named_task(spec)
     for component in (spec.optimizer, spec.loss, spec.dataset, *spec.hooks.values()):
         factories.resolve(component)

@@ -26,6 +26,8 @@ def measure(result: Result, state: TrainState, backend: Backend) -> None:
     """Replace the result's figures with those of the training so far."""
     data = backend.data
     result.applied = Applied(
+        task_reason=backend.task_choice.reason,
+        loss=backend.task.loss_name,
         input_shape=data.input_shape or None,
         classes=len(data.classes) or None,
         mean=data.mean,

@@ -110,10 +110,11 @@ class Trial:
         backend.save_weights(self.folder)
         if state.score and state.score.sparse_confusion:
             write_record(self.folder.confusion_file, state.score.sparse_confusion)
-        try:
+        with _only_warning("The report's look at the mistakes could not be made"):
+            if diagnostics := backend.diagnose():
+                write_record(self.folder.diagnostics_file, diagnostics)
+        with _only_warning("FLOP/s could not be measured"):
             self._count_flops(backend)
-        except Exception as error:  # A side measurement must not cost the trial its result.
-            result.warnings.append(f"FLOP/s could not be measured: {first_line(error)}")
         print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
 
     def _note_resumption(self, earlier: Result, steps: int) -> None:
@@ -199,6 +200,15 @@ class Trial:
             if earlier and conditions(earlier) == conditions(self.result):
                 return earlier.metrics.ceiling_flops_per_second
         return None
+
+
+@contextmanager
+def _only_warning(what: str) -> Iterator[None]:
+    """A side measurement must not cost the trial its result."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what}: {first_line(error)}")
 
 
 @contextmanager

@@ -29,7 +29,7 @@ from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score
-from runner.tasks.building import build_task
+from runner.tasks.building import build_task, named_task
 
 WEIGHTS_FILE = "checkpoint.weights.h5"
 _POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
@@ -55,6 +55,9 @@ class KerasBackend(Backend):
     ) -> None:
         refuse_unsupported(spec)
         super().__init__(spec, device, process_group, heartbeat)
+        named_task(
+            spec
+        )  # It refuses a task that Keras cannot train, before the worker takes seconds to start.
         translation.refuse_other_models(spec.model)
         defers_loss = spec.speedups.deferred_loss
         self._defers_loss = spec.engine == "fast" if defers_loss is None else defers_loss
@@ -97,10 +100,11 @@ class KerasBackend(Backend):
             warn("TensorFlow runs any operator that Metal lacks on the CPU, even with mps.fallback=false.")
 
     def _build(self, spec: Spec) -> None:
-        data = self.data = transfer_data(spec, self._link, self.heartbeat)
+        self.task_choice, self.data = transfer_data(spec, self._link, self.heartbeat)
+        data = self.data
         torch.set_num_threads(1)  # The cores are the worker's.
         cpu = Cpu(spec, 0)
-        self.task = build_task(spec.task, self.task_choice, spec.loss, data, cpu.torch)
+        self.task = build_task(spec, self.task_choice, data, cpu.torch)
 
         # torch's schedulers need an optimizer to set the rate on. This one is never stepped.
         flags = SpeedupFlags(spec.model_copy(update={"engine": "plain"}), cpu)

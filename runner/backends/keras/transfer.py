@@ -13,15 +13,16 @@ from runner.backends.keras.link import Link
 from runner.backends.keras.translation import is_images
 from runner.common import machine
 from runner.common.text import format_bytes
+from runner.data.loaded import Data
 from runner.data.loaders.choices import training_sampler
 from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import CROP_PADDING, Sampler
-from runner.data.loading import Data, load_data
 from runner.devices.base import Batch
 from runner.devices.cpu import Cpu
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import UnsupportedError
 from runner.spec import Spec
+from runner.tasks.building import TaskChoice, load_task_data
 
 # Samples are sent in small chunks, so that sending them does not raise the worker's peak memory.
 _CHUNK = 32
@@ -41,8 +42,8 @@ class RowLoader(Loader):
         raise NotImplementedError("The worker prepares its own batches.")
 
 
-def transfer_data(spec: Spec, link: Link, heartbeat: Callable[[], None]) -> Data:
-    data, resize = _in_order(spec), spec.dataset.resize
+def transfer_data(spec: Spec, link: Link, heartbeat: Callable[[], None]) -> tuple[TaskChoice, Data]:
+    (choice, data), resize = _in_order(spec), spec.dataset.resize
     sampler = training_sampler(spec, data.train.sampler.samples)
     source, border, side = data.train, 0, None
     if spec.augment != "none":
@@ -50,7 +51,7 @@ def transfer_data(spec: Spec, link: Link, heartbeat: Callable[[], None]) -> Data
         if resize:
             enlarged = spec.dataset.model_copy(update={"size": resize, "resize": None})
             source, sampler.margin = (
-                _in_order(spec.model_copy(update={"dataset": enlarged})).train,
+                _in_order(spec.model_copy(update={"dataset": enlarged}))[1].train,
                 resize - side,
             )
         else:
@@ -78,7 +79,7 @@ def transfer_data(spec: Spec, link: Link, heartbeat: Callable[[], None]) -> Data
             heartbeat()
         return RowLoader(part, part_sampler, size)
 
-    return replace(
+    return choice, replace(
         data,
         train=send("train", source, sampler, border, side),
         val=send("val", data.val, replace(data.val.sampler, batch=spec.batch)),
@@ -86,17 +87,17 @@ def transfer_data(spec: Spec, link: Link, heartbeat: Callable[[], None]) -> Data
     )
 
 
-def _in_order(spec: Spec) -> Data:
+def _in_order(spec: Spec) -> tuple[TaskChoice, Data]:
     """Every sample once, as it is before augmentation."""
     plain = {"shuffle": False, "drop_last": False, "batch": _CHUNK, "accumulation": 1}
     spec = spec.model_copy(update=plain | {"workers": 0, "engine": "fast"})
     device = Cpu(spec, 0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There are only")  # It would describe chunks, not steps.
-        data = load_data(spec, device, SpeedupFlags(spec, device))
+        choice, data = load_task_data(spec, device, SpeedupFlags(spec, device))
     # Turned off only after loading, because `augment` affects how the samples are checked and shaped.
     data.train.sampler.augment = "none"
-    return data
+    return choice, data
 
 
 def _chunks(loader: Loader, data: Data, border: int) -> Iterator[tuple[Tensor, Tensor]]:

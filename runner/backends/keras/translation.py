@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.backends.torch.building import build_model
-from runner.data.loading import Data
+from runner.data.loaded import Data
 from runner.devices import Device
 from runner.errors import UnsupportedError, warn
 from runner.models.traits import traits_of

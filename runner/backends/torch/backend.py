@@ -17,7 +17,6 @@ from runner.backends.torch.mutated_state import MutatedState
 from runner.common.text import some_of
 from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Shard, Sizes
-from runner.data.loading import load_data
 from runner.devices import Device, process_memory
 from runner.devices.base import Batch
 from runner.devices.speedups import SpeedupFlags
@@ -26,11 +25,13 @@ from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import warn
 from runner.optim.optimizers import has_rate, held_parameters, highest_rate, load_optimizer_state
 from runner.optim.schedulers import TorchSchedule, build_schedule
+from runner.records.diagnostics import Diagnostics
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder, replacing
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score
+from runner.tasks.building import load_task_data
 
 
 class TorchBackend(Backend):
@@ -52,7 +53,8 @@ class TorchBackend(Backend):
         flags = SpeedupFlags(spec, device)
         device.apply_speedups(flags.on)
         shard = Shard(process_group.rank, process_group.size)
-        data = self.data = load_data(spec, device, flags, self.task_choice.collate, shard)
+        self.task_choice, self.data = load_task_data(spec, device, flags, shard)
+        data = self.data
 
         device.start_peak()
         step = self.step = build_step(spec, self.task_choice, data, device, flags, process_group)
@@ -114,6 +116,9 @@ class TorchBackend(Backend):
             self._take_the_leaders_buffers()
         self.engine.evaluate(self._evaluators[loader], self.heartbeat)
         return self._evaluators[loader].score()
+
+    def diagnose(self) -> Diagnostics | None:
+        return self.task.diagnose(self._evaluators[self.data.val].observed, self.data.examples)
 
     def _take_the_leaders_buffers(self) -> None:
         """So that all processes score one model, with the same BatchNorm statistics."""

@@ -13,9 +13,10 @@ from runner.backends.torch.distributed_step import DistributedStep
 from runner.backends.torch.evaluation import eval_mode
 from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
+from runner.data.loaded import Data
 from runner.data.loaders.collating_loader import CollatingLoader
 from runner.data.loaders.samples import keeping_generators, seed_generators
-from runner.data.loading import Data, avoid_single_sample
+from runner.data.loading import avoid_single_sample
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import BatchNormBase, tree_map
@@ -55,11 +56,11 @@ def build_model_and_task(
     spec: Spec, choice: TaskChoice, data: Data, device: Device
 ) -> tuple[nn.Module, Task]:
     _seed(spec.seed)
-    task = build_task(spec.task, choice, spec.loss, data, device.torch)
+    task = build_task(spec, choice, data, device.torch)
     model = build_model(spec.model, spec.seed, data, task, device)
     if list(task.parameters()):
         # The model needed the task, but the task's weights are drawn second, as a script's loss's are.
-        task = build_task(spec.task, choice, spec.loss, data, device.torch)
+        task = build_task(spec, choice, data, device.torch)
     return model, task
 
 

@@ -18,6 +18,8 @@ class Evaluator:
     def __init__(self, step: Step, loader: Loader, process_group: ProcessGroup) -> None:
         self.loader = loader
         self.output_dtype: torch.dtype | None = None
+        # The rows of the last evaluation, on the CPU and in the order of the data.
+        self.observed: Observed = {}
         self._step, self._process_group = step, process_group
         self._loss_sum = torch.zeros_like(step.loss_sum)
         self._weight_sum = torch.zeros_like(step.loss_sum)
@@ -53,10 +55,12 @@ class Evaluator:
         task, group, done = self._step.task, self._process_group, int(self._rows_done)
         loss_sum, weight_sum = (group.all_reduce(own).item() for own in (self._loss_sum, self._weight_sum))
         parts = group.all_gather({name: rows[:done].cpu() for name, rows in self._observed.items()})
-        observed = {name: torch.cat([part[name] for part in parts if part]) for name in parts[0]}
-        samples = self.loader.sampler.samples
-        loss = loss_sum / (weight_sum or samples * (task.tokens_per_sample or 1))
-        return task.summarize(loss, samples, observed)
+        sampler = self.loader.sampler
+        rank_of_row = torch.arange(sampler.samples) // sampler.batch % len(parts)
+        order = rank_of_row.argsort(stable=True).argsort()
+        self.observed = {name: torch.cat([part[name] for part in parts if part])[order] for name in parts[0]}
+        loss = loss_sum / (weight_sum or sampler.samples * (task.tokens_per_sample or 1))
+        return task.summarize(loss, sampler.samples, self.observed)
 
     def _keep(self, observed: Observed, samples: int) -> None:
         places = torch.arange(samples, device=self._rows_done.device).add_(self._rows_done)

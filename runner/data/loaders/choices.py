@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from runner.common import machine
@@ -101,3 +102,15 @@ def choose_transform(
     return SampleTransform(
         size, per_channel("mean", 0.0), per_channel("std", 1.0), spec.dataset.resize, white
     )
+
+
+def balancing_chances(labels: torch.Tensor) -> np.ndarray:
+    """Draw every class equally often. A sample with several labels counts as its rarest."""
+    if labels.ndim == 1:
+        weights = 1 / labels.bincount()[labels].double()
+    else:
+        marks = torch.cat(
+            [labels, labels.sum(1, keepdim=True) == 0], dim=1
+        ).double()  # No label is a group too.
+        weights = (marks / marks.sum(0).clamp_min(1)).amax(1)
+    return (weights / weights.sum()).numpy()

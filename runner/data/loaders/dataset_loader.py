@@ -23,9 +23,12 @@ from runner.data.loaders.loaders import HostLoader, LoaderOptions
 from runner.data.loaders.sampler import INDEX, Sampler
 from runner.data.loaders.samples import keeping_generators, seed_generators
 from runner.data.loaders.transforms import BatchTransform, SampleTransform
+from runner.data.numeric_targets import NumericSplit
 from runner.devices import Device
 from runner.devices.base import Batch
 from runner.errors import RequestError
+
+LabelledSplit = CustomSplit | NumericSplit | DiskSplit
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,14 @@ class SeededLoader(HostLoader, ABC):
 
 
 class _LabelledBatches(SeededBatches):
-    def __init__(self, split: CustomSplit | DiskSplit, expected: SampleLayout, transforms: bool) -> None:
+    def __init__(self, split: LabelledSplit, expected: SampleLayout, transforms: bool) -> None:
         self._split, self._expected, self._transforms = split, expected, transforms
 
     def read(self, rows: np.ndarray) -> Batch:
         inputs, labels = zip(*map(self._sample, rows.tolist()), strict=True)
-        return torch.stack(inputs), torch.tensor(labels), torch.from_numpy(rows[:, :-1].copy())
+        return torch.stack(inputs), torch.stack(labels), torch.from_numpy(rows[:, :-1].copy())
 
-    def _sample(self, row: list[int]) -> tuple[Tensor, int]:
+    def _sample(self, row: list[int]) -> tuple[Tensor, Tensor]:
         expected, number = self._expected, self._split.rows[row[INDEX]]
         seed_generators(row.pop())
         given, label = self._split[row[INDEX]]
@@ -99,20 +102,20 @@ class _LabelledBatches(SeededBatches):
                 f"others are {expected.dtype} {expected.shape}. Make them alike; for images, "
                 "set dataset.size."
             )
-        if not 0 <= label < expected.classes:
+        if isinstance(label, int) and not 0 <= label < expected.classes:
             raise RequestError(
                 f"The dataset's sample {number} has a label outside its {expected.classes} "
                 "classes. Set dataset.num_classes."
             )
-        return expected.transform(inputs, row) if expected.transform and self._transforms else inputs, int(
-            label
-        )
+        if expected.transform and self._transforms:
+            inputs = expected.transform(inputs, row)
+        return inputs, torch.as_tensor(label)
 
 
 class DatasetLoader(SeededLoader):
     def __init__(
         self,
-        split: CustomSplit | DiskSplit,
+        split: LabelledSplit,
         sampler: Sampler,
         expected: SampleLayout,
         device: Device,

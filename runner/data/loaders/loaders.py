@@ -1,4 +1,4 @@
-"""Three ways to get batches to the model: from the device, streamed as bytes, or sample by sample."""
+"""Ways to get batches to the model: from the device, streamed from the host, or sample by sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -43,20 +43,24 @@ class Loader(ABC):
 
 
 class ResidentLoader(Loader):
-    """The data lies on the device as bytes, and a batch is only the rows that pick from it."""
+    """The data lies on the device, images as bytes, and a batch is only the rows that pick from it."""
 
-    def __init__(self, split: Split, sampler: Sampler, transform: SampleTransform, device: Device) -> None:
+    def __init__(
+        self, split: Split, sampler: Sampler, transform: SampleTransform | None, device: Device
+    ) -> None:
         self.sampler = sampler
         self.resident_bytes = split.nbytes
         self._device = device
-        self._pixels, self._labels = split.pixels.to(device.torch), split.labels.to(device.torch)
-        self._transform = BatchTransform(transform, device)
+        self._inputs, self._labels = split.pixels.to(device.torch), split.labels.to(device.torch)
+        self._has_classes = split.labels.ndim == 1
+        self._transform = transform and BatchTransform(transform, device)
         self._rows = lru_cache(maxsize=1)(sampler.rows)
 
     def batches(self, epoch: int) -> Iterator[Batch]:
-        columns = self._rows(epoch).to(self._device.torch).T
-        # The labels become a last column, which saves a kernel in every step. Columns stay contiguous.
-        rows = torch.cat([columns, self._labels.index_select(0, columns[INDEX])[None]]).T
+        rows = self._rows(epoch).to(self._device.torch).T
+        if self._has_classes:  # As a last column, they save a kernel in every step.
+            rows = torch.cat([rows, self._labels.index_select(0, rows[INDEX])[None]])
+        rows = rows.contiguous().T  # Columns stay contiguous.
         for start in range(0, len(rows), self.sampler.batch):
             if self.sampler.shuffle is True and start + self.sampler.batch >= len(rows):
                 self._rows(epoch + 1)  # Shuffle now, while the device has work queued.
@@ -64,8 +68,27 @@ class ResidentLoader(Loader):
 
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
         (rows,) = batch
-        pixels, labels = self._pixels.index_select(0, rows[:, INDEX]), rows[:, -1]
-        return self._transform(pixels, rows[:, :-1], layout), labels
+        inputs = self._inputs.index_select(0, rows[:, INDEX])
+        if self._has_classes:
+            rows, labels = rows[:, :-1], rows[:, -1]
+        else:
+            labels = self._labels.index_select(0, rows[:, INDEX])
+        return self._transform(inputs, rows, layout) if self._transform else inputs, labels
+
+
+class SlicingLoader(Loader):
+    """Cuts batches from tensors in the host's memory. Workers would only add the cost of sending them."""
+
+    def __init__(self, split: Split, sampler: Sampler) -> None:
+        self.sampler, self._split = sampler, split
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        for index in self.sampler.rows(epoch)[:, INDEX].split(self.sampler.batch):
+            yield self._split.take(index), self._split.labels[index]
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        inputs, labels = batch
+        return inputs, labels
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.data.custom import CustomSplit
 from runner.data.images import DiskSplit
 from runner.data.loaders.choices import choose_transform
-from runner.data.loaders.dataset_loader import SampleLayout
+from runner.data.loaders.dataset_loader import LabelledSplit, SampleLayout
 from runner.data.loaders.model_inputs import choose_cast
 from runner.data.loaders.samples import Converter, is_image
+from runner.data.sources.arrays import could_be_image
 from runner.data.sources.bit_depth import warn_of_low_contrast
 from runner.data.sources.image_list import DEFAULT_SIDE
 from runner.data.sources.labelled import probes
@@ -21,10 +21,10 @@ from runner.models.traits import traits_of
 from runner.spec.data import DataSpec
 
 
-def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: DataSpec) -> SampleLayout:
+def choose_layout(split: LabelledSplit, classes: int, spec: DataSpec) -> SampleLayout:
     """Pixels are made square and normalised. Other numbers are left alone unless a setting or model asks."""
     if isinstance(split, DiskSplit) and not split.samples.are_images:
-        _refuse_image_settings(spec, split.shape, "Leave them out, or set dataset.images=true.")
+        refuse_image_settings(spec, split.shape, "Leave them out, or set dataset.images=true.")
         cast = choose_cast(split.samples, classes, spec)
         return SampleLayout(cast, cast.shape, cast.dtype, classes, None)
 
@@ -36,7 +36,7 @@ def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: DataSpec) 
         raise RequestError("The dataset's input is a single number. Return a tensor or array of features.")
     unchanged = SampleLayout(convert, tuple(first.shape), first.dtype, classes, None)
     if not is_image(first):
-        _refuse_image_settings(spec, unchanged.shape, "Leave them out.")
+        refuse_image_settings(spec, unchanged.shape, "Leave them out.")
         return unchanged
     if isinstance(given[0], np.ndarray) and given[0].dtype.kind != "u" and given[0].shape != first.shape:
         warn(
@@ -77,6 +77,14 @@ def choose_layout(split: CustomSplit | DiskSplit, classes: int, spec: DataSpec) 
     )
 
 
+def wants_images(spec: DataSpec, shape: tuple[int, ...]) -> bool:
+    """Whether matrices that could be sequences are meant as images, such as spectrograms for a ResNet."""
+    dataset = spec.dataset
+    settings_ask = spec.augment != "none" or dataset.mean or dataset.std
+    is_asked = settings_ask or traits_of(spec.model.target).images == "square"
+    return bool(is_asked) and could_be_image(shape) and dataset.arguments.get("images") is None
+
+
 def _is_raw(samples: list[Tensor], spec: DataSpec) -> bool:
     """Whether these floats lie between 0 and 1, and so have not been normalised."""
     is_raw = all(sample.min() >= 0 and sample.max() <= 1 for sample in samples)
@@ -88,7 +96,7 @@ def _is_raw(samples: list[Tensor], spec: DataSpec) -> bool:
     return is_raw
 
 
-def _refuse_image_settings(spec: DataSpec, shape: tuple[int, ...], advice: str) -> None:
+def refuse_image_settings(spec: DataSpec, shape: tuple[int, ...], advice: str) -> None:
     if spec.augment != "none" or spec.dataset.mean or spec.dataset.std:
         raise RequestError(
             f"augment, dataset.mean and dataset.std are for images, and these samples have shape {shape}. "

@@ -4,7 +4,7 @@ Both engines follow the same draws, so they see the same batches. The draws depe
 epoch alone, never on the batch size or the device.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -49,6 +49,8 @@ class Sampler:
     processes: int = 1
     # Whether a rank that has no micro-batch in the last step gets a dummy one.
     pads: bool = False
+    # Each sample's chance to be drawn, with replacement. Without these, an epoch visits each sample once.
+    chances: np.ndarray | None = field(default=None, compare=False)
 
     @property
     def steps(self) -> int:
@@ -84,6 +86,8 @@ class Sampler:
         return torch.from_numpy(rows[: self.used])
 
     def _index(self, random: np.random.Generator) -> np.ndarray:
+        if self.chances is not None:
+            return random.choice(self.samples, self.samples, p=self.chances)
         if not self.shuffle:
             return np.arange(self.samples) * self.context
         if self.context > 1:

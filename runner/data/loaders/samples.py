@@ -63,7 +63,7 @@ def pair(sample: object, index: int) -> tuple[Any, int | str]:
     shown = f"of shape {tuple(label.shape)}" if hasattr(label, "shape") else repr(label)[:40]
     raise RequestError(
         f"The dataset's sample {index} has the label {shown}. "
-        "Return one class: a number from 0, or a name. Other targets need a task of your own."
+        "Return one class: a number from 0, or a name. For amounts, use task=regression."
     )
 
 

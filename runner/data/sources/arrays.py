@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from runner.common.text import first_line, format_bytes, some_of
+from runner.data.sources.array_labels import read_labels, with_names
 from runner.data.sources.bit_depth import BitDepth, ValueRange, are_whole
 from runner.data.sources.cache import Cache
 from runner.data.sources.image_file import MAX_PIXELS
-from runner.data.sources.labelled import PARTS, Labelled, number_classes
+from runner.data.sources.labelled import PARTS, Labelled
 from runner.data.sources.npz_file import StoredArray
 from runner.errors import RequestError, warn
+from runner.spec.task_traits import Wanted
 
 MAX_BYTES = 10**12  # all arrays together, unpacked
 _NAMES = {
@@ -36,13 +38,15 @@ def read_npz(
     labels_key: str | None = None,
     images: bool | None = None,
     size: int | None = None,
+    wanted: Wanted = "auto",
 ) -> Labelled:
     """`images` says whether the samples are images. If it is None, their shape or a given `size` decides."""
     if not path.is_file() or not zipfile.is_zipfile(path):
         raise RequestError(f"{path} is not a whole .npz file. Save one with numpy.savez(FILE, x=..., y=...).")
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(path, archive, cache, {"inputs": inputs_key, "labels": labels_key}, images, size)
+            chosen = {"inputs": inputs_key, "labels": labels_key}
+            return _read(path, archive, cache, chosen, images, size, wanted)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
         raise RequestError(f"{path} is damaged: {first_line(error)}. Save it again.") from None
 
@@ -64,6 +68,7 @@ def _read(
     chosen: dict[str, str | None],
     images: bool | None,
     size: int | None,
+    wanted: Wanted,
 ) -> Labelled:
     if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
         raise RequestError(
@@ -76,14 +81,11 @@ def _read(
     )
     _check(inputs, labels)
     inputs = {part: array for part, array in inputs.items() if part in labels}
-    numbers, classes = number_classes(
-        [name for part in inputs for name in _label_names(labels[part])], by_value=True
-    )
+    names_key = next((key for key in _CLASS_NAMES if key in keys), None)
+    numbers, target_info = read_labels([labels[part] for part in inputs], wanted)
     used = {array.key for array in (*inputs.values(), *labels.values())}
-    if key := next((key for key in _CLASS_NAMES if key in keys), None):
-        names = [str(name) for name in StoredArray.open(archive, key).read_all().astype(str).ravel()]
-        if all(name.isdecimal() and int(name) < len(names) for name in classes):
-            numbers, classes, used = np.array(list(map(int, classes)))[numbers], names, used | {key}
+    if names_key and (named := with_names(numbers, target_info, StoredArray.open(archive, names_key))):
+        (numbers, target_info), used = named, used | {names_key}
     if unused := [key for key in keys if key not in used]:
         warn(f"These arrays of {path.name} are not used: {some_of(unused)}.")
 
@@ -93,7 +95,7 @@ def _read(
         raise arrays[0].error(f"has samples of shape {shape}, not images. Leave out dataset.images")
     is_guess = images is None
     if is_guess:
-        images = _looks_like_image(shape) or (len(shape) == 2 and size is not None)
+        images = _look_like_images(arrays) or (len(shape) == 2 and size is not None)
     source = (str(path), [array.key for array in arrays], images, is_guess)
 
     def decode(facts: dict[str, Any]) -> Iterator[np.ndarray]:
@@ -106,12 +108,19 @@ def _read(
 
     samples = cache.get(source, [path], decode)
     rows = np.split(np.arange(len(numbers)), np.cumsum([array.shape[0] for array in arrays]))
-    return Labelled(samples, numbers, classes, dict(zip(inputs, rows, strict=False)))
+    return Labelled(samples, numbers, target_info, dict(zip(inputs, rows, strict=False)))
 
 
-def _looks_like_image(shape: tuple[int, ...]) -> bool:
-    """A narrow matrix is more often a time series than an image."""
-    return len(shape) == 3 or (len(shape) == 2 and (shape[0] == shape[1] or min(shape) >= _MIN_IMAGE_SIDE))
+def could_be_image(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and min(shape) >= _MIN_IMAGE_SIDE
+
+
+def _look_like_images(arrays: Sequence[StoredArray]) -> bool:
+    """A matrix is a sequence of (time, features), unless it is square, or wide and holds pixels."""
+    shape = arrays[0].shape[1:]
+    if len(shape) != 2:
+        return len(shape) == 3
+    return shape[0] == shape[1] or (could_be_image(shape) and _pixel_scale(arrays) is not None)
 
 
 def _find_keys(path: Path, keys: list[str], role: str, name: str | None) -> dict[str, str]:
@@ -148,26 +157,6 @@ def _check(inputs: dict[str, StoredArray], labels: dict[str, StoredArray]) -> No
             raise array.error(f"differs from '{first.key}' in shape or type. Save them alike")
         if math.prod(array.shape[1:]) > MAX_PIXELS:
             raise array.error(f"has more than {MAX_PIXELS:,} values in a sample. Shrink them")
-
-
-def _label_names(array: StoredArray) -> list[str]:
-    labels = array.read_all()
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "biuf":
-        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-            raise array.error("has several labels for a sample. Give one class each, or one-hot rows")
-        labels = labels.argmax(1)
-    if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
-        raise array.error(f"is {labels.dtype} of shape {labels.shape}. Give a number or a name per sample")
-    if labels.dtype.kind == "f":
-        if (odd := np.flatnonzero(~np.isfinite(labels) | (labels != np.rint(labels)))).size:
-            raise array.error(f"has the label {labels[odd[0]]} in row {odd[0]}. Give whole numbers or names")
-        labels = labels.astype(np.int64)
-    return [
-        label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-        for label in labels.tolist()
-    ]
 
 
 def _as_stored(arrays: Sequence[StoredArray], cache: Cache, facts: dict[str, Any]) -> Iterator[np.ndarray]:

@@ -4,11 +4,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from runner.common.text import some_of
 from runner.data.sources.cache import Cache
-from runner.data.sources.image_list import Decoding, Entry, decode_images
-from runner.data.sources.labelled import PARTS, Labelled
+from runner.data.sources.image_list import Decoding, Entry, decode_images, rows_by_part
+from runner.data.sources.labelled import PARTS, Labelled, number_classes
+from runner.data.sources.targets import read_targets
 from runner.errors import RequestError, warn
+from runner.records.targets import TargetInfo
+from runner.spec.task_traits import Wanted
 
 # What systems leave behind. Names that start with a dot, such as `.DS_Store`, are ignored too.
 _SYSTEM_FILES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
@@ -22,6 +27,7 @@ def read_folder(
     channels: int = 3,
     fit: str = "crop",
     skip_unreadable: bool = False,
+    wanted: Wanted = "auto",
 ) -> Labelled:
     if not path.is_dir():
         raise RequestError(f"{path} is a file. Give a folder of class folders, or use dataset=csv or npz.")
@@ -29,7 +35,15 @@ def read_folder(
         entries = list_images(path)
     except OSError as error:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Make it readable.") from None
-    return decode_images(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=False)
+    how = Decoding(size, channels, fit)
+    samples, entries = decode_images(path, entries, how, cache, skip_unreadable, in_table=False)
+    names, folders = [entry.shown for entry in entries], [entry.labels[0] for entry in entries]
+    if wanted in ("numbers", "labels"):
+        labels, target_info = read_targets({"folder": np.array(folders)}, wanted, names.__getitem__)
+    else:
+        labels, classes = number_classes(folders, by_value=False)
+        target_info = TargetInfo(kind="classes", names=classes, reason="the images are in a folder per class")
+    return Labelled(samples, labels, target_info, rows_by_part(entries), names)
 
 
 def list_images(root: Path) -> list[Entry]:
@@ -39,19 +53,19 @@ def list_images(root: Path) -> list[Entry]:
     for part, folder in parts.items():
         for path in _contents(folder):
             files = list(_files(path, (folder.resolve(),))) if path.is_dir() else []
-            entries += [Entry(file, path.name, part, str(file.relative_to(root))) for file in files]
+            entries += [Entry(file, (path.name,), part, str(file.relative_to(root))) for file in files]
             strays += [] if files else [path]
     if not entries:
         raise RequestError(
             f"{root} has no class folders with files in them. Arrange the images as cat/1.jpg, dog/2.jpg, "
             "or list their labels for dataset=csv."
         )
-    if len(names := {entry.label for entry in entries}) == 1 and root in parts.values():
+    if len(names := {entry.labels[0] for entry in entries}) == 1 and root in parts.values():
         raise RequestError(
             f"{root} holds only the folder {min(names)}. Give the folder that holds a folder for each class."
         )
     _check_spelling(entries)
-    _check_class_folders(parts["train"], {entry.label for entry in entries if entry.part == "train"})
+    _check_class_folders(parts["train"], {entry.labels[0] for entry in entries if entry.part == "train"})
     if strays:
         shown = [path.relative_to(root) for path in strays]
         warn(f"Left out, as they are empty or in no class folder: {some_of(shown)}.")
@@ -77,12 +91,12 @@ def _part_folders(root: Path) -> dict[str, Path]:
 
 
 def _check_spelling(entries: list[Entry]) -> None:
-    trained = {entry.label for entry in entries if entry.part == "train"}
+    trained = {entry.labels[0] for entry in entries if entry.part == "train"}
     spellings = {label.casefold().strip(): label for label in trained}
     for entry in entries:
-        if entry.label not in trained and (twin := spellings.get(entry.label.casefold().strip())):
+        if (label := entry.labels[0]) not in trained and (twin := spellings.get(label.casefold().strip())):
             raise RequestError(
-                f"The class '{twin}' is spelled '{entry.label}' in {entry.shown}. Rename one of the folders."
+                f"The class '{twin}' is spelled '{label}' in {entry.shown}. Rename one of the folders."
             )
 
 

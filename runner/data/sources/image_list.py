@@ -14,9 +14,9 @@ from runner.common import machine
 from runner.common.text import some_of
 from runner.data.sources import image_file
 from runner.data.sources.bit_depth import BitDepth
-from runner.data.sources.cache import Cache
+from runner.data.sources.cache import Cache, Samples
 from runner.data.sources.image_file import ImageInfo
-from runner.data.sources.labelled import Labelled, number_classes
+from runner.data.sources.labelled import Parts
 from runner.errors import RequestError, warn
 
 MAX_SIDE = 8192
@@ -28,7 +28,8 @@ _MAX_NAMED_FILES = 100
 
 class Entry(NamedTuple):
     file: Path
-    label: str
+    # The text of each column of targets.
+    labels: tuple[str, ...]
     part: str
     # How a message refers to the file.
     shown: str
@@ -43,8 +44,11 @@ class Decoding:
 
 def decode_images(
     path: Path, entries: Sequence[Entry], how: Decoding, cache: Cache, skip_unreadable: bool, in_table: bool
-) -> Labelled:
-    """Files that are not images are passed over in a folder, but are an error if a table lists them."""
+) -> tuple[Samples, list[Entry]]:
+    """Also returns the entries that were read.
+
+    Files that are not images are passed over in a folder, but are an error if a table lists them.
+    """
     if how.channels not in (1, 3):
         raise RequestError(f"dataset.channels={how.channels}: images are read as 3 (colour) or 1 (grey).")
     if how.size and how.size > MAX_SIDE:
@@ -73,11 +77,12 @@ def decode_images(
     kept = [entry for row, entry in enumerate(entries) if row not in failed]
     if not kept:
         raise RequestError(f"{path} has no images that can be read. Check dataset.path.")
-    labels, classes = number_classes([entry.label for entry in kept], by_value=in_table)
-    parts = np.array([entry.part for entry in kept])
-    return Labelled(
-        samples, labels, classes, {str(name): np.flatnonzero(parts == name) for name in set(parts)}
-    )
+    return samples, kept
+
+
+def rows_by_part(entries: Sequence[Entry]) -> Parts:
+    parts = np.array([entry.part for entry in entries])
+    return {str(name): np.flatnonzero(parts == name) for name in set(parts)}
 
 
 def _decode(

@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from runner.common.text import some_of
 from runner.data.sources.cache import Samples
 from runner.data.sources.overlap import PART_NAMES
 from runner.errors import RequestError, warn
+from runner.records.targets import TargetInfo
 from runner.spec.components import DatasetSpec
 
 MAX_CLASSES = 25_000
@@ -34,9 +36,16 @@ Parts = dict[str, np.ndarray]
 @dataclass(frozen=True)
 class Labelled:
     samples: Samples
+    # As `read_targets` gives them.
     labels: np.ndarray
-    classes: list[str]
+    target_info: TargetInfo
     parts: Parts
+    # How to refer to each sample, where there is a better way than its number.
+    names: Sequence[str] = ()
+
+    @property
+    def classes(self) -> list[str]:
+        return self.target_info.classes
 
 
 def probes(count: int) -> list[int]:
@@ -71,7 +80,12 @@ def check_class_count(count: int, names: Sequence[str] = ()) -> None:
 
 
 def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset: DatasetSpec) -> Parts:
-    """The rows that a trial trains on, validates on and, if there is a test set, is scored on at the end."""
+    """The rows that a trial trains on, validates on and, if there is a test set, is scored on at the end.
+
+    Each part has the classes in the same proportions. Without `classes`, the split is simply random.
+    """
+    if not classes:
+        labels, classes = np.zeros(len(labels), np.int64), [""]
     # Unlike default_rng, RandomState gives the same numbers in every version of NumPy.
     random = np.random.RandomState((dataset.split_seed or 0) % 2**32)
     if "train" not in parts:
@@ -85,10 +99,14 @@ def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset
     train, others = parts["train"], [parts[name] for name in ("val", "test") if name in parts]
     if len(others) == 2 and dataset.holdout:
         raise RequestError("The data has a validation and a test set already. Leave out dataset.holdout.")
-    if not others:
+    if not others and (dataset.fold is None or dataset.holdout):
         share = _DEFAULT_VAL_SHARE if dataset.val_share is None else dataset.val_share
         train, *others = _stratified_split(train, labels, share, random)
-    if dataset.holdout:
+    if dataset.fold is not None:
+        pooled = np.concatenate([train, others.pop(0)]) if len(others) == 2 else train
+        train, held_out = (pooled[rows] for rows in split_fold(labels[pooled], dataset))
+        others.insert(0, held_out)
+    elif dataset.holdout:
         train, held_out = _stratified_split(train, labels, dataset.holdout, random)
         others.insert(0, held_out)
     if unseen := np.setdiff1d(labels[np.concatenate(others)], labels[train]).tolist():
@@ -99,9 +117,22 @@ def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset
     return dict(zip(("train", "val", "test"), kept, strict=False))
 
 
+def split_fold(labels: np.ndarray, dataset: DatasetSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The training and validation rows of `dataset.fold`. They are scikit-learn's, so users can repeat them."""
+    from sklearn.model_selection import KFold, StratifiedKFold  # Imported here because it takes a second.
+
+    assert dataset.fold is not None
+    kind = StratifiedKFold if labels.any() else KFold
+    folds = kind(dataset.folds, shuffle=True, random_state=(dataset.split_seed or 0) % 2**32)
+    try:
+        return next(islice(folds.split(labels, labels), dataset.fold, None))  # type: ignore[no-any-return]
+    except ValueError:
+        raise RequestError(f"There are too few samples for {dataset.folds} folds. Lower folds.") from None
+
+
 def has_unlabelled_test_set(parts: Parts, labels: np.ndarray, classes: Sequence[str]) -> bool:
     """If so, this warns that the test set is left out, which the caller then does."""
-    if cause := _placeholders("test", parts, labels, classes):
+    if cause := _placeholders("test", parts, labels, classes) if classes else None:
         warn(f"{cause} The test set is left out.")
     return cause is not None
 

@@ -2,26 +2,52 @@
 
 import os
 import pkgutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from runner.common import targets
 from runner.data.sources.bit_depth import warn_of_low_contrast
 from runner.data.sources.cache import Cache
-from runner.data.sources.labelled import Labelled, has_unlabelled_test_set, probes, split_rows
+from runner.data.sources.labelled import Labelled, Parts, has_unlabelled_test_set, probes, split_rows
 from runner.data.sources.overlap import warn_of_overlap
+from runner.data.sources.targets import standardise
 from runner.errors import RequestError
+from runner.records.targets import TargetInfo
 from runner.spec.components import DatasetSpec
+from runner.spec.task_traits import Wanted
 
 
-def read_own_files(dataset: DatasetSpec, cache: Cache) -> Labelled:
+@dataclass(frozen=True)
+class Features:
+    """What a source returns if it splits the data itself, because its encoding is fitted on the training set."""
+
+    # By part: what the model gets, what it learns, and each sample's row in the file.
+    inputs: Parts
+    labels: Parts
+    rows: Parts
+    target_info: TargetInfo
+
+
+def read_own_files(dataset: DatasetSpec, cache: Cache, wanted: Wanted = "auto") -> Labelled | Features:
+    """The source's function gets its YAML's keys, and those of `offered` below that it names."""
     reader = pkgutil.resolve_name(dataset.target)
     targets.check_arguments(dataset.target, reader, dataset.arguments)
-    assert dataset.path is not None
-    if not os.access(dataset.path, os.R_OK):
+    if dataset.path and not os.access(dataset.path, os.R_OK):
         raise RequestError(f"Cannot read {dataset.path}. Make it readable, or correct dataset.path.")
-    data: Labelled = reader(dataset.path, cache, size=dataset.resize or dataset.size, **dataset.arguments)
+    offered = {
+        "path": dataset.path,
+        "cache": cache,
+        "size": dataset.resize or dataset.size,
+        "wanted": wanted,
+        "dataset": dataset,
+    }
+    named = {name: value for name, value in offered.items() if name in targets.parameters(reader)}
+    data: Labelled | Features = reader(**named, **dataset.arguments)
+    return _split(data, dataset) if isinstance(data, Labelled) else data
+
+
+def _split(data: Labelled, dataset: DatasetSpec) -> Labelled:
     if has_unlabelled_test_set(data.parts, data.labels, data.classes):
         data = _without_test_set(data)
     parts = split_rows(data.parts, data.labels, data.classes, dataset)
@@ -31,11 +57,13 @@ def read_own_files(dataset: DatasetSpec, cache: Cache) -> Labelled:
     warn_of_overlap({part: hashes[rows] for part, rows in parts.items()})
     if samples.are_pixels and samples.dtype != np.uint8 and not dataset.std:
         warn_of_low_contrast(samples.read(parts["train"][probes(len(parts["train"]))]))
-    return replace(data, parts=parts)
+    labels, target_info = standardise(data.labels, data.target_info, parts["train"])
+    return replace(data, labels=labels, target_info=target_info, parts=parts)
 
 
 def _without_test_set(data: Labelled) -> Labelled:
     """The test set's placeholder labels go too, or the model would get an output for each."""
     parts = {part: rows for part, rows in data.parts.items() if part != "test"}
     kept = np.unique(data.labels[np.concatenate(list(parts.values()))])
-    return Labelled(data.samples, np.searchsorted(kept, data.labels), [data.classes[n] for n in kept], parts)
+    target_info = data.target_info.model_copy(update={"names": [data.classes[n] for n in kept]})
+    return replace(data, labels=np.searchsorted(kept, data.labels), target_info=target_info, parts=parts)

@@ -14,7 +14,7 @@ from runner.backends.torch.activations.blocks import Block, find_blocks, named_b
 from runner.backends.torch.building import build_model_and_task
 from runner.common import machine
 from runner.common.text import first_line, format_bytes, some_of
-from runner.data.loading import Data, load_data
+from runner.data.loaded import Data
 from runner.devices import failures
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError, warn
@@ -24,7 +24,7 @@ from runner.records.outputs import TrialFolder, read_record, replacing
 from runner.records.result import Confusion
 from runner.spec import Spec
 from runner.tasks import Task
-from runner.tasks.building import choose_task
+from runner.tasks.building import load_task_data
 from runner.tools.export.objective import Objective, stored_name
 from runner.tools.export.obstacles import naming_the_obstacle
 from runner.tools.export.tracing import Layout, trace
@@ -102,8 +102,7 @@ def _build(spec: Spec, weights: str | None) -> tuple[Objective, Task, Data]:
     spec = spec.model_copy(update=plain)
     device = devices.select(spec)
     flags = SpeedupFlags(spec, device)
-    choice = choose_task(spec.task, spec.dataset.task)
-    data = load_data(spec, device, flags, choice.collate)
+    choice, data = load_task_data(spec, device, flags)
     model, task = build_model_and_task(spec, choice, data, device)
     if weights:
         _load_trial(model, task, TrialFolder(Path(weights).parent), data.classes)

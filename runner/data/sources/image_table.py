@@ -5,19 +5,23 @@ import io
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from runner.common.encoding import decode_text
 from runner.common.text import format_bytes, some_of
 from runner.data.sources.cache import Cache
 from runner.data.sources.image_file import ENDINGS
-from runner.data.sources.image_list import Decoding, Entry, decode_images
+from runner.data.sources.image_list import Decoding, Entry, decode_images, rows_by_part
 from runner.data.sources.labelled import PARTS, Labelled
+from runner.data.sources.targets import read_targets
 from runner.errors import RequestError, warn
+from runner.spec.task_traits import Wanted
 
 MAX_BYTES = 10**9
 _DELIMITERS = ",;\t|"
@@ -25,7 +29,7 @@ _MAX_TITLE_ROWS = 50
 # Each column's usual headings, as `_simplified` spells them.
 _HEADINGS = {
     "image": r"(image|img|photo|picture|file|imagefile)s?(path|name|id)?s?|paths?",
-    "label": r"(label|class|category|target)(e?s|name|id)?|y",
+    "label": r"(label|class|category|target|tag)(e?s|name|id)?|y",
     "split": r"split|set|subset|partition",
 }
 
@@ -36,7 +40,10 @@ Row = tuple[int, list[str]]
 @dataclass(frozen=True)
 class _Table:
     headings: list[str]
+    delimiter: str
+    # The column of each role, and all columns of targets.
     columns: dict[str, int]
+    labels: list[int]
     rows: Iterator[Row]
 
 
@@ -46,28 +53,50 @@ def read_csv(
     size: int | None,
     image_dir: str | None = None,
     image_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     split_column: str | None = None,
     channels: int = 3,
     fit: str = "crop",
     skip_unreadable: bool = False,
+    wanted: Wanted = "auto",
 ) -> Labelled:
-    chosen = {"image": image_column, "label": label_column, "split": split_column}
-    entries = list_rows(path, Path(image_dir or path.parent), chosen)
-    return decode_images(path, entries, Decoding(size, channels, fit), cache, skip_unreadable, in_table=True)
+    first, *further = [label_column] if isinstance(label_column, str) else label_column or [None]
+    chosen = {"image": image_column, "label": first, "split": split_column}
+    table = _find_table(path, _read_text(path), chosen, further)
+    entries = _list_entries(path, table, Path(image_dir or path.parent), may_lack_label=wanted == "labels")
+    how = Decoding(size, channels, fit)
+    samples, entries = decode_images(path, entries, how, cache, skip_unreadable, in_table=True)
+
+    cells = np.array([entry.labels for entry in entries]).T
+    if table.delimiter == ";" and wanted != "classes":  # Such files come from places with a decimal comma.
+        cells = np.array([_with_decimal_points(column) for column in cells])
+    columns = {table.headings[column]: text for column, text in zip(table.labels, cells, strict=True)}
+    labels, target_info = read_targets(
+        columns, wanted, lambda row: f"{path}, {entries[row].shown}", prefers_classes=True
+    )
+    names = [entry.shown.rpartition(" (line ")[0] for entry in entries]
+    return Labelled(samples, labels, target_info, rows_by_part(entries), names)
 
 
 def list_rows(path: Path, image_dir: Path, chosen: Mapping[str, str | None]) -> list[Entry]:
-    table = _find_table(path, _read_text(path), chosen)
+    return _list_entries(path, _find_table(path, _read_text(path), chosen), image_dir)
+
+
+def _with_decimal_points(cells: np.ndarray) -> np.ndarray:
+    are_numbers = all(re.fullmatch(r"-?\d+(,\d+)?", cell) for cell in cells)
+    return np.char.replace(cells, ",", ".") if are_numbers else cells
+
+
+def _list_entries(path: Path, table: _Table, image_dir: Path, may_lack_label: bool = False) -> list[Entry]:
     entries: dict[Path, Entry] = {}
     repeats = []
     for line, cells in table.rows:
         if list(map(_simplified, cells)) == list(map(_simplified, table.headings)):
             continue  # The headings come again where two files were joined.
-        entry = _entry(f"{path}, line {line}", table, cells, image_dir)
+        entry = _entry(f"{path}, line {line}", table, cells, image_dir, may_lack_label)
         entry = entry._replace(shown=f"{entry.shown} (line {line})")
         if (first := entries.setdefault(entry.file, entry)) is not entry:
-            if (first.label, first.part) != (entry.label, entry.part):
+            if (first.labels, first.part) != (entry.labels, entry.part):
                 raise RequestError(
                     f"{path} lists {first.shown} again in line {line}, with another label or split. Keep one."
                 )
@@ -79,22 +108,24 @@ def list_rows(path: Path, image_dir: Path, chosen: Mapping[str, str | None]) -> 
     return list(entries.values())
 
 
-def _entry(place: str, table: _Table, cells: list[str], image_dir: Path) -> Entry:
+def _entry(place: str, table: _Table, cells: list[str], image_dir: Path, may_lack_label: bool) -> Entry:
     if len(cells) > len(table.headings):
         raise RequestError(
             f"{place} has {len(cells)} cells for {len(table.headings)} headings. "
             "Put quotes around a cell that holds the separator."
         )
-    values = {role: cells[column] if column < len(cells) else "" for role, column in table.columns.items()}
+    cells = cells + [""] * (len(table.headings) - len(cells))
+    values = {role: cells[column] for role, column in table.columns.items()}
     for role, value in values.items():
-        if not value:
+        if not value and not (role == "label" and may_lack_label):
             raise RequestError(f"{place} ('{cells[0][:60]}') has no {role}. Fill it in, or remove the row.")
         if "\n" in value or "\r" in value:
             raise RequestError(f"{place}: the {role} runs over several lines. Close its quotes.")
     part = PARTS.get(values.get("split", "train").lower())
     if part is None:
         raise RequestError(f"{place}: the split is '{values['split']}'. Write train, val or test.")
-    return Entry(_locate(image_dir, values["image"]), values["label"], part, values["image"])
+    labels = tuple(cells[column] for column in table.labels)
+    return Entry(_locate(image_dir, values["image"]), labels, part, values["image"])
 
 
 def _locate(image_dir: Path, written: str) -> Path:
@@ -123,8 +154,8 @@ def _read_text(path: Path) -> str:
 
 def _find_headings(
     path: Path, text: str, chosen: Mapping[str, str | None]
-) -> tuple[list[str], Iterator[Row]]:
-    """The first row, under any separator, that names an image and a label column; and the rows after it.
+) -> tuple[str, list[str], Iterator[Row]]:
+    """The separator, the first row that names an image and a label column, and the rows after it.
 
     csv.Sniffer cannot find the separator below a title, or where cells hold other separators: see
     test_the_sniffer_cannot_find_these_separators.
@@ -135,13 +166,15 @@ def _find_headings(
         with suppress(RequestError):  # Under the wrong separator, quotes may look unclosed.
             for _, cells in islice(rows, _MAX_TITLE_ROWS):
                 if all(_matches(cells, role, chosen[role]) for role in ("image", "label")):
-                    return cells, rows
+                    return delimiter, cells, rows
                 widest = max(widest, cells, key=len)
     raise _no_headings(path, widest, chosen)
 
 
-def _find_table(path: Path, text: str, chosen: Mapping[str, str | None]) -> _Table:
-    cells, rows = _find_headings(path, text, chosen)
+def _find_table(
+    path: Path, text: str, chosen: Mapping[str, str | None], further_labels: Sequence[str | None] = ()
+) -> _Table:
+    delimiter, cells, rows = _find_headings(path, text, chosen)
     found = {role: _matches(cells, role, name) for role, name in chosen.items()}
     for role, columns in found.items():
         if len(columns) > 1:
@@ -151,7 +184,14 @@ def _find_table(path: Path, text: str, chosen: Mapping[str, str | None]) -> _Tab
             )
         if chosen[role] and not columns:
             raise _no_headings(path, cells, chosen)
-    return _Table(cells, {role: columns[0] for role, columns in found.items() if columns}, rows)
+    labels = found["label"]
+    for name in further_labels:
+        if not (columns := _matches(cells, "label", name)):
+            raise _no_headings(path, cells, {"label": name})
+        labels = [*labels, columns[0]]
+    return _Table(
+        cells, delimiter, {role: columns[0] for role, columns in found.items() if columns}, labels, rows
+    )
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.data.sources.image_table import list_rows
 from runner.data.sources.labelled import number_classes
-from runner.data.sources.table import list_rows
 from runner.errors import RequestError, TrialWarning
 from tests.support.pictures import contents, make_folder, read
 

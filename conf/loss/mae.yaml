@@ -1,0 +1,2 @@
+# The mean absolute error.
+_target_: torch.nn.L1Loss

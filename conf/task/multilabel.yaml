@@ -1,0 +1,2 @@
+# Any number of labels for each sample.
+_target_: runner.tasks.multilabel.Multilabel

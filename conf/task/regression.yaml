@@ -1,0 +1,2 @@
+# One or more numbers for each sample.
+_target_: runner.tasks.regression.Regression
