@@ -65,7 +65,7 @@ class _Numbering:
 
 
 class Chosen(NamedTuple):
-    """The samples of one part: which of the factory's datasets has them, their rows there and their labels."""
+    """One part's samples: which of the factory's datasets has them, their rows there and their labels."""
 
     source: str
     rows: np.ndarray

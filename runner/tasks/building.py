@@ -42,11 +42,12 @@ def load_task_data(
         data = load_data(spec, device, flags, choice.kind.collate, shard, choice.kind.target_kind)
     else:
         data = load_data(spec, device, flags, Task.collate, shard, "auto")
-        choice = _resolve(auto.choose(data.target_info), spec, data.target_info and data.target_info.reason)
+        choice = _resolve(auto.choose(data.target_info), spec, getattr(data.target_info, "reason", None))
     needed, found = choice.kind.target_kind, data.target_info and data.target_info.kind
     if needed and found and needed != found:
         raise RequestError(
-            f"task={choice.name} learns from {needed}, but dataset={spec.dataset.name} has {found}. Use task=auto."
+            f"task={choice.name} learns from {needed}, but dataset={spec.dataset.name} has {found}. "
+            "Use task=auto."
         )
     if spec.balance == "sampling" and data.train.sampler.chances is None:
         raise RequestError("balance=sampling needs samples with classes or labels. Leave it out.")
@@ -69,7 +70,7 @@ def build_task(spec: Spec, choice: TaskChoice, data: Data, device: torch.device)
         raise RequestError(
             f"'{spec.task.target}' is a torch module. Begin its __init__ with super().__init__()."
         )
-    built.loss_name = loss and loss.name
+    built.loss_name = loss.name if loss else None
     return built.to(device)
 
 

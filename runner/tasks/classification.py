@@ -106,12 +106,10 @@ class Classification(Task):
         return self._is_weighted or type(self).loss_denominator is not Classification.loss_denominator
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return self._per_class(outputs)[..., : len(self.classes)].argmax(
-            -1
-        )  # A model may have spare outputs.
+        return self._of_known_classes(outputs).argmax(-1)
 
     def probabilities(self, outputs: Tensor) -> Tensor:
-        scores = self._per_class(outputs)[..., : len(self.classes)].float()
+        scores = self._of_known_classes(outputs).float()
         return scores if self._loss_kind in _TAKE_PROBABILITIES else scores.softmax(-1)
 
     def answers(self, outputs: Tensor) -> dict[str, list[Any]]:
@@ -143,9 +141,8 @@ class Classification(Task):
         )
         counts, confidence, curves = labels != self.ignored_label, probabilities.amax(-1), []
         if len(self.classes) <= MAX_CURVES:
-            for number in range(
-                len(self.classes) == 2, len(self.classes)
-            ):  # Of two, the second is the positive.
+            first = int(len(self.classes) == 2)  # Of two classes, the second is the positive one.
+            for number in range(first, len(self.classes)):
                 if ranking := Ranking.of(probabilities[counts, number], labels[counts] == number):
                     curves.append(ranking.curves(self.classes[number]))
 
@@ -217,7 +214,7 @@ class Classification(Task):
         return len(self.classes) == 2 and isinstance(outputs, Tensor) and outputs.shape[1:] in ((), (1,))
 
     def _per_class(self, outputs: Any) -> Any:
-        """A single output is the second class's. With a 0 beside it, cross-entropy is binary cross-entropy."""
+        """A single output is the second class's. A 0 beside it makes cross-entropy the binary one."""
         if not self._is_single_logit(outputs):
             return outputs
         second = outputs.reshape(-1)
@@ -225,6 +222,10 @@ class Classification(Task):
             [1 - second if self._loss_kind in _TAKE_PROBABILITIES else torch.zeros_like(second), second],
             dim=1,
         )
+
+    def _of_known_classes(self, outputs: Tensor) -> Tensor:
+        scores: Tensor = self._per_class(outputs)
+        return scores[..., : len(self.classes)]  # A model may have spare outputs.
 
     def _count_targets(self, observed: Observed) -> int:
         return int((observed["label"] != self.ignored_label).sum())

@@ -75,7 +75,8 @@ def _balanced(loss: Component, data: Data) -> Component:
     key = "pos_weight" if is_binary else "weight"
     if not factories.takes(factory, key) or loss.arguments.get(key) is not None:
         raise RequestError(
-            f"balance=weights sets loss.{key}, which loss={loss.name} lacks or has already. Use balance=sampling."
+            f"balance=weights sets loss.{key}, which loss={loss.name} lacks or has already. "
+            "Use balance=sampling."
         )
     weights = (1 - shares) / shares if is_binary else 1 / (shares * shares.count_nonzero())
     return loss.model_copy(update={key: weights.where(shares > 0, 1).tolist()})

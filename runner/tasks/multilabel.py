@@ -20,7 +20,7 @@ _THRESHOLD = 0.5
 
 
 class Multilabel(Task):
-    """It is led by AUROC, since a model that ranks rare labels well may still put none above the threshold."""
+    """AUROC leads, since a model that ranks rare labels well may still put none above the threshold."""
 
     monitor = "auroc"
     higher_is_better = True

@@ -1,5 +1,6 @@
 """One or more numbers for each sample."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -71,7 +72,7 @@ class Regression(Task):
         true, squared = self._in_own_units(observed["true"]), self._errors(observed).square()
         of_mean = (true - true.mean(0)).square()
         gains = ((of_mean - squared) / (of_mean.mean(0).sqrt() + squared.mean(0).sqrt())).mean(1)
-        return float(gains.std(correction=0).nan_to_num()) / len(gains) ** 0.5
+        return float(gains.std(correction=0).nan_to_num()) / math.sqrt(len(gains))
 
     def metric_inputs(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
         predicted, true = (self._in_own_units(each).squeeze(1) for each in (self._rows(outputs), targets))

@@ -60,7 +60,8 @@ def read_csv(
     skip_unreadable: bool = False,
     wanted: Wanted = "auto",
 ) -> Labelled:
-    first, *further = [label_column] if isinstance(label_column, str) else label_column or [None]
+    named = [label_column] if isinstance(label_column, str) else list(label_column or ())
+    first, further = next(iter(named), None), named[1:]
     chosen = {"image": image_column, "label": first, "split": split_column}
     table = _find_table(path, _read_text(path), chosen, further)
     entries = _list_entries(path, table, Path(image_dir or path.parent), may_lack_label=wanted == "labels")

@@ -118,7 +118,7 @@ def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset
 
 
 def split_fold(labels: np.ndarray, dataset: DatasetSpec) -> tuple[np.ndarray, np.ndarray]:
-    """The training and validation rows of `dataset.fold`. They are scikit-learn's, so users can repeat them."""
+    """The training and validation rows of `dataset.fold`. They are scikit-learn's, for users to repeat."""
     from sklearn.model_selection import KFold, StratifiedKFold  # Imported here because it takes a second.
 
     assert dataset.fold is not None

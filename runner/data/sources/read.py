@@ -20,7 +20,7 @@ from runner.spec.task_traits import Wanted
 
 @dataclass(frozen=True)
 class Features:
-    """What a source returns if it splits the data itself, because its encoding is fitted on the training set."""
+    """What a source returns if it splits the data itself, to fit its encoding on the training set."""
 
     # By part: what the model gets, what it learns, and each sample's row in the file.
     inputs: Parts

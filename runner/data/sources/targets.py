@@ -170,7 +170,8 @@ def _refuse_cells(
     if (rows := np.flatnonzero(is_wrong)).size:
         others = f" So are {len(rows) - 1:,} more." if len(rows) > 1 else ""
         raise RequestError(
-            f"{place(rows[0])}: the target '{name}' is '{str(column[rows[0]])[:60]}', not {expected}.{others} {fix}."
+            f"{place(rows[0])}: the target '{name}' is '{str(column[rows[0]])[:60]}', "
+            f"not {expected}.{others} {fix}."
         )
 
 
