@@ -130,7 +130,6 @@ def test_an_error_in_a_sample_shows_the_users_frames(train, workers):
         ("arrays", "returned Tensor, not a Dataset"),
         ("empty", "is empty"),
         ("records", "is a dict. Return a pair"),
-        ("regression", "Return one class"),
         ("ragged", "Make them alike"),
         ("texts", "input is a str"),
     ],

@@ -66,8 +66,6 @@ def test_features_are_learned(tmp_path, train, device):
         ({"a": X, "b": Y}, "arrays a, b. Say which holds the inputs"),
         ({"x": X, "images": X, "y": Y}, "could be 'x' or 'images'"),
         ({"x": X, "y": Y[:9]}, "9 labels for 10 samples"),
-        ({"x": X, "y": Y / 2}, "the label 0.5 in row 1"),
-        ({"x": X, "y": np.ones((10, 3))}, "several labels"),
         ({"x": X, "y": 0 * Y}, "only the class '0'"),
         ({"x": X[:0], "y": Y[:0]}, "is empty"),
         ({"x": np.where(Y[:, None], np.nan, 1), "y": Y}, "NaN or infinity in row 1"),
@@ -133,7 +131,7 @@ def test_other_arrays_than_pixels_reach_the_model_as_they_are(tmp_path, inputs, 
 @pytest.mark.parametrize(
     ("inputs", "overrides", "shape", "warning"),
     [
-        (SERIES.reshape(40, 20, 30), (), (1, 20, 30), r"read as images of shape \(1, 20, 30\)"),
+        (SERIES[:, :96].reshape(40, 24, 24), (), (1, 24, 24), r"read as images of shape \(1, 24, 24\)"),
         (SERIES.reshape(40, 10, 20, 3), (), (3, 10, 20), r"read as images of shape \(3, 10, 20\)"),
         (noise(0, (40, 20, 30)), (), (1, 30, 30), "stretched from 20x30"),
         (SERIES.reshape(40, 1, 20, 30), ("dataset.size=20",), (1, 20, 20), "one of 20x30 loses 33%"),

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.data import loading
+from runner.data import building
 from runner.data.sources import cache
 from runner.errors import RequestError
 from tests.support import ROOT
@@ -123,8 +123,8 @@ def test_a_full_disk_shows_at_once(root, monkeypatch):
 def test_data_larger_than_memory_streams_to_the_same_weights(root, train, monkeypatch, device, how):
     same = (*settings("folder", root), "augment=crop_flip", "batch=8", "epochs=2", f"device={device}", how)
     held = train(*same)
-    monkeypatch.setattr(loading, "_MEMORY_SHARE", 0)
-    monkeypatch.setattr(loading.DiskSplit, "in_memory", None)
+    monkeypatch.setattr(building, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(building.DiskSplit, "in_memory", None)
     streamed = train(*same)
     torch.testing.assert_close(streamed.weights, held.weights, rtol=0, atol=0)
     assert streamed.metrics.data_bytes == 0

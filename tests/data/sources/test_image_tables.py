@@ -48,7 +48,7 @@ def test_a_table_reads_as_its_folder_does(table, tmp_path):
     ],
 )
 def test_however_it_was_saved(table, tmp_path, text, encoding):
-    found = [(entry.file, entry.label) for entry in list_rows(table(text, encoding), tmp_path, FOUND)]
+    found = [(entry.file, entry.labels[0]) for entry in list_rows(table(text, encoding), tmp_path, FOUND)]
     assert found == [(file, file.parent.name) for file in sorted(tmp_path.glob("set/*/*"))]
 
 
@@ -64,7 +64,7 @@ def test_labels_stay_text(tmp_path_factory, labels, delimiter, quoting):
     with file.open("w", newline="", encoding="utf-8") as opened:
         rows = [(label, number, f"{number}.png") for number, label in enumerate(labels)]
         csv.writer(opened, delimiter=delimiter, quoting=quoting).writerows([("label", "", "path"), *rows])
-    assert [entry.label for entry in list_rows(file, file.parent, FOUND)] == labels
+    assert [entry.labels[0] for entry in list_rows(file, file.parent, FOUND)] == labels
 
 
 def test_columns_splits_and_numbered_classes(table, tmp_path):
@@ -146,4 +146,4 @@ def test_the_sniffer_cannot_find_these_separators(table, tmp_path, text, delimit
     with suppress(csv.Error):
         sniffed = csv.Sniffer().sniff(text, ",;\t|").delimiter
     assert sniffed != delimiter
-    assert [entry.label for entry in list_rows(table(text), tmp_path, FOUND)][:2] == ["cat", "dog"]
+    assert [entry.labels[0] for entry in list_rows(table(text), tmp_path, FOUND)][:2] == ["cat", "dog"]
