@@ -31,6 +31,7 @@ from tests.support import (
     start,
     stored_results,
     sweep_folder,
+    targets,
     wait_until,
 )
 from tests.support.gated import gate
@@ -124,6 +125,9 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
     configs = {name: spec_of(*small(*BASE, *overrides)).as_config() for name, overrides in cases.items()}
     tagging = (*TAGGING, "optimizer=sgd", "lr=0.05")
     configs["own_task"] = spec_of(*small(*tagging, "processes=2", "batch=5")).as_config()
+    supervised = {kind: (*targets.use(kind), "optimizer=sgd") for kind in ("numbers", "labels", "binary")}
+    for kind, overrides in supervised.items():
+        configs[kind] = spec_of(*small(*overrides, "processes=2", "batch=8")).as_config()
     (tmp_path / "cases.json").write_text(json.dumps(configs))
     with ExitStack() as running:
         for rank in "012":
@@ -140,6 +144,8 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
         print(name)
         assert_alike(together(name), train(*BASE, *both, *single))
     assert_alike(together("own_task"), train(*tagging, "batch=10"))
+    for kind, overrides in supervised.items():
+        assert_alike(together(kind), train(*overrides, "batch=16"))
     assert "Process 1 had no room" in " ".join(together("crowded").result.warnings)
 
     # BatchNorm sees one pass at a time, as it does under accumulation. Only its running statistics differ.
