@@ -95,6 +95,8 @@ class TrialFolder:
         self.log_file = path / "trial.log"
         self.checkpoint_file = path / "checkpoint.pt"
         self.task_file = path / "task.pt"
+        self.best_file = path / "best.pt"
+        self.best_task_file = path / "best_task.pt"
         self.resume_file = path / "resume.pt"
         self.confusion_file = path / "confusion.json"
         self.diagnostics_file = path / "diagnostics.json"

@@ -19,6 +19,10 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+# For "val" and "test": the loss, the score that ranks trials, and then the others.
+Scores = dict[str, dict[str, Annotated[float | None, AfterValidator(_finite)]]]
+
+
 class Record(BaseModel):
     # Fields from a later version survive being read and written again.
     model_config = ConfigDict(extra="allow", validate_assignment=True, defer_build=True)
@@ -89,6 +93,14 @@ class Metrics(Record):
     time_to_target_seconds: float | None = None
     steps_to_target: int | None = None
 
+    # With `mode=inference`: one call on a batch, and how far the outputs lie from those of fp32.
+    latency_ms_p50: float | None = None
+    latency_ms_p95: float | None = None
+    latency_ms_p99: float | None = None
+    relative_error: float | None = None
+    max_absolute_error: float | None = None
+    same_predictions: float | None = None
+
     peak_memory_bytes: int | None = None
     peak_rss_bytes: int | None = None
     data_bytes: int | None = None
@@ -117,6 +129,20 @@ class Metrics(Record):
     val_samples: int | None = None
 
 
+class Monitor(Record):
+    """The validation score that ranks trials and picks best.pt."""
+
+    name: str
+    higher_is_better: bool
+
+
+class Best(Record):
+    """The weights in best.pt."""
+
+    steps: int
+    scores: Scores
+
+
 class Result(Record):
     """result.json: how one trial ended, and what it measured."""
 
@@ -128,10 +154,11 @@ class Result(Record):
     applied: Applied = Field(default_factory=Applied)
     metrics: Metrics = Field(default_factory=Metrics)
     task: str | None = None
-    # For "val" and "test": the loss, and then the task's scores, the leading one first.
-    scores: dict[str, dict[str, Annotated[float | None, AfterValidator(_finite)]]] = Field(
-        default_factory=dict
-    )
+    scores: Scores = Field(default_factory=dict)
+    monitor: Monitor | None = None
+    best: Best | None = None
+    # Whether `patience` ended the training.
+    stopped_early: bool = False
     memory_method: str | None = None
     memory_is_lower_bound: bool = False
     learned: bool | None = None
