@@ -1,0 +1,1 @@
+"""Using a trained model: predicting, continuing a text, and scoring."""
