@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.common import machine
 from runner.common.text import format_bytes
-from runner.data import any_samples, fingerprint
+from runner.data import any_samples, fingerprint, input_formats
 from runner.data.images import DiskSplit, Split
 from runner.data.loaded import Data, Examples
 from runner.data.loaders.choices import (
@@ -38,6 +38,7 @@ from runner.data.text import LoadedText, ResidentText, TextData
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import RequestError, warn
+from runner.records.preprocessing import InputFormat
 from runner.records.targets import TargetInfo
 from runner.spec.data import DataSpec
 
@@ -75,7 +76,8 @@ class DataBuilder:
             data = self.from_labelled_samples(splits, info)
         rows = read.parts["val"]
         examples = replace(data.examples, name=lambda n: read.names[rows[n]] if read.names else str(rows[n]))
-        return replace(data, examples=examples)
+        input_format = input_formats.with_source(data.input_format, read, self.spec.dataset)
+        return replace(data, examples=examples, input_format=input_format)
 
     def from_features(self, read: Features) -> Data:
         splits = {
@@ -100,7 +102,8 @@ class DataBuilder:
             return PlainLoader(split, sampler, transform, options)
 
         data = self._labelled(splits, info, loader, transform, options.workers)
-        return replace(data, examples=Examples(pixels=splits["val"].sample))
+        input_format = input_formats.of_pixels(splits["val"].sample(0), transform)
+        return replace(data, examples=Examples(pixels=splits["val"].sample), input_format=input_format)
 
     def from_labelled_samples(self, splits: Mapping[str, LabelledSplit], info: TargetInfo) -> Data:
         layout = choose_layout(splits["train"], len(info.names), self.spec)
@@ -117,7 +120,8 @@ class DataBuilder:
         )
         are_pixels = layout.transform and layout.transform.white == 255
         pixels = (lambda n: layout.convert(val[n][0])) if are_pixels else None
-        return replace(data, examples=Examples(lambda n: str(val.rows[n]), pixels))
+        examples = Examples(lambda n: str(val.rows[n]), pixels)
+        return replace(data, examples=examples, input_format=input_formats.of_layout(layout))
 
     def from_any_samples(self, splits: Mapping[str, Any], collate: Collate) -> Data:
         dataset = self.spec.dataset
@@ -177,6 +181,7 @@ class DataBuilder:
             label_counts=text.val[1 : val.sampler.samples * context + 1].bincount(),
             fingerprint=fingerprint.of_tensors([text.train, text.val], text.vocabulary),
             target_info=TargetInfo(kind="tokens", names=text.vocabulary, reason=f"{dataset.name} is text"),
+            input_format=InputFormat(kind="text", dtype="int64"),
         )
 
     def _from_stored_arrays(self, splits: Mapping[str, DiskSplit], info: TargetInfo) -> Data:
@@ -196,7 +201,9 @@ class DataBuilder:
                 return ResidentLoader(split, sampler, None, self.device)
             return SlicingLoader(split, sampler)
 
-        return self._labelled(splits, info, loader, splits["train"].shape, workers=0)
+        train = splits["train"]
+        data = self._labelled(splits, info, loader, train.shape, workers=0)
+        return replace(data, input_format=input_formats.of_arrays(train.shape, train.pixels.dtype))
 
     def _labelled(
         self,

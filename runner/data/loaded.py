@@ -1,12 +1,13 @@
 """A dataset as a trial has it: loaders, and what the model and the task need to know of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from runner.data.loaders.loaders import Loader
+from runner.records.preprocessing import InputFormat
 from runner.records.targets import TargetInfo
 
 
@@ -42,6 +43,8 @@ class Data:
     # The share of the training set that has each class or label.
     train_shares: Tensor | None = None
     examples: Examples = Examples()
+    # How the inputs are prepared, which `predict` repeats.
+    input_format: InputFormat = field(default_factory=InputFormat)
 
     @property
     def resident_bytes(self) -> int:

@@ -97,6 +97,7 @@ class TrialFolder:
         self.task_file = path / "task.pt"
         self.best_file = path / "best.pt"
         self.best_task_file = path / "best_task.pt"
+        self.preprocessing_file = path / "preprocessing.json"
         self.resume_file = path / "resume.pt"
         self.confusion_file = path / "confusion.json"
         self.diagnostics_file = path / "diagnostics.json"

@@ -16,6 +16,7 @@ from runner.devices import Device, failures, process_memory
 from runner.devices.environment import describe_host
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import STOP_SIGNAL, RequestError, StoppedError, StorageError, TrialWarning, warn
+from runner.inference import recording
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder, write_record
 from runner.records.profile import LOG_MARK
@@ -80,6 +81,8 @@ class Trial:
         cleanup.enter_context(closing(backend))
         result.task = backend.task_choice.name
         result.config["dataset"]["size"] = backend.data.facts.get("image_size")
+        if group.is_leader:
+            recording.describe(backend.task_choice, backend.data).write(self.folder.preprocessing_file)
         print(
             f"Training {spec.model.name} on {spec.dataset.name} ({result.task}), on {result.environment.chip}"
         )
