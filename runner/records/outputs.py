@@ -103,6 +103,7 @@ class TrialFolder:
         self.diagnostics_file = path / "diagnostics.json"
         self.profile_dir = path / "profile"
         self.profile_file = self.profile_dir / "profile.json"
+        self.trace_file = self.profile_dir / "trace.json"
         self.result_file = path / "result.json"
         # The trial's process writes its result here. The supervisor completes it as result.json.
         self.draft_file = path / "draft.json"

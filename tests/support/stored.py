@@ -40,8 +40,8 @@ def config_of(settings):
 
 
 def trial(settings=None, speed=1000.0, *, status="ok", metrics=None, machine=None, **rest):
-    """`rest` holds fields of the result, and the trial's `events`, `confusion` and `profile`."""
-    files = {name: rest.pop(name, None) for name in ("events", "confusion", "profile")}
+    """`rest` holds fields of the result, and `events`, `confusion`, `diagnostics`, `profile`."""
+    files = {name: rest.pop(name, None) for name in ("events", "confusion", "diagnostics", "profile")}
     config = config_of(settings or {})
     files["config"] = copy.deepcopy(config)
     if status != "unsupported":  # A trial that loads its data fills in the size.
@@ -75,6 +75,8 @@ def store(path, trials, /, keys=(), **fields):
         stored.metrics_file.write_text("".join(f"{e.model_dump_json()}\n" for e in files["events"] or []))
         if files["confusion"]:
             write_record(stored.confusion_file, files["confusion"])
+        if files["diagnostics"]:
+            write_record(stored.diagnostics_file, files["diagnostics"])
         if files["profile"]:
             stored.profile_dir.mkdir()
             write_record(stored.profile_file, files["profile"])
@@ -94,7 +96,7 @@ def training(speeds=(1000,) * 8, batch=50, rate=0.3, memory=80e6):
         for kind, values in {
             "train": {"loss": loss, "lr": 0.001},
             "window": {"steps": steps, "samples": steps * batch, "seconds": steps * batch / speed},
-            "memory": {"rss_bytes": 5e8, "allocated_bytes": memory},
+            "memory": {"peak_bytes": memory, "rss_bytes": 5e8},
             "val": {"loss": loss * 1.1, "accuracy": 1 - loss / 2.6},
         }.items():
             events.append(Event(kind=kind, step=step, time=index / 2, values=values))

@@ -164,7 +164,12 @@ class TorchBackend(Backend):
         metrics.peak_rss_bytes = process_memory.peak_rss()
 
     def memory(self) -> dict[str, float | None]:
-        return {"rss_bytes": process_memory.rss(), **self.device.memory_now()}
+        peak = self.device.peak()
+        return {
+            "peak_bytes": peak.bytes if peak else None,
+            "rss_bytes": process_memory.rss(),
+            **self.device.memory_now(),
+        }
 
     def check_memory_limit(self) -> None:
         self.device.check_limit()
