@@ -1,0 +1,164 @@
+"""Reading the inputs of `predict` a chunk at a time, from files or from Python's objects."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from runner.common.text import first_line, some_of
+from runner.data.sources.arrays import _find_keys as find_keys
+from runner.data.sources.folder import _files
+from runner.data.sources.npz_file import StoredArray
+from runner.errors import RequestError
+from runner.inference import frames
+from runner.records.preprocessing import InputFormat
+from runner.spec.components import DatasetSpec
+
+# Whether an array is one input, and not several.
+IsSingle = Callable[[Any], bool]
+
+
+class Chunk(NamedTuple):
+    # A path, or a row's number from 0.
+    names: Sequence[str | int]
+    # A DataFrame for a model of tables. Otherwise, one item for each name.
+    values: Any
+
+
+@dataclass(frozen=True)
+class Inputs:
+    chunks: Iterator[Chunk]
+    # None if it shows only at the end.
+    count: int | None = None
+    # A folder may hold other files beside its images.
+    is_folder: bool = False
+
+
+@dataclass(frozen=True)
+class InputReader:
+    format: InputFormat
+    dataset: DatasetSpec
+    batch: int
+    is_single: IsSingle
+
+    def __call__(self, given: Any) -> Inputs:
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and not self._is_prompt(given)):
+            return self._from_path(Path(given).expanduser())
+        if self.format.kind == "table" or isinstance(given, pd.DataFrame):
+            frame = frames.as_frame(given)
+            return Inputs(self._from_frames(frames.slices(frame), Path()), len(frame))
+        if self._is_one(given):
+            given = [given]
+        count = len(given) if isinstance(given, Sized) else None
+        if isinstance(given, Dataset) and not isinstance(given, IterableDataset):
+            given = map(given.__getitem__, range(count or 0))
+        return Inputs(self._from_items(given), count)
+
+    def _is_prompt(self, text: str) -> bool:
+        return self.format.kind == "text" and not names_a_file(text)
+
+    def _is_one(self, given: Any) -> bool:
+        if isinstance(given, np.ndarray | Tensor):
+            return given.dtype != object and self.is_single(given)
+        if isinstance(given, list) and given and isinstance(given[0], int | float | list):
+            return self.format.kind != "samples" and _is_regular(given) and self.is_single(np.array(given))
+        is_sample = isinstance(given, tuple) and self.format.kind == "samples"
+        has_items = isinstance(given, Iterable | Dataset) and not isinstance(
+            given, str | Mapping | Image.Image
+        )
+        return is_sample or not has_items
+
+    def _from_path(self, path: Path) -> Inputs:
+        suffix = path.suffix.lower()
+        if not os.access(path, os.R_OK):
+            raise RequestError(f"Cannot read {path}. Check that it is there, and readable.")
+        if suffix in frames.ENDINGS and path.is_file():
+            return Inputs(self._from_frames(frames.read(path, self.format), path.parent))
+        if self.format.kind == "table":
+            raise RequestError(f"The model takes a table, and {path} is none: {', '.join(frames.ENDINGS)}.")
+        if self.format.kind == "text":
+            return Inputs(iter([Chunk([str(path)], [frames.read_prompt(path)])]), 1)
+        if path.is_dir():
+            with explaining_folder():
+                count = sum(1 for _ in _files(path, ()))
+            return Inputs(self._from_items(_files(path, ())), count, is_folder=True)
+        if suffix != ".npz":
+            return Inputs(self._from_items([path]), 1)
+        with opened_npz(path) as (archive, keys):
+            key = self._inputs_key(path, keys)
+            count = StoredArray.open(archive, key).shape[0]
+        return Inputs(self._from_items(array_rows(path, key)), count)
+
+    def _inputs_key(self, path: Path, keys: list[str]) -> str:
+        named = self.dataset.arguments.get("inputs_key")
+        if named in keys or len(keys) == 1:
+            return named if named in keys else keys[0]
+        found = list(find_keys(path, keys, "inputs", named).values())
+        if len(found) > 1:
+            raise RequestError(
+                f"{path} has the inputs {some_of(found)}. Choose with dataset.inputs_key=NAME."
+            )
+        return found[0]
+
+    def _from_items(self, items: Iterable[Any]) -> Iterator[Chunk]:
+        numbered, are_paths = enumerate(items), self.format.kind in ("images", "arrays")
+        while part := list(islice(numbered, self.batch)):
+            names = [str(x) if are_paths and isinstance(x, str | os.PathLike) else n for n, x in part]
+            yield Chunk(names, [item for _, item in part])
+
+    def _from_frames(self, chunks: Iterable[pd.DataFrame], folder: Path) -> Iterator[Chunk]:
+        if self.format.kind != "table":
+            rows = (frames.as_items(frame, self.format, self.dataset, folder) for frame in chunks)
+            yield from self._from_items(item for items in rows for item in items)
+            return
+        done = 0
+        for frame in chunks:
+            yield Chunk(range(done, done := done + len(frame)), frame)
+
+
+def names_a_file(text: str) -> bool:
+    """A prompt may happen to be the name of a folder, or of some other file."""
+    return Path(text).suffix.lower() in (".txt", *frames.ENDINGS) and os.path.isfile(text)  # noqa: PTH113
+
+
+@contextmanager
+def explaining_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Make it readable.") from None
+
+
+@contextmanager
+def opened_npz(path: Path) -> Iterator[tuple[zipfile.ZipFile, list[str]]]:
+    """The archive, and the names of its arrays."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive, [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+        raise RequestError(f"{path} is damaged: {first_line(error)}. Save it again.") from None
+
+
+def array_rows(path: Path, key: str) -> Iterator[np.ndarray]:
+    with opened_npz(path) as (archive, _):
+        for chunk in StoredArray.open(archive, key).chunks():
+            yield from chunk
+
+
+def _is_regular(nested: list[Any]) -> bool:
+    try:
+        np.array(nested)
+    except ValueError:
+        return False
+    return True

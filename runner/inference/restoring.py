@@ -1,0 +1,166 @@
+"""Building a stored trial's model and task again, without its data and without any download."""
+
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from runner import devices
+from runner.common import targets
+from runner.common.text import some_of
+from runner.data.loaded import Data
+from runner.data.loaders.samples import keeping_generators
+from runner.devices import Device
+from runner.devices.speedups import SpeedupFlags
+from runner.devices.torch_private import buffer_table
+from runner.errors import RequestError, TrialWarning, UnsupportedError
+from runner.inference import recording
+from runner.inference.loader import PreparedLoader
+from runner.models.weights import read_weights
+from runner.records.inference import ChosenTrial
+from runner.records.outputs import OUTPUTS, read_record
+from runner.records.preprocessing import Preprocessing
+from runner.records.result import Confusion
+from runner.spec import Component, Spec, factories
+from runner.spec.components import TORCHVISION, ModelSpec
+from runner.tasks import Task
+from runner.tasks.building import TaskChoice, build_task, load_task_data, named_task
+
+_SAME_CODE = "Use the code that it was trained with."
+
+
+@dataclass(frozen=True)
+class Restored:
+    """The model and the task are on the device, in eval mode."""
+
+    trial: ChosenTrial
+    record: Preprocessing
+    device: Device
+    model: nn.Module
+    task: Task
+
+    @property
+    def spec(self) -> Spec:
+        return self.trial.spec
+
+    @torch.no_grad()
+    def run(self, inputs: Any) -> Any:
+        with self.device.autocast():
+            return self.task.run_model(self.model, inputs)
+
+
+def restore(trial: ChosenTrial) -> Restored:
+    spec = trial.spec
+    try:
+        device = devices.select(spec)
+    except UnsupportedError as error:
+        raise RequestError(f"device={spec.device} is not available. {error}") from None
+    with in_project(trial), keeping_generators():
+        if spec.trains_torch_module:
+            _check_importable(spec.model, "model")
+        _check_importable(spec.task, "task")
+        _check_importable(spec.loss, "loss")
+        record = read_record(trial.folder.preprocessing_file, Preprocessing) or _from_data(trial, device)
+        _seed(spec.seed)  # A model may draw tensors that its state_dict leaves out.
+        data = recording.as_data(record, PreparedLoader(0, spec.batch, lambda: iter(())))
+        task = build_task(spec, _task_choice(spec, record), data, device.torch)
+        if trial.task_file.exists():
+            load_trained(task, trial.task_file)
+        _seed(spec.seed)
+        model = _untrained_model(spec.model, record.facts | task.model_arguments())
+        load_trained(model, trial.weights_file)
+        device.place(model)
+    return Restored(trial, record, device, model.eval(), task.eval())
+
+
+@contextmanager
+def in_project(trial: ChosenTrial) -> Iterator[None]:
+    """The user's modules and relative paths are found as in training, if the trial still lies in outputs/."""
+    outputs = trial.path.parent.parent
+    project = outputs.parent if outputs.name == OUTPUTS.name else Path.cwd()
+    here = str(Path.cwd())
+    with chdir(project):
+        if str(project) not in sys.path or here not in sys.path:
+            targets.search_own_folder([here])
+        yield
+
+
+def load_own_data(trial: ChosenTrial, device: Device) -> tuple[TaskChoice, Data]:
+    """As training loaded it. Its warnings were given then."""
+    spec = trial.spec.model_copy(update={"workers": 0})
+    with in_project(trial), warnings.catch_warnings(action="ignore", category=TrialWarning):
+        return load_task_data(spec, device, SpeedupFlags(spec, device))
+
+
+def load_trained(module: nn.Module, file: Path) -> None:
+    """Unlike in fine-tuning, every layer must match."""
+    weights = read_weights(file)
+    for path, layer in module.named_modules():
+        for name, own in buffer_table(layer).items():  # `forward` may have filled in or resized a buffer.
+            saved = weights.get(f"{path}.{name}".lstrip("."))
+            if isinstance(saved, Tensor) and not is_lazy(own) and getattr(own, "shape", None) != saved.shape:
+                setattr(layer, name, saved.to(getattr(own, "device", "cpu")))
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise RequestError(f"The weights in {file} no longer fit the model: {cause} {_SAME_CODE}") from None
+
+
+def _seed(seed: int) -> None:
+    """As training did before it built the model, but leaving the caller's GPU generators alone."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def _untrained_model(spec: ModelSpec, facts: dict[str, Any]) -> nn.Module:
+    # To torchvision's factory, `pretrained` only describes the architecture. Others would fetch weights.
+    pretrained = spec.pretrained if spec.target == TORCHVISION and spec.wants_published_weights else False
+    model = factories.build(spec, **facts, pretrained=pretrained, freeze=spec.freeze)
+    if not isinstance(model, nn.Module):
+        raise factories.wrong_kind(spec, model, "a torch.nn.Module")
+    return model
+
+
+def _task_choice(spec: Spec, record: Preprocessing) -> TaskChoice:
+    chosen = Component.model_validate({"name": record.task, "_target_": record.task_target})
+    choice = named_task(spec) or named_task(spec.model_copy(update={"task": chosen}))
+    assert choice
+    return choice
+
+
+def _check_importable(component: Component, role: str) -> None:
+    try:
+        targets.check_module(component.target)
+    except RequestError:
+        module = component.target.partition(".")[0]
+        raise RequestError(
+            f"The trial's {role} is '{component.target}', and a trial does not hold that code. "
+            f"Run from the folder that has {module}.py, or install the package {module}."
+        ) from None
+
+
+def _from_data(trial: ChosenTrial, device: Device) -> Preprocessing:
+    """The first release stored no preprocessing, so it is worked out again as training did."""
+    cause = f"{trial.path} has no preprocessing.json, so it needs the data that it was trained on"
+    try:
+        record = recording.describe(*load_own_data(trial, device))
+    except (RequestError, OSError) as error:
+        raise RequestError(f"{cause}: {error} Say where it is with dataset.path= or data_dir=.") from None
+    scored = read_record(trial.folder.confusion_file, Confusion)
+    if scored and scored.classes != record.classes:
+        raise RequestError(
+            f"{cause}. It learned the classes {some_of(scored.classes)}, but the data now has "
+            f"{some_of(record.classes)}."
+        )
+    return record

@@ -1,0 +1,49 @@
+"""What `predict`, `evaluate` and `export` ask of a child process, and what it answers."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from runner.records.outputs import TrialFolder
+from runner.records.result import Record
+from runner.spec import Spec
+
+Weights = Literal["best", "last"]
+
+
+class ChosenTrial(Record):
+    """A stored trial, with its settings as they apply here and now."""
+
+    path: Path
+    spec: Spec
+    weights: Weights
+
+    @property
+    def folder(self) -> TrialFolder:
+        return TrialFolder(self.path)
+
+    @property
+    def weights_file(self) -> Path:
+        file = self.folder.best_file if self.weights == "best" else self.folder.checkpoint_file
+        return file.with_suffix(".weights.h5") if self.spec.framework == "keras" else file
+
+    @property
+    def task_file(self) -> Path:
+        return self.folder.best_task_file if self.weights == "best" else self.folder.task_file
+
+
+class Sampling(Record):
+    """How a language model continues a prompt."""
+
+    length: int = 200
+    temperature: float = 1.0
+    seed: int = 0
+
+
+class Answer(Record):
+    # 0, or the command's exit status with the reason for it.
+    status: int = 0
+    reason: str | None = None
+    warnings: list[str] = Field(default_factory=list)
+    content: dict[str, Any] = Field(default_factory=dict)
