@@ -12,9 +12,11 @@ from runner.old_paths import MOVED, OldPathImporter
 from runner.version import __version__
 
 if TYPE_CHECKING:
+    from runner.inference.predictor import Predictor
+    from runner.records.inference import Weights
     from runner.records.result import Result
 
-__all__ = ["RequestError", "__version__", "run"]
+__all__ = ["RequestError", "__version__", "load", "run"]
 
 # First in line, or a stale __pycache__ folder at an old path would be imported as an empty package.
 sys.meta_path.insert(0, OldPathImporter())
@@ -45,3 +47,17 @@ def run(*arguments: str, quiet: bool = False) -> list[Result]:
     from runner.cli.train import train_from_python
 
     return train_from_python(arguments, quiet=quiet)
+
+
+def load(
+    trial: str | os.PathLike[str], *settings: str, device: str = "cpu", weights: Weights | None = None
+) -> Predictor:
+    """The model of a trial's folder, or of a sweep's best trial, with `.predict(inputs)` and `.module`.
+
+    `weights` is "best" or "last". The default is those by which the trial is judged.
+    """
+    from runner.cli.trained import for_predicting
+    from runner.inference.predictor import Predictor
+    from runner.inference.restoring import restore
+
+    return Predictor(restore(for_predicting(trial, weights, settings, device)))
