@@ -66,6 +66,9 @@ keras:
   python: null      # the Python or environment that has Keras; null: $RUNNER_KERAS_PYTHON, else this one
 
 repeats: 1          # separate processes per setting
+folds: null         # k of a k-fold cross-validation
+experiment: null    # an overlay of settings from conf/experiment/, such as debug
+name: null          # of the sweep, and of its folder in outputs/
 objective: loss     # of a search: loss, accuracy, speed, time_to_target, memory
 profile: false      # profile a few steps apart from the timed ones
 profiler:

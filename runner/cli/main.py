@@ -10,7 +10,7 @@ from pathlib import Path
 
 from runner.common.locks import is_held
 from runner.common.redaction import hide_secrets
-from runner.common.text import did_you_mean
+from runner.common.text import as_started, did_you_mean
 from runner.errors import RequestError, StorageError
 
 # Each command is a module in this package with a `main(arguments)`, and is imported only when it runs.
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
         sys.stdout.flush()
         return status
     except RequestError as error:
-        print(hide_secrets(f"Error: {error}"), file=sys.stderr)
+        print(as_started(hide_secrets(f"Error: {error}")), file=sys.stderr)
         return 2
     except StorageError as error:
         print(f"Error: {error}", *getattr(error, "__notes__", []), file=sys.stderr)

@@ -2,7 +2,12 @@
 
 import difflib
 import shlex
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_AS_MODULE = "python -m runner"
 
 
 def format_bytes(count: float) -> str:
@@ -20,7 +25,20 @@ def format_number(value: float) -> str:
 
 def format_command(arguments: Iterable[str]) -> str:
     """A command that can be pasted into a shell."""
-    return shlex.join(["python", "-m", "runner", *arguments])
+    return " ".join([_program(), *map(shlex.quote, arguments)])
+
+
+def as_started(text: str) -> str:
+    """Spell the commands in a message the way that this one was started."""
+    return text.replace(_AS_MODULE, _program())
+
+
+def _program() -> str:
+    """Where the console script was used, `python` may be another environment's."""
+    script = sys.argv[0] if sys.argv else ""
+    if Path(script).name != "runner":
+        return _AS_MODULE
+    return "runner" if shutil.which("runner") == script else shlex.quote(script)
 
 
 def first_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from runner.records.result import Event, Result, Sweep, flatten, spell
 OUTPUTS = Path("outputs")
 # Locked by the process that runs a sweep or a trial, and left behind if that is killed.
 MARKER = ".running"
+# A file's name may have 255 bytes, and a character up to four.
+_MAX_FOLDER_CHARACTERS = 60
 _REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 R = TypeVar("R", bound=BaseModel)
@@ -34,6 +37,13 @@ class DamagedError(RequestError):
 def new_sweep_name() -> str:
     # The random part keeps apart sweeps that start in the same second.
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
+
+
+def named_folder(label: str) -> Path:
+    """Where a sweep with this `name=` is stored. Whatever the text, that is a plain folder in outputs/."""
+    name = re.sub(r"[^\w .,=+@()-]|^[ .-]", "_", label[:_MAX_FOLDER_CHARACTERS])
+    # MLflow keeps its own files under these names.
+    return OUTPUTS / (f"_{name}" if re.match(r"artifacts$|mlflow\.", name, re.IGNORECASE) else name)
 
 
 @contextmanager
@@ -200,11 +210,15 @@ class SweepFolder:
     def find(cls, name: str | None = None) -> "SweepFolder":
         """The sweep at this path or of this name; the latest one without a name."""
         if name is not None:
-            for path in (Path(name), OUTPUTS / name):
-                if (path / "sweep.json").is_file():
+            for path in (Path(name), OUTPUTS / name, named_folder(name)):
+                if os.path.isfile(path / "sweep.json"):  # noqa: PTH113 (pathlib raises on a long name)
                     return cls(path.resolve())
         stored = cls.stored()
         if name is not None:
+            for folder in stored:  # Its folder may have been renamed, or chosen with `hydra.sweep.dir`.
+                with suppress(RequestError, OSError):
+                    if name in ((sweep := folder.read()).label, sweep.name):
+                        return folder
             hint = did_you_mean(name, (folder.path.name for folder in stored))
             raise RequestError(f"There is no sweep '{name}'. Give a folder that holds a sweep.json.{hint}")
         if not stored:

@@ -199,6 +199,8 @@ class Sweep(Record):
 
     format: Literal[1] = 1
     name: str = Field(pattern=r"^[^'\\]+$")  # It goes into MLflow's filters, which have no escapes.
+    # What the user gave as `name=`, which may be any text.
+    label: str | None = None
     arguments: list[str]
     started: float
     keys: list[str]
@@ -213,6 +215,10 @@ class Sweep(Record):
     changes: dict[str, Any] = Field(default_factory=dict)
     verdict: Verdict | None = None
     recipe: Reproduction | None = None
+
+    @property
+    def title(self) -> str:
+        return self.label or self.name
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

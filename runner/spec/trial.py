@@ -36,6 +36,11 @@ class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
     task: Component = Field(default=_DEFAULT_TASK, validate_default=True)
 
     repeats: Annotated[Count, Field(le=1000)]
+    folds: Annotated[Count, Field(ge=2, le=1000)] | None = None
+    # The overlay from conf/experiment/ that went into these settings.
+    experiment: str | None = None
+    # It belongs to the sweep, and is not stored with a trial, whose settings may be run again.
+    name: str | None = Field(default=None, pattern=r"\S", max_length=200, exclude=True)
     objective: ObjectiveName = "loss"
     profile: bool
     verify: bool

@@ -59,8 +59,9 @@ def trial(settings=None, speed=1000.0, *, status="ok", metrics=None, machine=Non
 
 
 def scored(scores, settings=None, speed=1000.0, **rest):
-    """A trial of a task that has these validation scores and no accuracy."""
+    """A trial of a task that has these validation scores and no accuracy. Its `monitor` follows the loss."""
     metrics = {"val_accuracy": None, "val_loss": scores["loss"]}
+    rest.setdefault("monitor", {"name": [*scores, "loss"][1], "higher_is_better": False})
     return trial(settings, speed, metrics=metrics, scores={"val": scores}, **rest)
 
 
