@@ -1,10 +1,28 @@
 """The columns of a comparison as text, shared by the terminal, Markdown and the report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from runner.analysis.comparison import Comparison, Row
+from runner.analysis.statistics import Estimate
 from runner.common.text import format_bytes, format_number
+from runner.records.scores import is_judged_by_best
+
+# Up to this factor, an interval on a log scale is so nearly symmetric that ± describes it.
+_SYMMETRIC_FACTOR = 1.25
+TIMES_OR_DIVIDED = "\N{MULTIPLICATION SIGN}/\N{DIVISION SIGN}"
+
+
+class Cell(str):
+    """A figure's text, with the number by which the report sorts it."""
+
+    value: float
+
+    @classmethod
+    def of(cls, text: str, value: float) -> "Cell":
+        cell = cls(text)
+        cell.value = value
+        return cell
 
 
 @dataclass(frozen=True)
@@ -15,16 +33,49 @@ class MetricColumn:
     metric: str
     format: Callable[[float], str]
     shows_margin: bool = False
+    is_score: bool = False
 
     def text(self, row: Row, margin: bool = True) -> str | None:
         found = row.metric(self.metric)
         if found is None:
             return None
         text = ">=" * (self is MEMORY and row.memory_is_lower_bound) + self.format(found.mean)
-        if margin and self.shows_margin and found.mean and found.margin:
-            share = found.margin / found.mean
-            text += f" ±{share:.1%}" if share < 0.0995 else f" ±{share:.0%}"
-        return text
+        # Repeats share their seed, so their spread would understate how much a score varies.
+        if margin and self.is_score and row.planned_draws > 1:
+            text += _absolute_margin(found, text)
+        elif margin and self.shows_margin:
+            text += _relative_margin(found)
+        return Cell.of(text, found.mean)
+
+
+def _relative_margin(found: Estimate) -> str:
+    if not (found.is_log and found.margin):
+        return ""
+    if (factor := 1 + found.margin / found.mean) > _SYMMETRIC_FACTOR:
+        return f" {TIMES_OR_DIVIDED}{factor:.{1 if factor < 9.95 else 0}f}"
+    return f" ±{factor - 1:.{1 if factor < 1.0995 else 0}%}"
+
+
+def _absolute_margin(found: Estimate, mean: str) -> str:
+    """In the unit of the mean, and to as many decimals. For a percentage these are points."""
+    if found.margin is None:
+        return ""
+    if "e" in mean:
+        return f" ±{found.margin:.1e}"
+    decimals = len(mean.rstrip("%").partition(".")[2])
+    return f" ±{found.margin * (100 if mean.endswith('%') else 1):,.{decimals}f}"
+
+
+def score_column(name: str, part: str = "val") -> MetricColumn:
+    """The column of a score, such as `rmse`, on the validation or the test set."""
+    return MetricColumn(
+        f"{part} {name}", f"{part}_{name}", _SCORE_FORMATS.get(name, format_number), is_score=True
+    )
+
+
+_SCORE_FORMATS: dict[str, Callable[[float], str]] = dict.fromkeys(
+    ("accuracy", "balanced_accuracy"), "{:.1%}".format
+)
 
 
 def _seconds(value: float) -> str:
@@ -42,9 +93,7 @@ SPEED = MetricColumn("samples/s", "samples_per_second", format_number, shows_mar
 TOKENS = MetricColumn("tokens/s", "tokens_per_second", format_number, shows_margin=True)
 STEP = MetricColumn("ms/step", "step_ms", format_number)
 MEMORY = MetricColumn("memory", "peak_memory_bytes", format_bytes, shows_margin=True)
-ACCURACY = MetricColumn("accuracy", "val_accuracy", "{:.1%}".format)
-PERPLEXITY = MetricColumn("perplexity", "val_perplexity", format_number)
-LOSS = MetricColumn("val loss", "val_loss", "{:#.3g}".format)
+ACCURACY, PERPLEXITY, LOSS = map(score_column, ("accuracy", "perplexity", "loss"))
 TO_TARGET = MetricColumn("to target", "time_to_target_seconds", _seconds, shows_margin=True)
 COMPILING = MetricColumn("compiling", "compile_seconds", _seconds)
 FLOPS = MetricColumn("FLOP/s", "flops_per_second", _with_prefix)
@@ -54,14 +103,9 @@ ENERGY = MetricColumn("J/sample", "joules_per_sample", format_number)
 Columns = dict[str, list[str]]
 
 
-def score_column(name: str) -> MetricColumn:
-    """The column of a validation score, such as `rmse`."""
-    known = {column.heading: column for column in (ACCURACY, PERPLEXITY)}
-    return known.get(name) or MetricColumn(name, f"val_{name}", format_number)
-
-
 def score_columns(comparison: Comparison) -> list[MetricColumn]:
-    return list(dict.fromkeys([ACCURACY, *map(score_column, comparison.main_scores), PERPLEXITY]))
+    """The validation scores that the tables show."""
+    return list(map(score_column, comparison.main_scores))
 
 
 def setting_columns(comparison: Comparison) -> Columns:
@@ -71,32 +115,50 @@ def setting_columns(comparison: Comparison) -> Columns:
 
 def metric_columns(comparison: Comparison, brief: bool = False) -> Columns:
     """A failed row shows its status in place of its speed. `brief` selects what fits a terminal."""
-    rows, baseline = comparison.rows, comparison.baseline
+    rows = comparison.rows
 
     def measured(*metrics: MetricColumn) -> Columns:
         return _measured(rows, metrics, not brief)
 
     columns = {SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows]}
-    if tuning := comparison.tuning:  # A probe is too short for its accuracy to mean anything.
+    if tuning := comparison.tuning:  # A probe is too short for its scores to mean anything.
         columns |= ({} if brief else measured(TOKENS, STEP)) | measured(MEMORY)
         return columns | {"tune": [tuning.place(row.trials[0].number) or "" for row in rows]}
-    columns["ratio"] = [f"{ratio:.2f}x" if (ratio := row.ratio_to(baseline)) else "-" for row in rows]
-    verdicts = [row.verdict_against(baseline) for row in rows]
-    if any(verdicts):
-        pairs = zip(rows, verdicts, strict=True)
-        columns["verdict"] = ["baseline" if row is baseline else verdict or "-" for row, verdict in pairs]
+    columns |= _against_reference(comparison)
     if not brief:
-        if any(len(row.trials) > 1 for row in rows):
+        if any(len(row.trials) > row.planned_draws for row in rows):
             columns["runs"] = [f"{len(row.ok_trials)}/{len(row.trials)}" for row in rows]
         columns |= measured(TOKENS, STEP)
     columns[MEMORY.heading] = [MEMORY.text(row, not brief) or "-" for row in rows]
-    scores = measured(*score_columns(comparison))
-    columns |= scores
-    if not (brief and scores):
-        columns |= measured(LOSS)
+    columns |= score_table(comparison, brief)
     if any(row.reached_target is not None for row in rows):
         columns[TO_TARGET.heading] = [_time_to_target(row, not brief) for row in rows]
     return columns | measured(COMPILING)
+
+
+def score_table(comparison: Comparison, brief: bool = False) -> Columns:
+    """The scores on the validation and the test set, after the number of seeds and folds behind them."""
+    rows, names = comparison.rows, comparison.main_scores
+    if comparison.tuning:
+        return {}
+    shown = [score_column(name, part) for name in names for part in ("val", "test")]
+    counts = {"n": list(map(_draws, rows))} if any(row.planned_draws > 1 for row in rows) else {}
+    return counts | _measured(rows, shown if brief and names else [*shown, LOSS])
+
+
+def _draws(row: Row) -> str:
+    return str(row.ok_draws) if row.is_whole else f"{row.ok_draws}/{row.planned_draws}"
+
+
+def _against_reference(comparison: Comparison) -> Columns:
+    pairs = [(row, comparison.reference(row)) for row in comparison.rows]
+    ratios = [row.ratio_to(other) for row, other in pairs]
+    columns = {"ratio": [Cell.of(f"{ratio:.2f}x", ratio) if ratio else "-" for ratio in ratios]}
+    if any(row.verdict_against(other) for row, other in pairs):
+        columns["verdict"] = [
+            "baseline" if row is other else row.verdict_against(other) or "-" for row, other in pairs
+        ]
+    return columns
 
 
 def efficiency_columns(comparison: Comparison) -> Columns:
@@ -118,23 +180,53 @@ def _time_to_target(row: Row, margin: bool) -> str:
 
 
 def row_labels(comparison: Comparison) -> list[str]:
-    return [row.label + "!" * row.failed_check for row in comparison.rows]
+    return [row.label + "!" * row.failed_check + "?" * _is_at_chance(row) for row in comparison.rows]
 
 
-def captions(comparison: Comparison) -> list[str]:
+def _is_at_chance(row: Row) -> bool:
+    return row.learned is False and not row.sweep.tuning
+
+
+def captions(comparison: Comparison, with_ratios: bool = True) -> list[str]:
     """Sentences that explain the table's marks and columns."""
-    found = []
-    if comparison.is_repeated:
-        counts = sorted({row.speed.count for row in comparison.rows if row.speed})
-        count = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
-        found.append(f"Means of {count} processes; ± is the 95% interval.")
+    found = list(_interval_captions(comparison))
+    if with_ratios and len(comparison.sweeps) > 1:
+        found.append("Each ratio is against the row's twin in A.")
+    if any(is_judged_by_best(trial.result) for trial in comparison.trials):
+        found.append("With patience, the scores are those of the best evaluation.")
     if comparison.tuning and comparison.tuning.front:
         found.append("front: no other setting was both faster and smaller.")
     if not comparison.tuning and any(row.metric(TO_TARGET.metric) for row in comparison.rows):
         found.append("Time to target includes warm-up and compiling, but not evaluation.")
     if any(row.failed_check for row in comparison.rows):
         found.append("! marks a row that failed the check against the CPU.")
+    if any(map(_is_at_chance, comparison.rows)):
+        found.append("? marks a row that learned nothing.")
     return found
+
+
+def _interval_captions(comparison: Comparison) -> Iterator[str]:
+    """What the means and their intervals are."""
+    rows = comparison.rows
+    if comparison.is_repeated:
+        count = _span(row.speed.count for row in rows if row.speed)
+        is_wide = any(
+            TIMES_OR_DIVIDED in (c.text(row) or "") for row in rows for c in (SPEED, MEMORY, TO_TARGET)
+        )
+        marks = f"± or {TIMES_OR_DIVIDED}" if is_wide else "±"
+        yield f"Geometric means of {count} processes; {marks} is the 95% interval."
+    if seeded := [len(row.seeds) for row in rows if len(row.seeds) > 1 and not row.folds]:
+        yield f"Scores are means of {_span(seeded)} seeds, with Student's 95% interval in the score's unit."
+    if folded := [row.folds for row in rows if row.folds]:
+        yield (
+            f"Scores are means of {_span(folded)} folds, with a 95% interval in the score's unit, "
+            "widened for the training data that folds share (Nadeau and Bengio)."
+        )
+
+
+def _span(counts: Iterable[int]) -> str:
+    low, *others = sorted(set(counts))
+    return f"{low} to {others[-1]}" if others else str(low)
 
 
 def sweep_legend(comparison: Comparison) -> list[str]:

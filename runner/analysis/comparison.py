@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_uppercase
-from typing import Any
 
-from runner.analysis.statistics import Estimate, Verdict, estimate, verdict
-from runner.analysis.stored import SIZE_KEY, StoredSweep, Trial, main_score
-from runner.records.result import Status, spell
+from runner.analysis.row import FOLD_KEY, Row
+from runner.analysis.stored import SIZE_KEY, StoredSweep, Trial
+from runner.analysis.twins import changed_throughout, find_twins
+from runner.records.result import spell
 from runner.records.tuning import Tuning
 from runner.spec import GROUPS
+
+__all__ = ["Comparison", "Row", "compare", "letter"]
 
 # These keys do not affect what is measured, so a difference in them gets no column.
 _IGNORED_KEYS = (
@@ -29,85 +31,6 @@ _IGNORED_KEYS = (
 )
 
 
-@dataclass(eq=False)
-class Row:
-    """The trials of one setting in one sweep. Its metrics come from the trials that ended `ok`."""
-
-    sweep: StoredSweep
-    letter: str  # Names the sweep if several are compared, and is empty otherwise.
-    settings: dict[str, Any]
-    trials: list[Trial]
-
-    @property
-    def label(self) -> str:
-        return f"{self.letter}{self.trials[0].number}"
-
-    @property
-    def ok_trials(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.result.status == "ok"]
-
-    @property
-    def status(self) -> Status:
-        return "ok" if self.ok_trials else self.trials[0].result.status
-
-    @property
-    def failed_check(self) -> bool:
-        return any(trial.result.verified is False for trial in self.trials)
-
-    @property
-    def learned(self) -> bool | None:
-        known = [trial.result.learned for trial in self.ok_trials if trial.result.learned is not None]
-        return any(known) if known else None
-
-    @property
-    def target(self) -> float | None:
-        return self.settings.get("target_accuracy")
-
-    @property
-    def reached_target(self) -> bool | None:
-        """Whether every `ok` trial reached the target. None without a target or without an `ok` trial."""
-        if self.target is None or not self.ok_trials:
-            return None
-        return all(trial.result.metrics.time_to_target_seconds is not None for trial in self.ok_trials)
-
-    @property
-    def image_size(self) -> int | None:
-        return next(filter(None, (trial.image_size for trial in self.trials)), None)
-
-    @property
-    def memory_is_lower_bound(self) -> bool:
-        return any(trial.result.memory_is_lower_bound for trial in self.ok_trials)
-
-    @property
-    def reasons(self) -> list[str]:
-        return list(dict.fromkeys(trial.result.reason for trial in self.trials if trial.result.reason))
-
-    @cached_property
-    def speed(self) -> Estimate | None:
-        return self.metric("samples_per_second")
-
-    def metric(self, name: str) -> Estimate | None:
-        return estimate([value for trial in self.ok_trials if (value := trial.metric(name)) is not None])
-
-    def value(self, key: str) -> str:
-        value = self.settings.get(key, "-")
-        # A search samples floats with 17 digits, which are too long for a table.
-        return f"{value:.5g}" if isinstance(value, float) and len(repr(value)) > 12 else spell(value)
-
-    def describe(self, keys: Sequence[str]) -> str:
-        return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.settings)
-
-    def ratio_to(self, other: "Row | None") -> float | None:
-        if other and self.speed and other.speed and other.speed.mean:
-            return self.speed.mean / other.speed.mean
-        return None
-
-    def verdict_against(self, other: "Row | None") -> Verdict | None:
-        if other and other is not self and self.speed and other.speed:
-            return verdict(self.speed, other.speed)
-        return None
-
-
 @dataclass(frozen=True)
 class Comparison:
     sweeps: list[StoredSweep]
@@ -118,6 +41,35 @@ class Comparison:
     def baseline(self) -> Row | None:
         """The first row that has a speed."""
         return next((row for row in self.rows if row.speed), None)
+
+    @cached_property
+    def twins(self) -> dict[Row, Row]:
+        """For the rows of later sweeps, the row of the first sweep that has the same settings."""
+        before, *later = map(self.rows_of, self.sweeps)
+        pairs = (find_twins(before, after, self.keys) for after in later if before and after)
+        return {row: twin for found in pairs for row, twin in found.items()}
+
+    @cached_property
+    def near_twins(self) -> dict[Row, Row]:
+        """For a sweep that changes a setting throughout, such as the device: the twins in all else."""
+        before, *later = map(self.rows_of, self.sweeps)
+        found: dict[Row, Row] = {}
+        for after in later:
+            if before and after and self.twins.keys().isdisjoint(after):
+                changed = changed_throughout(before, after, self.keys)
+                found |= find_twins(before, after, [key for key in self.keys if key not in changed])
+        return found
+
+    def reference(self, row: Row) -> Row | None:
+        """What a row's speed is judged against: the baseline or, among several sweeps, its twin."""
+        if len(self.sweeps) == 1:
+            return self.baseline
+        if row.sweep is self.sweeps[0]:
+            return row if row.speed else None
+        return self.twins.get(row) or self.near_twins.get(row)
+
+    def rows_of(self, sweep: StoredSweep) -> list[Row]:
+        return [row for row in self.rows if row.sweep is sweep]
 
     @cached_property
     def is_repeated(self) -> bool:
@@ -132,9 +84,10 @@ class Comparison:
 
     @cached_property
     def main_scores(self) -> list[str]:
-        """The scores that stand in for accuracy, for the rows that have none."""
-        scores = (main_score(trial.result) for row in self.rows for trial in row.ok_trials)
-        return list(dict.fromkeys(name for name, _ in filter(None, scores)))
+        """The scores that rank the rows, and then those that `metrics` or `objective` asked for."""
+        trials = [trial for row in self.rows for trial in row.ok_trials]
+        monitors = [trial.monitor.name for trial in trials if trial.monitor]
+        return list(dict.fromkeys([*monitors, *(name for trial in trials for name in _asked_for(trial))]))
 
     @property
     def trials(self) -> list[Trial]:
@@ -169,7 +122,8 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
             row.settings[SIZE_KEY] = row.image_size
     if several:
         swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
-    swept = [key for key in swept if any(key in row.settings for row in rows)]
+    pooled = {"seed"} - set(differing)
+    swept = [key for key in swept if key not in pooled and any(key in row.settings for row in rows)]
     return Comparison(list(sweeps), rows, list(dict.fromkeys([*swept, *differing])))
 
 
@@ -180,7 +134,7 @@ def letter(index: int) -> str:
 
 
 def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
-    rows = [Row(sweep, letter, dict(trials[0].settings), trials) for trials in _group_repeats(sweep)]
+    rows = [Row.of(sweep, letter, trials) for trials in _group_trials(sweep)]
     # `auto` means another device on another machine, so show the device that was used.
     # If `device` is swept, keep `auto`, or its row would look like the row of that device.
     used = next(filter(None, (trial.result.environment.device for trial in sweep.trials)), None)
@@ -190,10 +144,21 @@ def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
     return rows
 
 
-def _group_repeats(sweep: StoredSweep) -> list[list[Trial]]:
+def _asked_for(trial: Trial) -> list[str]:
+    asked = list(trial.result.config.get("metrics") or ())
+    if (objective := trial.settings.get("objective")) != "loss":  # That is the default, and no request.
+        asked.append(objective)
+    return [name for name in asked if isinstance(name, str) and f"val_{name}" in trial.scores]
+
+
+def _group_trials(sweep: StoredSweep) -> list[list[Trial]]:
+    """Trials that differ only in their seed or their fold are samples of one setting."""
+
     def requested(trial: Trial) -> str:
-        settings = trial.settings if SIZE_KEY in sweep.record.keys else trial.settings | {SIZE_KEY: None}
-        return repr(sorted(settings.items()))
+        ignored = ["seed"]
+        ignored += [FOLD_KEY] if trial.settings.get("folds") else []
+        ignored += [] if SIZE_KEY in sweep.record.keys else [SIZE_KEY]
+        return repr(sorted((trial.settings | dict.fromkeys(ignored)).items()))
 
     # A trial that failed before it knew its image size belongs with the repeats that got further.
     sizes = {requested(trial): trial.image_size for trial in sweep.trials if trial.image_size}

@@ -3,21 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from runner.analysis.columns import (
-    ACCURACY,
-    MEMORY,
-    PERPLEXITY,
-    SPEED,
-    TO_TARGET,
-    MetricColumn,
-    score_columns,
-)
+from runner.analysis.columns import ACCURACY, MEMORY, SPEED, TO_TARGET, MetricColumn, score_column
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
 from runner.analysis.notes import first_and_more
+from runner.analysis.ranking import Ranking, rankings
 from runner.analysis.search_findings import best_found
 from runner.analysis.statistics import verdict
 from runner.analysis.tune_findings import conclusions
+from runner.analysis.twin_findings import against_twins
 from runner.common.text import format_number
 
 
@@ -37,6 +31,12 @@ def shared_settings(comparison: Comparison) -> str:
     return ", ".join(str(values.pop()) for values in known if len(values) == 1)
 
 
+def chosen_tasks(comparison: Comparison) -> list[str]:
+    """What `task=auto` chose, and why."""
+    chosen = ((trial.result.task, trial.result.applied.task_reason) for trial in comparison.trials)
+    return [f"task=auto chose {task}: {why.rstrip('.')}." for task, why in dict.fromkeys(chosen) if why]
+
+
 def key_findings(comparison: Comparison) -> list[str]:
     """The findings that cannot be read off the table, such as which row is the fastest."""
     if comparison.tuning:
@@ -47,6 +47,9 @@ def key_findings(comparison: Comparison) -> list[str]:
     return [
         *best_found(comparison),
         *(_at_chance(comparison) if _any_learned(comparison) else []),
+        *_unfinished_folds(comparison),
+        *_best_scores(comparison),
+        *against_twins(comparison),
         *_times_to_target(comparison),
         *([] if ranks_by_target else _fastest(comparison)),
         *crossovers(comparison),
@@ -63,9 +66,6 @@ def findings(comparison: Comparison) -> list[str]:
         *key_findings(comparison),
         *([] if _any_learned(comparison) else _at_chance(comparison)),
         *_best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory"),
-        *_best_by(comparison, rows, ACCURACY, "the highest accuracy"),
-        *_best_by(comparison, rows, PERPLEXITY, "the lowest perplexity"),
-        *_score_ranges(comparison),
         *_bottlenecks(comparison),
         *_problems(comparison),
     ]
@@ -103,20 +103,52 @@ def _times_to_target(comparison: Comparison) -> Iterator[str]:
 
 def _only_row(comparison: Comparison) -> Iterator[str]:
     if len(rows := comparison.eligible_rows) == 1:
-        phrases = {
-            SPEED: " at {} samples/s",
-            MEMORY: " in {} of memory",
-            ACCURACY: " to {} accuracy",
-            PERPLEXITY: " to a perplexity of {}",
-        }
-        parts = [phrase.format(text) for column, phrase in phrases.items() if (text := column.text(rows[0]))]
-        parts += [f" to {score.heading} {score.text(rows[0])}" for score in _other_scores(comparison, rows)]
-        yield f"{comparison.name(rows[0])} trained{','.join(parts)}."
+        row = rows[0]
+        phrases = {SPEED: " at {} samples/s", MEMORY: " in {} of memory"}
+        parts = [phrase.format(text) for column, phrase in phrases.items() if (text := column.text(row))]
+        if row.monitor and (score := (column := score_column(row.monitor.name)).text(row)):
+            parts.append(f" to {column.heading} {score}")
+        yield f"{comparison.name(row)} trained{','.join(parts)}."
+
+
+def _unfinished_folds(comparison: Comparison) -> Iterator[str]:
+    if rows := [row for row in comparison.rows if row.folds and row.monitor and not row.score]:
+        yield f"{_names(comparison, rows)} did not finish every fold, which leaves no mean to show."
+
+
+def _best_scores(comparison: Comparison) -> Iterator[str]:
+    found = rankings(comparison)
+    if len(found) > 1:
+        yield "The rows differ in their task, score or data, and only those that share all three are ranked."
+    for ranking in found:
+        if len(ranking.rows) > 1 and ranking.winner.learned is not False:
+            yield from _best_score(comparison, ranking)
+
+
+def _best_score(comparison: Comparison, ranking: Ranking) -> Iterator[str]:
+    column = score_column(ranking.monitor.name)
+    best, *others = ranking.rows
+    texts = {row: column.text(row, margin=False) for row in ranking.rows}
+    if len(set(texts.values())) < 2:
+        return
+    noun = f"the {'highest' if ranking.monitor.higher_is_better else 'lowest'} {column.heading}"
+    name = comparison.name(best) + (f" ({ranking.caveat})" if ranking.caveat else "")
+    figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
+    verdicts = {row: verdict(best.score, row.score) for row in others if best.score and row.score}
+    if ties := [row for row in others if verdicts[row] == "cannot tell" or texts[row] == texts[best]]:
+        yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
+    elif all(row.planned_draws == 1 for row in ranking.rows):  # Repeats do not show how much a score varies.
+        yield f"{name} measured {noun}: {figures} (from one seed each)."
+    elif None in verdicts.values() or any(row.planned_draws == 1 for row in ranking.rows):
+        yield f"{name} measured {noun}: {figures} (some from one seed)."
+    else:
+        yield f"{name} has {noun}: {figures}."
 
 
 def _fastest(comparison: Comparison) -> Iterator[str]:
     speeds = {row: row.speed.mean for row in comparison.eligible_rows if row.speed and row.speed.mean > 0}
-    if len(speeds) < 2:
+    # Where every sweep has one row, the sentence on twins has said it all.
+    if len(speeds) < 2 or len(comparison.rows) == len(comparison.twins) + 1:
         return
     best, second, *_ = ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
     first = next(iter(speeds))
@@ -150,49 +182,25 @@ def _why_no_verdict(comparison: Comparison) -> str:
 
 
 def _best_by(
-    comparison: Comparison, rows: Sequence[Row], column: MetricColumn, noun: str, claim: str | None = None
+    comparison: Comparison, rows: Sequence[Row], column: MetricColumn, noun: str, claim: str
 ) -> Iterator[str]:
-    """Names the best row by one metric. `claim` is the wording for a row that clearly beats all others.
-
-    Scores have no `claim`: repeats share their seed, so they do not show how much a score varies.
-    """
+    """Names the row with the lowest cost. `claim` is the wording for one that clearly beats all others."""
     found = {row: estimate for row in rows if (estimate := row.metric(column.metric))}
     texts = {row: column.text(row, margin=False) for row in found}
     if len(set(texts.values())) < 2:
         return
-    best, *others = sorted(found, key=lambda row: found[row].mean, reverse=column is ACCURACY)
+    best, *others = sorted(found, key=lambda row: found[row].mean)
     name = comparison.name(best)
     figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
     verdicts = {row: verdict(found[best], found[row]) for row in others}
     if ties := [row for row in others if verdicts[row] == "cannot tell" or texts[row] == texts[best]]:
         yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
-    elif claim is None:
-        yield f"{name} measured {noun}: {figures} (from one seed each)."
     elif None in verdicts.values():
         yield f"{name} measured {noun}: {figures} (from single runs)."
     elif column is MEMORY and best.memory_is_lower_bound:
         yield f"{name} measured {noun}: {figures}."
     else:
         yield f"{name} {claim}: {figures}."
-
-
-def _other_scores(comparison: Comparison, rows: Sequence[Row]) -> list[MetricColumn]:
-    """The scores that these rows have, besides accuracy and perplexity."""
-    others = (score for score in score_columns(comparison) if score not in (ACCURACY, PERPLEXITY))
-    return [score for score in others if any(row.metric(score.metric) for row in rows)]
-
-
-def _score_ranges(comparison: Comparison) -> Iterator[str]:
-    """A result does not say whether a higher score is better, so this names both ends."""
-    rows, name = comparison.eligible_rows, comparison.name
-    for score in _other_scores(comparison, rows):
-        means = {row: found.mean for row in rows if (found := row.metric(score.metric))}
-        low, high = min(means, key=means.__getitem__), max(means, key=means.__getitem__)
-        if score.text(low) != score.text(high):
-            yield (
-                f"{score.heading} ranges from {score.text(low)} for {name(low)} "
-                f"to {score.text(high)} for {name(high)} (from one seed each)."
-            )
 
 
 def _bottlenecks(comparison: Comparison) -> Iterator[str]:
@@ -209,9 +217,10 @@ def _problems(comparison: Comparison) -> Iterator[str]:
     trials = comparison.trials
     whole = f"of {len(trials)} trial{'s' * (len(trials) != 1)}"
     failures = Counter(trial.result.status for trial in trials if trial.result.status != "ok")
-    if not trials:
+    is_complete = all(sweep.is_complete for sweep in comparison.sweeps)  # Otherwise `progress` counts them.
+    if is_complete and not trials:
         yield "No trial has a result."
-    if failures:
+    if is_complete and failures:
         kinds = ", ".join(f"{count} {status}" for status, count in failures.most_common())
         yield f"{failures.total()} {whole} did not finish: {kinds}."
     if wrong := sum(trial.result.verified is False for trial in trials):

@@ -23,8 +23,8 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|^#(?=#* )|(?<![^\W_])_|_(?![^\W_])")
 
 def records(comparison: Comparison) -> list[dict[str, Any]]:
     """A flat record per row, all with the same fields, at full precision."""
-    rows, baseline, tuning = comparison.rows, comparison.baseline, comparison.tuning
-    optional = [*(f"val_{name}" for name in comparison.main_scores), *_IF_MEASURED]
+    rows, reference, tuning = comparison.rows, comparison.reference, comparison.tuning
+    optional = [*dict.fromkeys(name for trial in comparison.trials for name in trial.scores), *_IF_MEASURED]
     metrics = [*_ALWAYS, *(name for name in optional if any(row.metric(name) for row in rows))]
     has_target = any(row.target is not None for row in rows)
     facts = [_facts(row) for row in rows]
@@ -39,9 +39,14 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "status": row.status,
             **({"tune": tuning.place(row.trials[0].number)} if tuning else {}),
             "ok_trials": len(row.ok_trials),
-            "baseline": row is baseline,
-            "ratio": row.ratio_to(baseline),
-            "verdict": row.verdict_against(baseline),
+            "seeds": row.seeds,
+            "n": row.ok_draws,
+            "n_planned": row.planned_draws,
+            "ranked_by": row.monitor and f"val_{row.monitor.name}",
+            "baseline": row is reference(row),
+            **({"twin": _twin(comparison, row)} if len(comparison.sweeps) > 1 else {}),
+            "ratio": row.ratio_to(reference(row)),
+            "verdict": row.verdict_against(reference(row)),
             **{field: value for name in metrics for field, value in _with_interval(row, name).items()},
             **({"reached_target": row.reached_target} if has_target else {}),
             "sweep_wall_seconds": row.sweep.record.wall_seconds,
@@ -65,7 +70,7 @@ def as_csv(comparison: Comparison) -> str:
     writer = csv.writer(text)
     writer.writerow(map(_csv_cell, rows[0]))
     for row in rows:
-        row |= {"trials": " ".join(map(str, row["trials"])), "warnings": " ".join(row["warnings"])}
+        row |= {name: " ".join(map(str, row[name])) for name in ("trials", "seeds", "warnings")}
         writer.writerow(map(_csv_cell, row.values()))
     return text.getvalue()
 
@@ -93,6 +98,11 @@ def as_markdown(comparison: Comparison) -> str:
         "\n".join(f"- {_markdown(sentence)}" for sentence in sentences),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _twin(comparison: Comparison, row: Row) -> int | None:
+    twin = comparison.reference(row)
+    return twin.trials[0].number if twin and twin is not row else None
 
 
 def _facts(row: Row) -> machines.Facts:

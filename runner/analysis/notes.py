@@ -1,11 +1,11 @@
 """The warnings that accompany a comparison, and the advice from its profiles."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from runner.analysis.comparison import Comparison
 from runner.analysis.machines import differences
-from runner.analysis.stored import Trial
+from runner.analysis.stored import StoredSweep, Trial
 
 # The settings that affect the number of threads, with their defaults.
 _THREAD_SETTINGS = {"threads": None, "parallel": 1, "processes": 1}
@@ -14,9 +14,8 @@ _THREAD_SETTINGS = {"threads": None, "parallel": 1, "processes": 1}
 def sweep_warnings(comparison: Comparison) -> list[str]:
     """Warnings about the comparison as a whole."""
     found = [*_unfinished(comparison), *differences(comparison), *_differing_threads(comparison)]
-    baseline = comparison.baseline
-    if baseline and any(
-        r.sweep is not baseline.sweep and r.verdict_against(baseline) for r in comparison.rows
+    if len(comparison.sweeps) > 1 and any(
+        row.verdict_against(comparison.reference(row)) for row in comparison.rows
     ):
         found.append("Separate sweeps are not interleaved, so a verdict between them includes any drift.")
     return found
@@ -90,12 +89,20 @@ def by_sentence(comparison: Comparison, sentences: Callable[[Trial], Iterable[st
 def _unfinished(comparison: Comparison) -> Iterator[str]:
     for sweep in comparison.sweeps:
         yield from sweep.unreadable
-        record, done = sweep.record, len(sweep.trials)
-        if record.status != "finished" or done < (record.trials or 0):
-            name = f"Sweep {comparison.sweep_name(sweep)}" if len(comparison.sweeps) > 1 else "The sweep"
-            state = "was interrupted" if record.status == "interrupted" else "is not complete"
-            count = f"{done} of {record.trials}" if record.trials else done
-            yield f"{name} {state}. Trials with a result: {count}."
+        if not sweep.is_complete:
+            yield progress(comparison, sweep)
+
+
+def progress(comparison: Comparison, sweep: StoredSweep) -> str:
+    """How far a sweep has come that is not complete. It counts every trial once."""
+    name = f"Sweep {comparison.sweep_name(sweep)}" if len(comparison.sweeps) > 1 else "The sweep"
+    state = "was interrupted" if sweep.record.status == "interrupted" else "is not complete"
+    counts = Counter[str](trial.result.status for trial in sweep.trials)
+    total = max(sweep.record.trials or 0, len(sweep.trials))
+    counts["without a result"] = total - len(sweep.trials)
+    finished = f"{counts.pop('ok', 0)} of {total} trial{'s' * (total != 1)} finished"
+    others = "".join(f", {count} {status}" for status, count in counts.items() if count)
+    return f"{name} {state}: {finished}{others}."
 
 
 def _differing_threads(comparison: Comparison) -> Iterator[str]:

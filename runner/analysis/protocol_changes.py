@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from runner.analysis.comparison import Row
+from runner.analysis.row import FOLD_KEY, Row
 from runner.analysis.stored import comparable_settings
 from runner.records.result import spell
 from runner.spec import GROUPS
@@ -16,6 +16,7 @@ _NEUTRAL = (
     *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "repeats"),
     *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify"),
     *("objective", "launcher", "slurm", "keras.python"),
+    *("experiment", "dataset.folds", "dataset.fold", "metrics"),
 )
 # Overriding these changes time and memory, but not what the model learns.
 _SPEED_ONLY = (
@@ -51,7 +52,9 @@ def coverage(ran: Sequence[ProtocolDiff], protocol: Sequence[FlatSettings]) -> t
         return repr({key: value for key, value in trial.items() if not _is_under(key, _NEUTRAL)})
 
     frameworks = {diff.nearest.get("framework") for diff in ran}
-    distinct = {repr(trial): trial for trial in protocol if trial.get("framework") in frameworks}
+    distinct = {
+        repr(trial | {FOLD_KEY: None}): trial for trial in protocol if trial.get("framework") in frameworks
+    }
     prescribed = Counter(map(without_neutral, distinct.values()))
     covered = prescribed & Counter(without_neutral(diff.nearest) for diff in ran)
     return covered.total(), prescribed.total()
@@ -67,6 +70,7 @@ def _changes(row: Row, prescribed: FlatSettings, metrics: Sequence[str]) -> Iter
     )
     has_no_effect = {
         "target_accuracy": not uses_target,
+        "seed": len(row.seeds) > 1,  # A mean over seeds is a better estimate of the same figure.
         "epochs": settings["steps"] is not None,
         "tf32": row.trials[0].result.environment.device != "cuda",
     }

@@ -10,7 +10,7 @@ from runner.analysis.protocol_changes import Change, coverage, diff_from_protoco
 from runner.records.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
 from runner.records.result import Environment
 
-_DEPENDS_ON_HARDWARE = re.compile(r"second|_ms$|_bytes|joules|ceiling")
+_DEPENDS_ON_HARDWARE = re.compile(r"second|_ms(_|$)|_bytes|joules|ceiling")
 _VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple"}
 # How sources name the kind of device, and in brackets how our own table names it.
 _CPU_WORDS, _GPU_WORDS = {"cpu", "(cpu)"}, {"gpu", "(gpu)", "(mps)", "(cuda)"}
@@ -28,14 +28,16 @@ def reproduce(
     name: str, published: Published, protocol: Sequence[dict[str, Any]], comparison: Comparison
 ) -> Reproduction:
     metrics = [reference.metric for reference in published.references]
-    diffs = {row: diff_from_protocol(row, protocol, metrics) for row in comparison.rows}
+    seeds = [part for row in comparison.rows for seed in row.seeds if (part := row.where({"seed": seed}))]
+    diffs = {part: diff_from_protocol(part, protocol, metrics) for part in seeds}
+    changed = {row: diff_from_protocol(row, protocol, metrics).changes for row in comparison.rows}
     checks = [
-        _check(reference, row, diffs[row].changes, row.describe(comparison.keys))
+        _check(reference, part, changed[row], part.describe(comparison.keys))
         for reference in published.references
         for row in comparison.rows
-        if reference.where.items() <= row.settings.items()
+        if (part := row.where(reference.where))
     ]
-    changes = list(dict.fromkeys(change for diff in diffs.values() for change in diff.changes))
+    changes = list(dict.fromkeys(change for found in changed.values() for change in found))
     verdict, why = _overall_verdict(checks, changes, comparison)
     ran, prescribed = coverage([diff for row, diff in diffs.items() if row.ok_trials], protocol)
     if verdict != "not comparable" and ran < prescribed:
@@ -106,6 +108,8 @@ def _judge(
     results = [trial.result for trial in row.ok_trials]
     if not results:
         return "not comparable", f"the trial ended as {row.status}"
+    if not row.is_whole:
+        return "not comparable", f"only {row.ok_draws} of its {row.planned_draws} runs finished"
     # Whether a target is reached depends neither on the hardware nor on the speed.
     missed = "to_target" in reference.metric and any(r.metrics.steps_to_target is None for r in results)
     speed_counts = is_timing and not missed

@@ -32,6 +32,7 @@ def describe(check: Check) -> Block:
     name = reference.metric + (f" of step {reference.step}" if reference.step else "")
     what = f"{name}, {check.setting}" if check.setting else name
     ours = "-" if check.ours is None else f"{check.ours:.5g}{suffix}"
+    ours += f" (the mean of {len(check.trials)} trials)" * (check.ours is not None and len(check.trials) > 1)
     outcome = f"{check.verdict} ({check.why})"
 
     def published(low: float, high: float) -> str:

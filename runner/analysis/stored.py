@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +15,8 @@ from runner.common.text import format_command
 from runner.errors import RequestError
 from runner.records.outputs import DamagedError, SweepFolder, TrialFolder, read_record
 from runner.records.profile import Profile
-from runner.records.result import Confusion, Event, Result, Sweep, flatten
+from runner.records.result import Confusion, Event, Monitor, Result, Sweep, flatten
+from runner.records.scores import judged_scores, ranking_score
 from runner.records.tuning import Tuning
 
 _MAX_POINTS = 200
@@ -30,7 +32,7 @@ class Trial:
     result: Result
     # The requested settings, with dotted keys. `result.config` also has the values that the trial filled in.
     settings: dict[str, Any]
-    # Curves such as `train/loss` and `val/accuracy` run over steps; `speed` and `memory` over seconds.
+    # Curves such as `train/loss` and `val/accuracy` run over steps; the others over seconds.
     curves: dict[str, Curve] = field(default_factory=dict)
     epoch_steps: float | None = None
     slowdown: float | None = None
@@ -46,12 +48,22 @@ class Trial:
         """The size that was really used, or None if the trial ended before it loaded its data."""
         return flatten(self.result.config).get(SIZE_KEY)
 
+    @cached_property
+    def scores(self) -> dict[str, float | None]:
+        """The scores of the weights that the trial is judged by, under names such as `val_rmse`."""
+        parts = judged_scores(self.result).items()
+        return {f"{part}_{name}": value for part, scores in parts for name, value in scores.items()}
+
+    @cached_property
+    def monitor(self) -> Monitor | None:
+        """The score that ranks this trial. A stored result of the first release does not name it."""
+        if score := ranking_score(self.result):
+            return Monitor(name=score.name, higher_is_better=score.higher_is_better)
+        return self.result.monitor
+
     def metric(self, name: str) -> float | None:
-        """A field of `metrics`, or else a score by a name such as `val_rmse`. None unless it is finite."""
-        value = getattr(self.result.metrics, name, None)
-        if value is None:
-            split, _, score = name.partition("_")
-            value = self.result.scores.get(split, {}).get(score)
+        """A score by a name such as `val_rmse`, or else a field of `metrics`. None unless it is finite."""
+        value = self.scores.get(name, getattr(self.result.metrics, name, None))
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
     def read_confusion(self) -> Confusion | None:
@@ -79,8 +91,12 @@ class StoredSweep:
     unreadable: list[str]  # A message for each file that could not be read.
     tuning: Tuning | None = None
 
+    @property
+    def is_complete(self) -> bool:
+        return self.record.status == "finished" and len(self.trials) >= (self.record.trials or 0)
 
-def read_sweep(folder: SweepFolder) -> StoredSweep:
+
+def read_sweep(folder: SweepFolder, with_curves: bool = True) -> StoredSweep:
     try:
         sweep = StoredSweep(folder, folder.read(), [], [])
         try:
@@ -90,22 +106,13 @@ def read_sweep(folder: SweepFolder) -> StoredSweep:
         for trial in folder.trials():
             try:
                 if result := trial.read_result():
-                    sweep.trials.append(_read_trial(trial, result))
+                    sweep.trials.append(_read_trial(trial, result, with_curves))
             except RequestError as error:
                 again = f" Or run the trial again: {format_command(['resume', folder.argument])}"
                 sweep.unreadable.append(f"{error}{again * isinstance(error, DamagedError)}")
     except OSError as error:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Copy the sweep again.") from None
     return sweep
-
-
-def main_score(result: Result) -> tuple[str, float] | None:
-    """The name and value of the first validation score besides the loss, for a result without accuracy."""
-    if result.metrics.val_accuracy is None:
-        for name, value in result.scores.get("val", {}).items():
-            if name != "loss" and value is not None:
-                return name, value
-    return None
 
 
 def comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -115,10 +122,12 @@ def comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.startswith("task.")} | {"task": "auto"}
 
 
-def _read_trial(folder: TrialFolder, result: Result) -> Trial:
+def _read_trial(folder: TrialFolder, result: Result, with_curves: bool) -> Trial:
     trial = Trial(folder, result, comparable_settings(flatten(result.config)))
     with trial.skip_if_damaged(folder.config_file):
         trial.settings = comparable_settings(flatten(folder.read_config()))
+    if not with_curves:
+        return trial
     with trial.skip_if_damaged(folder.metrics_file):
         events = folder.read_history()
         trial.curves, trial.slowdown = curves(events), slowdown(timed_windows(events))
@@ -141,6 +150,8 @@ def curves(events: Sequence[Event]) -> dict[str, Curve]:
                 found[f"{event.kind}/{name}"].append((event.step, value))
         elif event.kind == "memory" and (held := values.get("allocated_bytes", values.get("rss_bytes"))):
             found["memory"].append((seconds, held))
+        if event.kind == "memory" and "peak_bytes" in values:
+            found["peak_memory"].append((seconds, values["peak_bytes"]))
         for window in timed_windows([event]):
             found["speed"].append((seconds, window.samples / window.seconds))
     return {name: downsample(curve, _MAX_POINTS) for name, curve in found.items()}

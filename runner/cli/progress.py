@@ -12,10 +12,10 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from runner.analysis.columns import score_column
-from runner.analysis.stored import main_score
 from runner.common.text import format_bytes, format_number
 from runner.records.outputs import TrialFolder, trial_name
 from runner.records.result import Event, Result, Sweep
+from runner.records.scores import ranking_score
 from runner.spec.advice import wear
 
 _LINE_EVERY_SECONDS = 10
@@ -122,11 +122,9 @@ class ProgressDisplay:
         metrics, parts = result.metrics, ["ok"]
         if metrics.samples_per_second is not None:
             parts.append(f"{format_number(metrics.samples_per_second)} samples/s")
-        if metrics.val_accuracy is not None:
-            parts.append(f"{metrics.val_accuracy:.1%} accuracy")
-        if score := main_score(result):
-            name, value = score
-            parts.append(f"{name} {score_column(name).format(value)}")
+        if score := ranking_score(result):
+            column = score_column(score.name)
+            parts.append(f"{column.heading} {column.format(score.value)}")
         self._console.print(f"{label}: {', '.join(parts)}", soft_wrap=True)
 
     def _show(self, label: str, done: int, total: int | None, status: str) -> None:

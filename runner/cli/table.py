@@ -1,5 +1,6 @@
 """A comparison in the terminal: a table that fits 80 columns, followed by the findings."""
 
+import os
 from collections.abc import Iterable
 
 from rich import box
@@ -9,7 +10,7 @@ from rich.table import Table
 
 from runner.analysis import columns, notes
 from runner.analysis.comparison import Comparison
-from runner.analysis.findings import key_findings, shared_settings
+from runner.analysis.findings import chosen_tasks, key_findings, shared_settings
 
 WIDTH = 80
 _GAP = 2
@@ -20,10 +21,12 @@ def print_comparison(console: Console, comparison: Comparison, recommend: bool =
     if comparison.rows:
         print_sentences(console, filter(None, [shared_settings(comparison)]), "bold")
         print_sentences(console, columns.sweep_legend(comparison))
-        _print_table(console, comparison)
+        print_sentences(console, chosen_tasks(comparison), "dim")
+        _print_tables(console, comparison)
         print_sentences(console, columns.captions(comparison), "dim")
         console.print()
     print_sentences(console, [*key_findings(comparison), *notes.diagnoses(comparison)])
+    _print_trace(console, comparison)
     print_sentences(console, [*notes.sweep_warnings(comparison), *notes.trial_notes(comparison)], "yellow")
     if recommend:
         print_recommendation(console, comparison)
@@ -41,18 +44,48 @@ def print_sentences(console: Console, sentences: Iterable[str], style: str | Non
         console.print(_printable(console, sentence), style=style, width=min(WIDTH, console.width))
 
 
-def _print_table(console: Console, comparison: Comparison) -> None:
-    labels = {"#": columns.row_labels(comparison)}
-    settings, metrics = columns.setting_columns(comparison), columns.metric_columns(comparison, brief=True)
-    metrics = {name: [_printable(console, cell) for cell in cells] for name, cells in metrics.items()}
-    # Metrics are never truncated. The settings get the remaining width, and wrap if they must.
-    space = min(WIDTH, console.width) + _GAP - _width(labels)
-    if metrics.keys() & {columns.TO_TARGET.heading, columns.COMPILING.heading}:
-        # Drop the ratio, and then the score, if these columns would not fit otherwise.
-        for name in ("ratio", columns.ACCURACY.heading, *comparison.main_scores):
-            if space - _width(metrics) < min(_MIN_SETTINGS_WIDTH, _width(settings)):
-                metrics.pop(name, None)
-    room = max(_MIN_SETTINGS_WIDTH, space - _width(metrics))
+def _print_trace(console: Console, comparison: Comparison) -> None:
+    if traces := [file for trial in comparison.trials if (file := trial.folder.trace_file).is_file()]:
+        others = " Each profiled trial has its own." * (len(traces) > 1)
+        console.print(f"Trace: {os.path.relpath(traces[0])}", soft_wrap=True)
+        print_sentences(console, [f"To see it, drop the file on ui.perfetto.dev in a browser.{others}"])
+
+
+def _print_tables(console: Console, comparison: Comparison) -> None:
+    """Figures are never truncated. If they do not fit one table, the scores get tables of their own."""
+    figures, scores = (
+        {
+            name: [_printable(console, cell) for cell in cells]
+            for name, cells in table(comparison, True).items()
+        }
+        for table in (columns.metric_columns, columns.score_table)
+    )
+    settings_width = min(_MIN_SETTINGS_WIDTH, _width(columns.setting_columns(comparison)))
+    room = _space(console, comparison) - settings_width
+    tables = [figures]
+    if _width(figures) > room and scores:
+        tables = [{name: cells for name, cells in figures.items() if name not in scores}, {}]
+        for name, cells in scores.items():
+            if tables[-1] and _width(tables[-1] | {name: cells}) > room:
+                tables.append({})
+            tables[-1][name] = cells
+    if _width(tables[0]) > room:
+        tables[0].pop("ratio", None)
+    for number, table in enumerate(tables):
+        if number:
+            console.print()
+        _print_table(console, comparison, table)
+
+
+def _space(console: Console, comparison: Comparison) -> int:
+    """The width that the settings and the figures share."""
+    return min(WIDTH, console.width) + _GAP - _width({"#": columns.row_labels(comparison)})
+
+
+def _print_table(console: Console, comparison: Comparison, metrics: columns.Columns) -> None:
+    labels, settings = {"#": columns.row_labels(comparison)}, columns.setting_columns(comparison)
+    # The settings get the remaining width, and wrap if they must.
+    room = max(_MIN_SETTINGS_WIDTH, _space(console, comparison) - _width(metrics))
     if _width(settings) > room and len(settings) > 1:
         settings = {
             ", ".join(settings): [", ".join(values) for values in zip(*settings.values(), strict=True)]
@@ -77,5 +110,6 @@ def _width(table: columns.Columns) -> int:
 
 def _printable(console: Console, text: str) -> str:
     if console.options.ascii_only:
-        return text.replace("±", "+-").encode(console.encoding, "replace").decode(console.encoding)
+        text = text.replace("±", "+-").replace(columns.TIMES_OR_DIVIDED, "x/")
+        return text.encode(console.encoding, "replace").decode(console.encoding)
     return text

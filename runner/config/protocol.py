@@ -1,5 +1,6 @@
 """Reads and checks a recipe's protocol: its published figures, and its settings without any overrides."""
 
+from difflib import get_close_matches
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -39,13 +40,19 @@ def read_protocol(composer: Composer) -> Protocol | None:
     trials = [flatten(spec.as_config()) for spec in specs]
     name = composer.name
     for metric in (*published.show, *(reference.metric for reference in published.references)):
-        if metric not in Metrics.model_fields:
+        # Which scores a task gives is known only to the trial. One that it lacks is "not measured".
+        if metric not in Metrics.model_fields and not _is_score(metric):
             raise RequestError(
                 f"{name}: there is no metric '{metric}'.{did_you_mean(metric, Metrics.model_fields)}"
             )
     for reference in published.references:
         _check(name, reference, trials)
     return Protocol(name=name, published=published, trials=trials)
+
+
+def _is_score(metric: str) -> bool:
+    is_misspelt = get_close_matches(metric, Metrics.model_fields, cutoff=0.9)
+    return metric.startswith(("val_", "test_")) and not is_misspelt
 
 
 def _check(name: str, reference: Reference, trials: list[dict[str, Any]]) -> None:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,8 +69,10 @@ def test_json_has_means_intervals_and_verdicts(run, repeated):
     assert [row["verdict"] for row in rows] == [None, "faster", "cannot tell", "slower", None]
     assert [row["baseline"] for row in rows] == [True, False, False, False, False]
     quick, failed = rows[1], rows[4]
-    assert (quick["batch"], quick["trials"], quick["ok_trials"], quick["ratio"]) == (32, [1, 5, 9], 3, 2)
-    expected = stats.t.interval(0.95, 2, 200, stats.sem(SPEEDS[32]))
+    ratio = pytest.approx(stats.gmean(SPEEDS[32]) / stats.gmean(SPEEDS[16]))
+    assert (quick["batch"], quick["trials"], quick["ok_trials"], quick["ratio"]) == (32, [1, 5, 9], 3, ratio)
+    logs = np.log(SPEEDS[32])
+    expected = tuple(np.exp(stats.t.interval(0.95, 2, logs.mean(), stats.sem(logs))))
     assert (quick["samples_per_second_low"], quick["samples_per_second_high"]) == pytest.approx(expected)
     assert (failed["status"], failed["reason"]) == ("oom", "Out of memory at 256.")
     assert failed["samples_per_second"] is None
@@ -85,14 +88,14 @@ def test_csv_holds_what_json_does(run, repeated):
 
 def test_markdown_is_a_table(run, repeated):
     texts = markdown_texts(run(repeated, "--format", "md"))
-    assert "1|32|200 ±12%|2.00x|faster|3/3|50.0 MB|90.0%" in "|".join(texts)
+    assert "1|32|200 ±13%|2.00x|faster|3/3|50.0 MB|90.0%" in "|".join(texts)
     assert "#12: Out of memory at 256." in texts
 
 
 def test_the_table_has_a_line_per_setting_and_says_why_one_failed(run, repeated):
     lines = [flowed(line) for line in run(repeated).splitlines()]
-    assert "# batch samples/s ratio verdict memory accuracy" in lines
-    assert "1 32 200 ±12% 2.00x faster 50.0 MB 90.0%" in lines
+    assert "# batch samples/s ratio verdict memory val accuracy" in lines
+    assert "1 32 200 ±13% 2.00x faster 50.0 MB 90.0%" in lines
     assert "12 256 oom - - - -" in lines
     assert "#12: Out of memory at 256." in lines
 
@@ -110,9 +113,9 @@ def test_one_repeat_gives_no_verdict(run, tmp_path):
 def test_failures_stay_out_of_the_baseline_and_the_mean(run, tmp_path):
     failed = {"speed": 9999, "status": "diverged", "reason": "The loss was nan."}
     trials = [trial({"lr": 9.0}, **failed), trial({"lr": 0.1}, 10), trial({"lr": 0.1}, **failed)]
-    folder = store(tmp_path / "s", [*trials, trial({"lr": 0.1}, 20)], ["lr"])
+    folder = store(tmp_path / "s", [*trials, trial({"lr": 0.1}, 40)], ["lr"])
     figures = [(row["baseline"], row["samples_per_second"], row["ok_trials"]) for row in rows_of(run, folder)]
-    assert figures == [(False, None, 0), (True, 15, 2)]
+    assert figures == [(False, None, 0), (True, pytest.approx(20), 2)]
     assert "#0, #1 (trial 2): The loss was nan." in run(folder)
 
 
@@ -129,14 +132,14 @@ def test_wide_settings_fold_but_figures_stay_whole(run, tmp_path, monkeypatch, c
     text = run(folder)
     assert max(map(cell_len, text.splitlines())) <= 80
     assert "…" not in text
-    assert all(f"{row['samples_per_second']:,.0f} ±" in text for row in rows_of(run, folder)[:3])
+    assert all(f"{row['samples_per_second']:,.0f} " in text for row in rows_of(run, folder)[:3])
     assert all(word in text for word in ("mobilenet_v3_small", "bf16", "precision", "4.12 GB", "accuracy"))
 
 
 def test_a_terminal_without_unicode_gets_ascii(repeated, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     main([str(repeated.path)])
-    assert b"200 +-12%" in sys.stdout.buffer.getvalue()
+    assert b"200 +-13%" in sys.stdout.buffer.getvalue()
 
 
 def test_sweeps_from_two_machines_show_only_what_differs(run, tmp_path):
@@ -155,7 +158,7 @@ def test_sweeps_from_two_machines_show_only_what_differs(run, tmp_path):
 
     text = flowed(run("mac", copied, here))
     assert "A: mac B: from the lab # device batch samples/s" in text
-    assert "B0 cuda 128 100 ±13% 10.00x faster" in text
+    assert "B0 cuda 128 100 ±14% 10.05x faster" in text
     assert "The hardware differs. CPU: Apple M2 (A) against Xeon (B)." in text
     assert "Versions differ. torch: 2.13.0 (A) against 2.11.0 (B)." in text
     assert "not interleaved" in text
@@ -187,7 +190,7 @@ def test_the_default_is_the_latest_sweep(run, tmp_path):
 def test_a_language_model_shows_tokens_and_perplexity(run, tmp_path):
     metrics = {"val_accuracy": None, "tokens_per_second": 64000.0, "val_perplexity": 4.5}
     folder = store(tmp_path / "s", [trial(metrics=metrics)])
-    assert "memory perplexity" in flowed(run(folder))
+    assert "memory val perplexity" in flowed(run(folder))
     assert {"tokens/s", "64,000", "4.50"} <= set(markdown_texts(run(folder, "--format", "md")))
     assert rows_of(run, folder)[0]["val_perplexity"] == 4.5
 
@@ -196,12 +199,12 @@ def test_a_task_without_accuracy_shows_its_first_score_in_every_format(run, tmp_
     trials = [scored({"loss": 9, "rmse": rmse, "mae": 7}, {"lr": 1}) for rmse in (2, 4)]
     folder = store(tmp_path / "s", [*trials, scored({"loss": 9, "rmse": None}, {"lr": 2})], ["lr"])
     lines = [flowed(line) for line in run(folder).splitlines()]
-    assert "# lr samples/s ratio memory rmse" in lines
+    assert "# lr samples/s ratio memory val rmse" in lines
     assert {"0 1 1,000 1.00x 50.0 MB 3.00", "2 2 1,000 1.00x 50.0 MB -"} <= set(lines)
-    assert "memory|rmse|val loss" in "|".join(markdown_texts(run(folder, "--format", "md")))
+    assert "memory|val rmse|val loss" in "|".join(markdown_texts(run(folder, "--format", "md")))
     rows = rows_of(run, folder)
     assert [(row["val_rmse"], row["val_accuracy"]) for row in rows] == [(3, None), (None, None)]
-    assert "val_mae" not in rows[0]
+    assert (rows[0]["val_mae"], rows[0]["ranked_by"]) == (7, "val_rmse")
     assert next(csv.DictReader(io.StringIO(run(folder, "--format", "csv"))))["val_rmse"] == "3.0"
 
 
@@ -209,9 +212,9 @@ def test_a_task_without_accuracy_shows_its_first_score_in_every_format(run, tmp_
     ("trials", "ending"),
     [
         ([scored({"loss": 2})], "memory val loss"),
-        ([scored({"loss": 2, "perplexity": 7.4})], "memory perplexity"),
-        ([trial(scores={"val": {"loss": 2, "f1": 0.5}})], "memory accuracy"),
-        ([trial(), scored({"loss": 2, "rmse": 1}, {"lr": 1})], "memory accuracy rmse"),
+        ([scored({"loss": 2, "perplexity": 7.4})], "memory val perplexity"),
+        ([trial(scores={"val": {"loss": 2, "accuracy": 0.9, "f1": 0.5}})], "memory val accuracy"),
+        ([trial(), scored({"loss": 2, "rmse": 1}, {"lr": 1})], "memory val accuracy val rmse"),
         ([trial(status="oom")], "ratio memory"),
     ],
 )
@@ -226,8 +229,8 @@ def test_a_finished_trial_is_announced_with_its_score(tmp_path):
         for each in folder.trials():
             display.started(each)
             display.finished(each, each.read_result())
-    assert "#0 mlp: ok, 1,000 samples/s, 90.0% accuracy\n" in console.file.getvalue()
-    assert "#1 mlp: ok, 1,000 samples/s, rmse 1.50\n" in console.file.getvalue()
+    assert "#0 mlp: ok, 1,000 samples/s, val accuracy 90.0%\n" in console.file.getvalue()
+    assert "#1 mlp: ok, 1,000 samples/s, val rmse 1.50\n" in console.file.getvalue()
 
 
 def test_a_sweep_of_the_first_release_differs_from_todays_only_in_what_was_swept(tmp_path):
@@ -250,17 +253,17 @@ def test_a_sweep_from_before_there_were_tasks_has_task_auto(tmp_path, task, keys
 
 def test_slowdowns_checks_and_diagnoses_are_told(run, tmp_path):
     trials = [
-        trial({"seed": 0}, events=training([1000] * 15 + [700] * 15), profile=profile()),
-        trial({"seed": 1}, events=training([1000] * 30), profile=profile("Use tf32=true.", ["tf32=true"])),
-        trial({"seed": 2}, 5000, verified=False),
+        trial({"epochs": 0}, events=training([1000] * 15 + [700] * 15), profile=profile()),
+        trial({"epochs": 1}, events=training([1000] * 30), profile=profile("Use tf32=true.", ["tf32=true"])),
+        trial({"epochs": 2}, 5000, verified=False),
     ]
-    folder = store(tmp_path / "s", trials, ["seed"])
+    folder = store(tmp_path / "s", trials, ["epochs"])
     text = flowed(run(folder))
     assert "#0: Slowed by 30%" in text
     assert "#0: Bound by data: loading takes 70% of a step. Try: workers=4 #1: Use tf32=true." in text
     assert text.count("tf32=true") == 1
     assert "2! 2 5,000" in text
-    assert "seed=2 measured fastest" not in text
+    assert "epochs=2 measured fastest" not in text
     assert [row["slowdown"] for row in rows_of(run, folder)] == [pytest.approx(0.3), None, None]
 
 
@@ -297,7 +300,7 @@ def test_results_alone_are_enough(run, tmp_path):
     for file in [*folder.path.glob("*/config.yaml"), *folder.path.glob("*/metrics.jsonl")]:
         file.unlink()
     assert [(row["batch"], row["warnings"]) for row in rows_of(run, folder)] == [(8, []), (9, [])]
-    assert "Trials with a result: 2 of 5." in run.stderr
+    assert " of 5 trials finished" in run.stderr
 
 
 def results_alone(folder):
@@ -360,7 +363,7 @@ def test_the_widest_table_keeps_target_and_compile_time_whole(run, tmp_path):
     text = run(store(tmp_path / "s", trials, ["lr", "compile"]))
     assert max(map(cell_len, text.splitlines())) <= 80
     assert "…" not in text
-    assert "410,000 ±31% cannot tell >=50.0 MB not reached 101 s" in flowed(text)
+    assert "409,878 \N{MULTIPLICATION SIGN}/÷1.4 cannot tell >=50.0 MB not reached 101 s" in flowed(text)
     assert "1,500 s (1/2) 101 s" in flowed(text)
 
 

@@ -84,25 +84,25 @@ def test_memory_accuracy_and_failures(tmp_path):
         trial({"batch": 32}, status="oom", metrics={"peak_memory_bytes": 1, "val_accuracy": 1}),
     ]
     assert findings(compared(store(tmp_path / "s", trials, ["batch"]))) == [
+        "batch=16 measured the highest val accuracy: 75.0%, against 50.0% for batch=8 (from one seed each).",
         "batch=8 measured the least memory: 1.00 MB, against >=50.0 MB for batch=16 (from single runs).",
-        "batch=16 measured the highest accuracy: 75.0%, against 50.0% for batch=8 (from one seed each).",
         "1 of 3 trials did not finish: 1 oom.",
     ]
 
 
 def test_a_single_trial(tmp_path):
     assert findings(compared(store(tmp_path / "s", [trial()]))) == [
-        "mlp trained at 1,000 samples/s, in 50.0 MB of memory, to 90.0% accuracy."
+        "mlp trained at 1,000 samples/s, in 50.0 MB of memory, to val accuracy 90.0%."
     ]
 
 
-def test_another_score_is_given_as_a_range_without_a_winner(tmp_path):
+def test_a_score_is_ranked_in_its_own_direction(tmp_path):
     trials = [
         scored({"loss": 1, "rmse": rmse}, {"lr": rmse}, None, learned=rmse < 9) for rmse in (3, 2, 4, 9)
     ]
     assert findings(compared(store(tmp_path / "s", trials, ["lr"]))) == [
         "lr=9 ended no better than guessing, so only the rest are ranked.",
-        "rmse ranges from 2.00 for lr=2 to 4.00 for lr=4 (from one seed each).",
+        "lr=2 measured the lowest val rmse: 2.00, against 4.00 for lr=4 (from one seed each).",
     ]
 
 
@@ -115,7 +115,7 @@ def test_no_field_of_a_row_hides_a_setting(tmp_path):
 
 def over_rates(path, metric, values, **settings):
     trials = [
-        trial({"lr": lr, **settings}, None, metrics={metric: value})
+        trial({"lr": lr, **settings}, None, metrics={"val_accuracy": None, metric: value})
         for lr, runs in enumerate(values, 1)
         for value in runs
     ]
@@ -139,13 +139,13 @@ def over_rates(path, metric, values, **settings):
         (
             "val_accuracy",
             [(0.8, 0.9), (0.7, 0.9)],
-            "lr=1 measured the highest accuracy (85.0%, against 80.0% for lr=2), "
+            "lr=1 measured the highest val accuracy (85.0%, against 80.0% for lr=2), "
             "but cannot be told from lr=2.",
         ),
         (
             "val_perplexity",
             [(4, 4), (5, 5)],
-            "lr=1 measured the lowest perplexity: 4.00, against 5.00 for lr=2 (from one seed each).",
+            "lr=1 measured the lowest val perplexity: 4.00, against 5.00 for lr=2 (from one seed each).",
         ),
     ],
 )
