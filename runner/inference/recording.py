@@ -19,7 +19,6 @@ def describe(choice: TaskChoice, data: Data) -> Preprocessing:
         facts=data.facts,
         label_counts=None if data.label_counts is None else data.label_counts.tolist(),
         train_shares=None if data.train_shares is None else data.train_shares.tolist(),
-        samples=data.train.sampler.samples + data.val.sampler.samples,
         fingerprint=data.fingerprint,
     )
 

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from runner.records.outputs import replacing
 from runner.records.result import Record
+from runner.records.sample_format import SampleFormat
 from runner.records.targets import TargetInfo
 
 
@@ -45,6 +46,8 @@ class InputFormat(Record):
 
     # "samples" are those of a user's Dataset that only the task can read.
     kind: Literal["images", "arrays", "table", "text", "samples"] = "samples"
+    # For a user's Dataset: which of a sample's members are the inputs.
+    samples: SampleFormat | None = None
     # The shape of one of training's inputs before these steps, with any channels first.
     given_shape: tuple[int, ...] = ()
     # The value of white in the arrays that training read as images.
@@ -72,8 +75,7 @@ class Preprocessing(Record):
     facts: dict[str, Any]
     label_counts: list[int] | None = None
     train_shares: list[float] | None = None
-    # By these the trial's own data is recognised, wherever it lies now.
-    samples: int
+    # By this the trial's own data is recognised, wherever it lies now.
     fingerprint: int
 
     @field_validator("facts")
