@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from runner.records.preprocessing import Preprocessing
 from runner.records.result import Record
 
 Status = Literal["ok", "oom", "unsupported", "mismatch", "error"]
@@ -13,7 +14,8 @@ class Slot(Record):
     """An input or output of the program."""
 
     name: str
-    shape: tuple[int, ...]
+    # A name stands for a size that is free.
+    shape: tuple[int | str, ...]
     dtype: str
 
 
@@ -59,3 +61,19 @@ class Export(Record):
     recomputed_blocks: list[str] = Field(default_factory=list)
     check: Agreement | None = None
     notes: list[str] = Field(default_factory=list)
+
+
+class ExportedModel(Record):
+    """The .json beside a model for inference: how to prepare its inputs, and how to read its outputs."""
+
+    format: Literal[1] = 1
+    weights: str
+    versions: dict[str, str]
+    model: dict[str, Any]
+    inputs: list[Slot]
+    outputs: list[Slot]
+    reading: str
+    preprocessing: Preprocessing
+    checked_batches: list[int]
+    # The largest relative error of any output, against the trial's own model.
+    error: float

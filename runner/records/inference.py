@@ -42,8 +42,13 @@ class Sampling(Record):
 
 
 class Answer(Record):
-    # 0, or the command's exit status with the reason for it.
-    status: int = 0
+    # Why it failed, if it did.
     reason: str | None = None
+    is_wrong_request: bool = False
     warnings: list[str] = Field(default_factory=list)
     content: dict[str, Any] = Field(default_factory=dict)
+
+
+def progress_file(answer_file: Path) -> Path:
+    """It holds how many inputs are done, and how many there are if that is known."""
+    return answer_file.with_name("progress.json")
