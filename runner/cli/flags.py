@@ -6,21 +6,26 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
+from runner.common.text import format_command
 from runner.errors import RequestError
 from runner.version import __version__
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str = "", description: str | None = None, add_help: bool = True) -> None:
-        super().__init__(f"python -m runner {command}".strip(), description=description, add_help=add_help)
+        super().__init__(format_command(command.split()), description=description, add_help=add_help)
 
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help")
 
 
 def split_settings(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Splits off the key=value settings. An existing folder with `=` in its name is not a setting."""
-    settings = [word for word in arguments if re.match(r"[+\w.]+=", word) and not os.path.isdir(word)]  # noqa: PTH112
+    """Splits off the key=value settings. A folder or a sweep with `=` in its name is not a setting."""
+
+    def is_folder(word: str) -> bool:
+        return any(map(os.path.isdir, (word, f"outputs/{word}")))
+
+    settings = [word for word in arguments if re.match(r"[+\w.]+=", word) and not is_folder(word)]
     return [word for word in arguments if word not in settings], settings
 
 

@@ -95,7 +95,7 @@ class ProgressDisplay:
         for label in list(self._tasks):
             self._remove(label)
         count = "a search" if sweep.trials is None else f"{sweep.trials} trial{'s' * (sweep.trials != 1)}"
-        self._console.print(f"Sweep {sweep.name}: {count}", style="bold")
+        self._console.print(f"Sweep {sweep.title}: {count}", style="bold")
         yield self
 
     def started(self, trial: TrialFolder) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from runner.cli import main as entry
 from runner.cli.flags import hydra_parser, parse_hydra_flags
+from runner.common.text import as_started
 from runner.config.composer import Composer, explaining
 from runner.config.plan import Plan
 from runner.errors import RequestError
@@ -71,14 +72,14 @@ def _only_prints(flags: argparse.Namespace) -> bool:
 
 
 def _show(flags: argparse.Namespace, composer: Composer) -> None:
-    hydra, name = composer.hydra, composer.config_name
+    hydra, name = composer.hydra, composer.name
     with explaining():
         if flags.shell_completion:
             hydra.shell_completion(name, composer.overrides)
         elif flags.hydra_help:
             hydra.hydra_help(name, hydra_parser(), flags)
         elif flags.help:
-            print(composer.help(flags.resolve), end="")
+            print(as_started(composer.help(flags.resolve)), end="")
         elif flags.info:
             hydra.show_info(flags.info, name, Plan(composer).trial_overrides()[0])
         else:

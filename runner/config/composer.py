@@ -25,7 +25,7 @@ from runner.config.loader import ConfigLoader
 from runner.config.locations import BUILT_IN, is_built_in, recipe_files, search_folders, yaml_files
 from runner.config.messages import SettingError
 from runner.config.overrides import quote, tidy
-from runner.config.source import PRIMARY, find_file
+from runner.config.source import EXPERIMENT, find_file
 from runner.config.yaml_file import read_yaml
 from runner.config.zoo import CLASSIFIERS
 from runner.errors import RequestError
@@ -56,7 +56,6 @@ class Composer:
             hint = did_you_mean(self.name, yaml_files(self._folders))
             raise RequestError(f"There is no config '{self.name}' in conf/ or recipes/.{hint}")
         self._is_built_in = is_built_in(file)
-        self.config_name = self.name if self.name == "config" else PRIMARY + self.name
 
         if version.getbase() is None or not version.base_at_least("1.2"):
             version.setbase("1.3")
@@ -72,14 +71,18 @@ class Composer:
 
     def help(self, resolve: bool) -> str:
         """Render Hydra's help template. Hydra's own renderer spends half a second on groups that we hide."""
-        options = {group: self.hydra.config_loader.get_group_options(group) for group in GROUPS}
+        options = {
+            group: self.hydra.config_loader.get_group_options(group) for group in (*GROUPS, EXPERIMENT)
+        }
         options["model"] = [
             *sorted(set(options["model"]) - set(CLASSIFIERS)),
             "or a torchvision name (resnet18)",
         ]
         with explaining():
             return Template(self.master.hydra.help.template).safe_substitute(
-                APP_CONFIG_GROUPS="\n".join(f"{group}: {', '.join(options[group])}" for group in GROUPS),
+                APP_CONFIG_GROUPS="\n".join(
+                    f"{group}: {', '.join(names)}" for group, names in options.items()
+                ),
                 CONFIG=OmegaConf.to_yaml(_without_hydra(self.master), resolve=resolve),
             )
 
@@ -90,7 +93,7 @@ class Composer:
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with explaining():
-            return self.hydra.config_loader.load_configuration(self.config_name, list(overrides), mode)
+            return self.hydra.config_loader.load_configuration(self.name, list(overrides), mode)
 
     def spec(self, overrides: Sequence[str]) -> Spec:
         config = self.compose(overrides)
@@ -112,7 +115,7 @@ class Composer:
             keys = tuple(error.key.split("."))
             typed = {tuple(override.lstrip("+").partition("=")[0].split(".")) for override in overrides}
             if not any(keys[: len(key)] == key and key[-1] not in GROUPS for key in typed):
-                used = self._loader.compute_defaults_list(self.config_name, list(overrides), RunMode.MULTIRUN)
+                used = self._loader.compute_defaults_list(self.name, list(overrides), RunMode.MULTIRUN)
                 if place := self._loader.locate(used.defaults, keys):
                     raise RequestError(f"{place[0]}, line {place[1]}: {error}") from None
             raise
@@ -162,6 +165,7 @@ def to_spec(config: DictConfig) -> Spec:
         for group in GROUPS:
             if isinstance(settings.get(group), dict):
                 settings[group] = {"name": choices.get(group) or group, **settings[group]}
+        settings[EXPERIMENT] = choices.get(EXPERIMENT)
         if isinstance(tracking := settings.get("tracking"), dict) and tracking.get("experiment") is None:
             tracking["experiment"] = _default_experiment()
         return Spec.model_validate(settings)
@@ -194,6 +198,6 @@ def _known_keys() -> list[str]:
         return {key: value for key, value in read_yaml(file).content.items() if key != "hydra"}
 
     keys = [*GROUPS, "recipe", *flatten(read(BUILT_IN / "conf" / "config.yaml"))]
-    for file in sorted(BUILT_IN.glob("conf/*/*.yaml")):
+    for file in sorted(file for group in GROUPS for file in BUILT_IN.glob(f"conf/{group}/*.yaml")):
         keys += [f"{file.parent.name}.{key}" for key in read(file)]
     return [key for key in keys if key != "defaults"]

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
+from hydra._internal.defaults_list import DefaultsList
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.core.plugins import Plugins
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.locations import is_built_in
-from runner.config.source import FolderSource, find_file
+from runner.config.source import PRIMARY, FolderSource, find_file
 from runner.config.text_settings import is_text, is_text_argument
 from runner.config.yaml_file import Keys, read_yaml
 from runner.config.zoo import TorchvisionSource
@@ -29,6 +32,16 @@ class ConfigLoader(ConfigLoaderImpl):
             path.prepend("main", f"folder://{folder}", schema)
         path.prepend("torchvision", "torchvision://", schema)
         super().__init__(path)
+
+    def load_configuration(self, config_name: str | None, *arguments: Any, **options: Any) -> DictConfig:
+        config = super().load_configuration(config_name and PRIMARY + config_name, *arguments, **options)
+        config.hydra.job.config_name = config_name
+        return config
+
+    def compute_defaults_list(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode
+    ) -> DefaultsList:
+        return super().compute_defaults_list(config_name and PRIMARY + config_name, overrides, run_mode)
 
     def locate(self, defaults: Sequence[ResultDefault], keys: Keys) -> tuple[Path, int] | None:
         """The user's file and line that gave a setting its value, if any did."""

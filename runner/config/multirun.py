@@ -37,9 +37,9 @@ class Multirun:
 
     def __enter__(self) -> Self:
         if self.plan.has_callbacks:
-            self.context.callbacks.on_multirun_start(self.config, config_name=self.plan.composer.config_name)
+            self.context.callbacks.on_multirun_start(self.config, config_name=self.plan.composer.name)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if self.plan.has_callbacks and error_type is None:
-            self.context.callbacks.on_multirun_end(self.config, config_name=self.plan.composer.config_name)
+            self.context.callbacks.on_multirun_end(self.config, config_name=self.plan.composer.name)

@@ -13,6 +13,7 @@ from runner.spec import GROUPS
 
 # These settings are free text, in which a comma does not start a sweep.
 _FREE_TEXT_KEYS = {
+    "name",
     "data_dir",
     "dataset.path",
     "offload.dir",
@@ -52,6 +53,8 @@ def tidy(overrides: Iterable[str]) -> list[str]:
             raise RequestError(f"'{override}' never ends. Give range() a step other than 0.")
         if key.lstrip("+") == "optimizer.lr":
             key = "lr"  # The optimizer's `lr` is only the default of the top-level one.
+        if key.lstrip("+") == "experiment":
+            key, value = "experiment", value or "null"  # Hydra's own custom is `+experiment=`.
         override = f"{key}{equals}{_quote_text(key.lstrip('+'), value)}"
         if by_key.setdefault(key.lstrip("+"), override) != override:
             both = hide_secrets(f"{by_key[key.lstrip('+')]} and {override}")
@@ -65,7 +68,7 @@ def quote(text: str) -> str:
 
 def _quote_text(key: str, value: str) -> str:
     """Put text in quotes. What exists on disk decides whether `a,b` is one path or a sweep over two."""
-    if value in ("", "null") or _is_hydra_syntax(value) or key in GROUPS:
+    if value in ("", "null") or _is_hydra_syntax(value) or key in (*GROUPS, "experiment"):
         return value
     parts = value.split(",")
     if "," in value and _exists(value):

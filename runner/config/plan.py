@@ -11,16 +11,18 @@ from typing import Any, NamedTuple, cast
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override
-from omegaconf import OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
 from runner.config.composer import Composer, explaining
 from runner.errors import RequestError
 from runner.spec import GROUPS, Spec
+from runner.spec.dataset_traits import dataset_traits
 
 MAX_TRIALS = 10_000
 
 # These apply to a sweep as a whole, so they cannot be swept.
-_SWEEP_WIDE = ("objective", "parallel", "launcher", "slurm")
+_SWEEP_WIDE = ("name", "objective", "parallel", "launcher", "slurm")
 
 
 class PlannedTrial(NamedTuple):
@@ -55,10 +57,24 @@ class Plan:
         settings = [composer.spec(overrides) for overrides in self.trial_overrides()]
         self._check_launch(settings)
         self.is_local = settings[0].launcher == "local" and not self.has_plugin_launcher
-        order = interleave(len(settings), self._repeats(settings))
+        self._check_experiments(hydra.sweeper)
+        if self.is_search and "folds" in self.keys:
+            raise RequestError("A search needs the same folds in every trial. Give folds one value.")
+        runs = [run for spec, job in zip(settings, self.jobs, strict=True) for run in by_fold(spec, job)]
+        if len(runs) > len(settings):
+            self.keys.append("dataset.fold")
+        order = interleave(len(runs), self._repeats([spec for spec, _ in runs]))
         # In the order in which they run. For a search, these are only samples that try each value or bound.
-        self.trials = [PlannedTrial(n, settings[index], self.jobs[index]) for n, index in enumerate(order)]
+        self.trials = [PlannedTrial(number, *runs[index]) for number, index in enumerate(order)]
         self.specs = [trial.spec for trial in self.trials]
+
+    def _check_experiments(self, sweeper: DictConfig) -> None:
+        """Hydra reads what to sweep before it picks each trial's experiment, and would ignore this."""
+        chosen = {word for job in self.jobs for word in job if word.startswith("experiment=")}
+        for word in sorted(chosen) if "experiment" in self.keys else ():
+            others = [other for other in self.composer.overrides if not other.startswith("experiment=")]
+            if self.composer.compose([*others, word], RunMode.MULTIRUN).hydra.sweeper != sweeper:
+                raise RequestError(f"{word} is a sweep of its own. Run it alone, and then use `compare`.")
 
     def _check_launch(self, settings: list[Spec]) -> None:
         first = settings[0]
@@ -90,8 +106,8 @@ class Plan:
             )
         if repeats * len(settings) > MAX_TRIALS:
             raise RequestError(
-                f"With repeats={repeats} the sweep has more than {MAX_TRIALS:,} trials. "
-                "Lower it, or sweep fewer values."
+                f"With its repeats and folds the sweep has more than {MAX_TRIALS:,} trials. "
+                "Lower those, or sweep fewer values."
             )
         return repeats
 
@@ -119,6 +135,27 @@ class Plan:
                 with explaining():
                     return Path(self.composer.master.hydra[name].dir)
         return None
+
+
+def by_fold(spec: Spec, overrides: Sequence[str]) -> list[tuple[Spec, Sequence[str]]]:
+    """The trials of one setting, each with its overrides: one for every fold, or else just one."""
+    folds = spec.folds or spec.dataset.folds
+    if folds is None or spec.dataset.fold is not None:
+        return [(spec, overrides)]
+    if "folds" in dataset_traits(spec.dataset.target).unused_keys:
+        raise RequestError(f"dataset={spec.dataset.name} cannot be cut into folds. Leave out folds.")
+    return [
+        (
+            spec.model_copy(
+                update={
+                    "folds": folds,
+                    "dataset": spec.dataset.model_copy(update={"folds": folds, "fold": fold}),
+                }
+            ),
+            [*overrides, f"folds={folds}", f"++dataset.folds={folds}", f"++dataset.fold={fold}"],
+        )
+        for fold in range(folds)
+    ]
 
 
 def interleave(settings: int, repeats: int) -> list[int]:

@@ -22,6 +22,9 @@ from runner.spec import GROUPS
 
 # This prefix marks the config that a request starts from, such as a recipe.
 PRIMARY = "primary+"
+# The file of the primary config. `PRIMARY` itself only joins that file and the experiment.
+_PRIMARY_FILE = "file+"
+EXPERIMENT = "experiment"
 # The built-in config.yaml, under a name that the user's own does not hide.
 _DEFAULTS = "runner_defaults"
 _DEFAULTS_FILE = BUILT_IN / "conf" / "config.yaml"
@@ -30,7 +33,7 @@ _DEFAULTS_FILE = BUILT_IN / "conf" / "config.yaml"
 def find_file(folders: Path | Sequence[Path], name: str) -> Path | None:
     if name == _DEFAULTS:
         return _DEFAULTS_FILE
-    stem = re.sub(r"\.ya?ml$", "", name.removeprefix(PRIMARY))
+    stem = re.sub(r"\.ya?ml$", "", name.removeprefix(_PRIMARY_FILE))
     searched = [folders] if isinstance(folders, Path) else folders
     files = (folder / f"{stem}{suffix}" for folder in searched for suffix in SUFFIXES)
     return next((file for file in files if file.is_file()), None)
@@ -48,17 +51,19 @@ class FolderSource(ConfigSource):
         return Path(self.path, config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
-        return find_file(Path(self.path), config_path) is not None
+        return find_file(Path(self.path), config_path.removeprefix(PRIMARY)) is not None
 
     def load_config(self, config_path: str) -> ConfigResult:
-        if (file := find_file(Path(self.path), config_path)) is None:
+        if (file := find_file(Path(self.path), config_path.removeprefix(PRIMARY))) is None:
             raise ConfigLoadError(f"Config not found: {config_path}")
         read = read_yaml(file)
         content, package = copy.deepcopy(read.content), read.package
-        if file != _DEFAULTS_FILE and (config_path.startswith(PRIMARY) or config_path == "config"):
+        if config_path.startswith(PRIMARY):
+            content, package = _under_experiment(config_path.removeprefix(PRIMARY), content), None
+        elif file != _DEFAULTS_FILE and (config_path.startswith(_PRIMARY_FILE) or config_path == "config"):
             content, package = _on_top_of_defaults(file, content), None
-        elif package == "_global_":
-            content = _expand_shorthands(file, content)
+        elif package == "_global_" or (package is None and config_path.startswith(f"{EXPERIMENT}/")):
+            content, package = _expand_shorthands(file, content), "_global_"
         try:
             return ConfigResult(
                 self.provider, self.full_path(), OmegaConf.create(content), {"package": package}
@@ -73,6 +78,15 @@ class FolderSource(ConfigSource):
         configs = set(yaml_files([folder]))
         wanted = {ObjectType.GROUP: groups, ObjectType.CONFIG: configs}
         return sorted(wanted[results_filter] if results_filter else groups | configs)
+
+
+def _under_experiment(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    """List the experiment after the file. Inside it, Hydra would let the file's choice of a model win."""
+    entries: list[Any] = ["_self_", _PRIMARY_FILE + name]
+    own = content.get("defaults")
+    if not (isinstance(own, list) and any(isinstance(entry, dict) and EXPERIMENT in entry for entry in own)):
+        entries.append({EXPERIMENT: content.get(EXPERIMENT)})
+    return {"defaults": entries}
 
 
 def _on_top_of_defaults(file: Path, content: dict[str, Any]) -> dict[str, Any]:

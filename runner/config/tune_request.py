@@ -49,7 +49,9 @@ class TuneRequest:
         flags = {"--config-name": config_name, "--config-dir": config_dir}
         self._command_words = [
             *(word for flag, value in flags.items() if value for word in (flag, value)),
-            *_without(overrides, *Goal.model_fields, *Setting._fields, "hydra.sweep.dir", "hydra.run.dir"),
+            *_without(
+                overrides, *Goal.model_fields, *Setting._fields, "name", "hydra.sweep.dir", "hydra.run.dir"
+            ),
         ]
 
     def spec_of(self, setting: Setting) -> Spec:
@@ -110,6 +112,8 @@ def _plan(overrides: Sequence[str], config_name: str | None, config_dir: str | N
         raise RequestError(
             "tune picks its own trials and runs them here. Leave out the sweeper, launcher and parallel."
         )
+    if any(spec.folds for spec in plan.specs):
+        raise RequestError("tune measures speed and memory, which need no folds. Add folds when you train.")
     if any(not spec.trains_torch_module for spec in plan.specs):
         raise RequestError("tune needs memory_limit, which Keras trials lack. Use framework=torch.")
     if others := [key for key in plan.keys if key not in Setting._fields]:
@@ -124,7 +128,7 @@ def _keys_in_files(plan: Plan) -> Iterator[str]:
     """The top-level keys of every file that went into the config, except the built-in defaults."""
     loader = plan.composer.hydra.config_loader
     folders = [Path(source.path) for source in loader.get_sources() if isinstance(source, FolderSource)]
-    used = loader.compute_defaults_list(plan.composer.config_name, plan.trial_overrides()[0], RunMode.RUN)
+    used = loader.compute_defaults_list(plan.composer.name, plan.trial_overrides()[0], RunMode.RUN)
     for entry in used.defaults:
         file = find_file(folders, str(entry.config_path))
         if file and not entry.package and file != BUILT_IN / "conf" / "config.yaml":

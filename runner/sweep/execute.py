@@ -20,7 +20,6 @@ from runner.config.protocol import read_protocol
 from runner.config.sweeper import Sweeper
 from runner.errors import RequestError, StorageError
 from runner.records.outputs import (
-    OUTPUTS,
     DamagedError,
     SweepFolder,
     new_sweep_name,
@@ -36,6 +35,7 @@ from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.launchers import torchrun
 from runner.sweep.launchers.choice import choose_launcher
 from runner.sweep.launchers.slurm import queue, request
+from runner.sweep.naming import check_name_is_free, create_folder
 from runner.sweep.search import Search
 from runner.sweep.trial_runner import TrialRunner
 from runner.sweep.watcher import Observer, Watcher
@@ -88,6 +88,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
     """`started` is when the command began, by `time.monotonic`. An interrupt ends in an outcome too."""
     torchrun.follow_unless_first()
     torchrun.check_one_trial(plan.specs, plan.is_local and not plan.is_search)
+    check_name_is_free(plan)
     protocol = read_protocol(plan.composer)
     if plan.is_search:
         Sweeper(plan).dry_run()
@@ -101,7 +102,7 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
             sweep.search = SearchRecord(objective=plan.specs[0].objective)
         else:
             sweep.trials = len(plan.specs)
-        folder = SweepFolder.create(plan.chosen_folder() or OUTPUTS / sweep.name)
+        folder = create_folder(plan, sweep)
         with recovery.claiming(folder):
             for number, spec in enumerate([] if plan.is_search else plan.specs):
                 folder.trial(number).write_config(spec.as_config())

@@ -65,7 +65,7 @@ def close_abandoned() -> Iterator[str]:
             if sweep.status == "running":
                 sweep.status = "interrupted"
                 folder.write(sweep)
-                yield f"{sweep.name} was cut short. To go on: {format_command(['resume', folder.argument])}"
+                yield f"{sweep.title} was cut short. To go on: {format_command(['resume', folder.argument])}"
             if is_remote(sweep.tracking_uri):  # The current command must not wait for a server.
                 yield f"To bring its MLflow runs up to date: {format_command(['sync', folder.argument])}"
             else:

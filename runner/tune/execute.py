@@ -9,12 +9,13 @@ from runner.common.redaction import hide_secrets
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
 from runner.records.checkup import Survey
-from runner.records.outputs import OUTPUTS, SweepFolder, read_record, write_record
+from runner.records.outputs import SweepFolder, read_record, write_record
 from runner.records.tuning import Space, Tuning
 from runner.spec import Spec
 from runner.sweep import preflight, recovery
 from runner.sweep.children import Children, NoAnswerError, environment_for
 from runner.sweep.execute import Display, Outcome, Workload, new_sweep, preparing, run_sweep
+from runner.sweep.naming import check_name_is_free, create_folder
 from runner.tracking.locations import chosen_uri, stored_uri
 from runner.tune.probing import Probing
 
@@ -24,12 +25,13 @@ _RAM_SHARE = 0.8
 
 def tune(request: TuneRequest, arguments: Sequence[str], display: Display, started: float) -> Outcome:
     spec, goal = request.spec, request.goal
+    check_name_is_free(request.plan)
     with preparing([spec], display, is_local=True) as children:
         survey = _survey(spec, arguments, children)
         space, uri = _supported(request.space, survey), chosen_uri(spec.tracking)
         sweep = new_sweep(arguments, space.free_keys, uri, spec.tracking.experiment)
         tuning = Tuning(**goal.model_dump(), memory_bytes=_memory(spec, survey, display.warn))
-        folder = SweepFolder.create(request.plan.chosen_folder() or OUTPUTS / sweep.name)
+        folder = create_folder(request.plan, sweep)
         with recovery.claiming(folder):
             write_record(folder.tuning_file, tuning)
             probing = Probing(request, space, folder, tuning)
