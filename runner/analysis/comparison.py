@@ -122,7 +122,7 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
             row.settings[SIZE_KEY] = row.image_size
     if several:
         swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
-    pooled = {"seed"} - set(differing)
+    pooled = {"seed", FOLD_KEY} - set(differing)
     swept = [key for key in swept if key not in pooled and any(key in row.settings for row in rows)]
     return Comparison(list(sweeps), rows, list(dict.fromkeys([*swept, *differing])))
 

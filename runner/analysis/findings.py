@@ -48,7 +48,7 @@ def key_findings(comparison: Comparison) -> list[str]:
         *best_found(comparison),
         *(_at_chance(comparison) if _any_learned(comparison) else []),
         *_unfinished_folds(comparison),
-        *_best_scores(comparison),
+        *best_scores(comparison),
         *against_twins(comparison),
         *_times_to_target(comparison),
         *([] if ranks_by_target else _fastest(comparison)),
@@ -116,7 +116,7 @@ def _unfinished_folds(comparison: Comparison) -> Iterator[str]:
         yield f"{_names(comparison, rows)} did not finish every fold, which leaves no mean to show."
 
 
-def _best_scores(comparison: Comparison) -> Iterator[str]:
+def best_scores(comparison: Comparison) -> Iterator[str]:
     found = rankings(comparison)
     if len(found) > 1:
         yield "The rows differ in their task, score or data, and only those that share all three are ranked."

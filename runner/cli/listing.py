@@ -1,4 +1,4 @@
-"""`python -m runner list`: the options that can be chosen by name."""
+"""`python -m runner list`: the options that can be chosen by name, or the stored sweeps."""
 
 import re
 import textwrap
@@ -14,10 +14,17 @@ _INDENT = 22
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("list", "Show the models, datasets, optimizers, schedulers, losses and recipes.")
+    parser = Parser("list", "Show the models, datasets, tasks, experiments, recipes and other options.")
     parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
-    settings, recipes = search_folders(parser.parse_args(arguments).config_dir)
-    for group in GROUPS:
+    parser.add_argument("what", nargs="?", choices=["sweeps"], help="show the stored sweeps instead")
+    flags = parser.parse_args(arguments)
+    if flags.what:
+        from runner.cli.sweep_listing import print_sweeps  # Listing the options must stay quick.
+
+        print_sweeps()
+        return 0
+    settings, recipes = search_folders(flags.config_dir)
+    for group in (*GROUPS, "experiment"):
         files = yaml_files([folder / group for folder in settings])
         _print_options(group, files)
         if group == "model":
@@ -40,8 +47,8 @@ def _print_entry(name: str, text: str) -> None:
 
 
 def _first_comment(text: str) -> str:
-    line = text.partition("\n")[0]
-    return line.lstrip("# ") if line.startswith("#") and "@package" not in line else ""
+    line = next((line for line in text.splitlines() if "@package" not in line), "")
+    return line.lstrip("# ") if line.startswith("#") else ""
 
 
 def _data_and_cost(text: str) -> str:
