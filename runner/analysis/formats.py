@@ -10,6 +10,7 @@ from typing import Any
 from runner.analysis import columns, machines, notes
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.findings import key_findings, shared_settings
+from runner.common.spreadsheet import as_text_cell
 from runner.records.result import spell
 
 _ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
@@ -118,9 +119,7 @@ def _with_interval(row: Row, metric: str) -> dict[str, float | None]:
 
 def _csv_cell(value: Any) -> str:
     text = "" if value is None else spell(value)
-    # A spreadsheet evaluates a cell that starts like a formula, even if the cell is quoted.
-    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", text)
-    return f"'{text}" if is_formula else text
+    return as_text_cell(text) if isinstance(value, str) else text
 
 
 def _markdown_row(cells: Iterable[str]) -> str:

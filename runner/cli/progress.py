@@ -86,6 +86,9 @@ class ProgressDisplay:
     def decoding(self, done: int, total: int) -> None:
         self._show("Decoding the data", done, total, f"{done:,} of {total:,} samples")
 
+    def counting(self, label: str, done: int, total: int | None) -> None:
+        self._show(label, done, total, f"{done:,} of {total:,}" if total else f"{done:,}")
+
     def warn(self, sentence: str) -> None:
         self._console.print(sentence, style="yellow", soft_wrap=True)
 
