@@ -74,7 +74,7 @@ def score_column(name: str, part: str = "val") -> MetricColumn:
 
 
 _SCORE_FORMATS: dict[str, Callable[[float], str]] = dict.fromkeys(
-    ("accuracy", "balanced_accuracy"), "{:.1%}".format
+    ("accuracy", "balanced_accuracy", "top5_accuracy"), "{:.1%}".format
 )
 
 

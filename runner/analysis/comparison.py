@@ -1,7 +1,7 @@
 """Groups trials into one row per setting, and finds the keys in which the rows differ."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_uppercase
@@ -26,6 +26,7 @@ _IGNORED_KEYS = (
     "stall_timeout",
     "checkpoint_every",
     "objective",
+    "metrics",
     "launcher",
     "slurm.",
 )
@@ -144,11 +145,16 @@ def _rows(sweep: StoredSweep, letter: str) -> list[Row]:
     return rows
 
 
-def _asked_for(trial: Trial) -> list[str]:
+def _asked_for(trial: Trial) -> Iterator[str]:
     asked = list(trial.result.config.get("metrics") or ())
-    if (objective := trial.settings.get("objective")) != "loss":  # That is the default, and no request.
-        asked.append(objective)
-    return [name for name in asked if isinstance(name, str) and f"val_{name}" in trial.scores]
+    if (objective := str(trial.settings.get("objective"))) != "loss":  # That is the default, and no request.
+        asked.append(objective.rpartition(":")[2])
+    scores = [name.removeprefix("val_") for name in trial.scores if name.startswith("val_")]
+    for metric in asked:
+        if isinstance(metric, dict):  # The user's own metric has a score for each key that it returns.
+            yield from (name for name in scores if f"{name}_".startswith(f"{metric.get('name')}_"))
+        elif metric in scores:
+            yield metric
 
 
 def _group_trials(sweep: StoredSweep) -> list[list[Trial]]:

@@ -1,27 +1,46 @@
-"""`compare --check` in the terminal."""
+"""`compare --check`: its flags, and its verdict in the terminal."""
 
+import argparse
 import math
 import sys
+from collections.abc import Sequence
 
-from runner.analysis.check import check
+from runner.analysis.check import DEFAULT_MARGIN, check
 from runner.analysis.comparison import Comparison
 from runner.errors import RequestError
 
 
-def read_margin(text: str) -> float:
+def add_check_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="exit 1 if a trial is worse than its twin")
+    parser.add_argument("--margin", help=f"the share by which it may be worse (default: {DEFAULT_MARGIN})")
+
+
+def with_margin_flag(arguments: Sequence[str]) -> list[str]:
+    """Accepts `margin=0.1`, which is how settings are written, for `--margin=0.1`."""
+    return [f"--{word}" if word.startswith("margin=") else word for word in arguments]
+
+
+def margin_to_check(flags: argparse.Namespace, sweeps: int) -> float | None:
+    """None without `--check`."""
+    if not flags.check:
+        if flags.margin is not None:
+            raise RequestError("margin is for --check. Add that flag.")
+        return None
+    if sweeps < 2:
+        raise RequestError("--check needs two different sweeps, as in: compare before after --check")
     try:
-        margin = float(text)
+        margin = DEFAULT_MARGIN if flags.margin is None else float(flags.margin)
     except ValueError:
         margin = math.nan
     if not 0 <= margin < math.inf:
-        raise RequestError(f"margin={text}: the margin is a share of 0 or more, such as 0.05 for 5%.")
+        raise RequestError(f"margin={flags.margin}: give a share of 0 or more, such as 0.05 for 5%.")
     return margin
 
 
-def print_check(comparison: Comparison, margin: float, is_piped: bool) -> int:
-    """Returns the exit status. With `is_piped`, standard output holds rows, and gets no sentence."""
+def print_check(comparison: Comparison, margin: float, to_stderr: bool) -> int:
+    """Returns the exit status."""
     found = check(comparison, margin)
     sys.stdout.flush()
     lines = ["", *found.remarks, *found.failures, found.headline]
-    print(*lines, sep="\n", file=sys.stderr if is_piped else sys.stdout)
+    print(*lines, sep="\n", file=sys.stderr if to_stderr else sys.stdout)
     return 0 if found.passed else 1

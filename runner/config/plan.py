@@ -61,6 +61,8 @@ class Plan:
         if self.is_search and "folds" in self.keys:
             raise RequestError("A search needs the same folds in every trial. Give folds one value.")
         runs = [run for spec, job in zip(settings, self.jobs, strict=True) for run in by_fold(spec, job)]
+        # A search's folds are the same for every pick, whose objective is the mean over them.
+        self.trials_per_pick = len(runs) // len(settings)
         if len(runs) > len(settings):
             self.keys.append("dataset.fold")
         order = interleave(len(runs), self._repeats([spec for spec, _ in runs]))

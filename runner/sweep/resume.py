@@ -37,9 +37,9 @@ def resume(
     Only a search, which has yet to pick its further trials, is planned again from its arguments.
     """
     sweep, changes = folder.read(), dict(changes)
-    if MORE_TRIALS in changes:
-        _set_trial_count(sweep, folder, changes.pop(MORE_TRIALS))
     plan = plan_of(sweep.arguments) if sweep.search else None
+    if MORE_TRIALS in changes:
+        _set_trial_count(sweep, folder, changes.pop(MORE_TRIALS), plan.trials_per_pick if plan else 1)
     uri = stored_uri(sweep, changes.get("tracking.uri"))
     sweep.tracking_uri = uri and hide_secrets(uri)
     with recovery.claiming(folder):
@@ -86,10 +86,10 @@ def _check_one_dataset(specs: Sequence[Spec]) -> None:
         )
 
 
-def _set_trial_count(sweep: Sweep, folder: SweepFolder, trials: object) -> None:
+def _set_trial_count(sweep: Sweep, folder: SweepFolder, trials: object, per_pick: int) -> None:
     if sweep.search is None:
         raise RequestError(f"{folder.argument} is not a search. Leave out {MORE_TRIALS}.")
-    lowest = max(1, len(folder.numbers()))
+    lowest = max(folder.numbers(), default=0) // per_pick + 1
     if type(trials) is not int or not lowest <= trials <= MAX_TRIALS:
         raise RequestError(
             f"{MORE_TRIALS} counts the search's trials in all. Give a number from {lowest} to {MAX_TRIALS:,}."

@@ -9,6 +9,7 @@ from runner.records.outputs import SweepFolder, write_record
 from runner.records.result import Result
 from runner.records.tuning import Setting, Space, Tuning
 from runner.spec import Spec
+from runner.sweep.tidying import weights_of
 from runner.sweep.trial_runner import TrialRunner
 from runner.tune.budget import Allowance, Budget
 from runner.tune.evidence import Evidence, Probe
@@ -62,7 +63,7 @@ class Probing:
         try:
             result = trial_runner.run(trial.number, spec)
         finally:
-            for weights in (trial.checkpoint_file, trial.task_file, trial.resume_file):
+            for weights in weights_of(trial):
                 weights.unlink(missing_ok=True)  # They are large, and have learned nothing.
         return self._as_probe(trial.number, result, time.monotonic() - started)
 
