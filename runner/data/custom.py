@@ -79,7 +79,7 @@ def split_datasets(
     labels, content = {}, {}
     for part, dataset in datasets.items():
         labels[part], content[part] = _read_labels(dataset)
-    if may_ask and not (spec.num_classes or _class_names(datasets["train"])):
+    if may_ask and not (spec.num_classes or class_names(datasets["train"])):
         guess_kind({"target": np.array(labels["train"])}, prefers_classes=True, may_ask=True)
     whole = _number(datasets, labels, spec.num_classes)
     if has_unlabelled_test_set(whole.rows, whole.labels, whole.classes):
@@ -116,7 +116,7 @@ def _numbered_through(datasets: dict[str, Any]) -> Parts:
 
 def _number(datasets: dict[str, Any], given: dict[str, list[int | str]], count: int | None) -> _Numbering:
     found = [label for part in given.values() for label in part]
-    names = {part: _class_names(dataset) for part, dataset in datasets.items()}
+    names = {part: class_names(dataset) for part, dataset in datasets.items()}
     numbers: dict[str, dict[int | str, int]] = {part: {} for part in datasets}
     if any(isinstance(label, str) for label in found):
         labels, classes = number_classes(list(map(str, found)), by_value=True)
@@ -189,7 +189,7 @@ def _listed_labels(dataset: Any) -> list[Any] | None:
     return None
 
 
-def _class_names(dataset: Any) -> tuple[str, ...]:
+def class_names(dataset: Any) -> tuple[str, ...]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -92,10 +92,16 @@ class Engine:
         if not self.flags["deferred_loss"]:
             self.step.loss_sum.item()
 
-    def evaluate(self, evaluator: Evaluator, heartbeat: Callable[[], None]) -> None:
+    def evaluate(
+        self,
+        evaluator: Evaluator,
+        heartbeat: Callable[[], None],
+        weights: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`weights` puts those to be scored into the model, once the optimizer has had its turn."""
         self._set_optimizer_mode(training=False)
         work = partial(self._evaluate, evaluator, evaluator.loader, heartbeat)
-        with eval_mode(self.step.model, self.step.task):
+        with weights(), eval_mode(self.step.model, self.step.task):
             if self._has_evaluated:
                 work()
             else:
@@ -128,7 +134,7 @@ class Engine:
             self._device.apply_speedups(self.flags.on)
 
     def _dispatch(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> None:
-        if self._replayer:
+        if self._replayer and getattr(work, "is_capturable", True):
             self._replayer.run(key, work, micro_batches)
         else:
             work(micro_batches)
