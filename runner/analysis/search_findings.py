@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from runner.analysis.comparison import Comparison
 from runner.common.text import format_bytes, format_number
 from runner.records.result import Result
-from runner.spec.objective import OBJECTIVES, ObjectiveName
+from runner.records.scores import judged_scores
+from runner.spec.objective import ObjectiveName, objective_of
 
 _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
     "loss": "a validation loss of {:#.3g}".format,
@@ -19,13 +20,18 @@ _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
 
 def cost(result: Result | None, name: ObjectiveName) -> float:
     """Lower is better. A trial that failed, or lacks the figure, is worse than any other."""
-    objective = OBJECTIVES[name]
-    if result is None or result.status != "ok":
-        return math.inf
-    value: float | None = getattr(result.metrics, objective.metric)
+    value = _figure(result, name) if result and result.status == "ok" else None
     if value is None:
         return math.inf
-    return -value if objective.maximises else value
+    return -value if objective_of(name).maximises else value
+
+
+def _figure(result: Result, name: ObjectiveName) -> float | None:
+    objective = objective_of(name)
+    if objective.score:
+        return judged_scores(result).get("val", {}).get(objective.score)
+    value: float | None = getattr(result.metrics, objective.metric)
+    return value
 
 
 def best_found(comparison: Comparison) -> Iterator[str]:
@@ -37,7 +43,11 @@ def best_found(comparison: Comparison) -> Iterator[str]:
         yield f"No trial gave a figure for objective={name}."
         return
     row = next(row for row in comparison.rows if best in row.trials)
-    figure = _PHRASES[name](getattr(best.result.metrics, OBJECTIVES[name].metric))
+    value = _figure(best.result, name)
+    assert value is not None
+    figure = (
+        _PHRASES[name](value) if name in _PHRASES else f"{objective_of(name).score} {format_number(value)}"
+    )
     # Keep the sweeper's pick even if it learned nothing, so that it agrees with optimization_results.yaml.
     figure += ", but it learned nothing" * (best.result.learned is False)
     yield f"Best of {len(trials)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."

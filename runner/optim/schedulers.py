@@ -98,7 +98,7 @@ class TimmSchedule(TorchSchedule):
 def build_schedule(
     spec: OptimSpec, optimizer: Optimizer, total_steps: int, epoch_steps: int, higher_is_better: bool = True
 ) -> Schedule:
-    """`higher_is_better` is the direction of the task's leading score."""
+    """`higher_is_better` is the direction of the monitored score."""
     component, epochs = spec.scheduler, -(-total_steps // epoch_steps)
     unit = component.arguments.get("unit")
     if unit not in (None, "epochs", "steps") and not factories.takes(
@@ -110,6 +110,14 @@ def build_schedule(
     offered |= {"epochs": epochs, "unit": unit, "num_training_steps": total_steps}
     offered |= {"num_epochs": epochs, "updates_per_epoch": epoch_steps}
     made = _build(component, offered)
+    if spec.monitor and higher_is_better and _plateau_mode(made) == "min":
+        key = (
+            "plateau_mode"
+            if factories.takes(factories.resolve_scheduler(component), "plateau_mode")
+            else "mode"
+        )
+        if factories.takes(factories.resolve_scheduler(component), key):
+            made = _build(component.model_copy(update={key: "max"}), offered)
     if isinstance(made, tuple) and made and hasattr(made[0], "step_update"):
         made, wanted = made  # timm's create_scheduler_v2 returns the number of epochs too.
         if wanted > epochs:
@@ -117,9 +125,9 @@ def build_schedule(
                 f"The schedule lasts {wanted} epochs, but the trial ends after {epochs}. "
                 "Set scheduler.num_epochs so that it ends with the trial, warm-up and cooldown included."
             )
-    if getattr(getattr(made, "lr_scheduler", made), "mode", None) == "max" and not higher_is_better:
+    if _plateau_mode(made) == "max" and not higher_is_better:
         raise RequestError(
-            f"'{component.target}' waits for the task's leading score to rise, but for that score lower is "
+            f"'{component.target}' waits for the monitored score to rise, but for that score lower is "
             "better. Set scheduler.mode=min or, for timm's factory, scheduler.plateau_mode=min."
         )
 
@@ -139,6 +147,12 @@ def build_schedule(
         optimizer.param_groups[number][RELATIVE_LR] *= optimizer.param_groups[number][_LAYER_DECAY]
     schedule: Schedule = made
     return schedule
+
+
+def _plateau_mode(made: Any) -> object:
+    """timm's factory returns a tuple, and its scheduler wraps torch's."""
+    scheduler = made[0] if isinstance(made, tuple) and made else made
+    return getattr(getattr(scheduler, "lr_scheduler", scheduler), "mode", None)
 
 
 def _build(component: Component, offered: dict[str, Any]) -> Any:

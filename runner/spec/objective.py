@@ -1,15 +1,22 @@
 """What a search can optimise."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-ObjectiveName = Literal["loss", "accuracy", "speed", "time_to_target", "memory"]
+from runner.spec.scores import ScoreName
+
+# A key of `OBJECTIVES`, or any validation score as `ScoreName` reads it.
+ObjectiveName = str
 
 
 @dataclass(frozen=True)
 class Objective:
     metric: str
     maximises: bool = False
+
+    @property
+    def score(self) -> str | None:
+        """The name of the validation score, if it is one."""
+        return self.metric.removeprefix("val_") if self.metric.startswith("val_") else None
 
 
 OBJECTIVES: dict[ObjectiveName, Objective] = {
@@ -19,3 +26,8 @@ OBJECTIVES: dict[ObjectiveName, Objective] = {
     "time_to_target": Objective("time_to_target_seconds"),
     "memory": Objective("peak_memory_bytes"),
 }
+
+
+def objective_of(name: ObjectiveName) -> Objective:
+    score = ScoreName.parse(name)
+    return OBJECTIVES.get(name) or Objective(f"val_{score.name}", bool(score.higher_is_better))

@@ -5,15 +5,17 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from runner.spec.components import Component
-from runner.spec.values import Count, NonNegative, Positive, Settings, Share
+from runner.spec.scores import ScoreSpec
+from runner.spec.values import BelowOne, Count, NonNegative, Positive, Share
 
 
-class OptimSpec(Settings):
+class OptimSpec(ScoreSpec):
     optimizer: Component
     scheduler: Component
     lr: NonNegative
     decay: Literal["all", "matrices"]
     clip: Positive | None
+    ema: BelowOne | None = None
 
     @field_validator("optimizer", mode="before")
     @classmethod
@@ -24,7 +26,7 @@ class OptimSpec(Settings):
         return optimizer
 
 
-class LoopSpec(Settings):
+class LoopSpec(ScoreSpec):
     epochs: Count
     steps: Count | None
     stop_after: Positive | None = None

@@ -17,6 +17,15 @@ class LossPoint:
 
 
 @dataclass
+class BestEvaluation:
+    steps: int
+    score: Score
+    # Whether its weights are also the trial's last.
+    is_last: bool = False
+    test_score: Score | None = None
+
+
+@dataclass
 class TrainState:
     steps: int = 0
     timings: Timings = field(default_factory=Timings)
@@ -36,6 +45,8 @@ class TrainState:
 
     score: Score | None = None
     test_score: Score | None = None
+    best: BestEvaluation | None = None
+    evaluations_without_gain: int = 0
     best_loss: float = math.inf
     best_accuracy: float | None = None
     # The steps and the training time at which `target_accuracy` was first reached.

@@ -73,6 +73,15 @@ def fits(model: nn.Module, weights: Mapping[str, Any], buffers: Collection[str])
     return own.keys() <= weights.keys() and shapes(weights) == shapes(own)
 
 
+def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Like `load_state_dict`, but it also takes buffers that `forward` has made or resized."""
+    own = model.state_dict()
+    for name, value in weights.items():
+        if isinstance(value, Tensor) and (name not in own or own[name].shape != value.shape):
+            load_buffer(model, name, value, persistent=True)
+    model.load_state_dict(weights)
+
+
 def load_buffer(model: nn.Module, name: str, value: Tensor, persistent: bool) -> None:
     """In place if possible, since other layers may share the tensor."""
     path, _, attribute = name.rpartition(".")

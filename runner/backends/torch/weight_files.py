@@ -1,0 +1,44 @@
+"""Writing a module's weights: portably for the user, or quickly for the trial's own use."""
+
+import pickle
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from runner.backends.torch import model_state
+from runner.distributed.process_group import ProcessGroup
+from runner.records.outputs import replacing
+
+
+def save(module: nn.Module, path: Path) -> None:
+    state = {name: _portable(x) if isinstance(x, Tensor) else x for name, x in module.state_dict().items()}
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save(state, file)
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    """On the CPU and contiguous, so that its file loads on any machine."""
+    return tensor.cpu().contiguous() if tensor.layout == torch.strided else tensor.cpu()
+
+
+def stash(modules: Sequence[nn.Module], path: Path) -> None:
+    """The tensors are written as they lie, so the model is never held twice."""
+    together = nn.ModuleList(modules)
+    content = {"weights": together.state_dict(), "buffers": [name for name, _ in together.named_buffers()]}
+    with path.open("wb") as file:
+        torch.save(content, file)
+
+
+def unstash(modules: Sequence[nn.Module], path: Path, process_group: ProcessGroup) -> bool:
+    together, content = nn.ModuleList(modules), None
+    if process_group.is_leader:
+        with suppress(pickle.UnpicklingError):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=process_group.size == 1)
+    content = process_group.broadcast(content)
+    if content is None or not model_state.fits(together, content["weights"], content["buffers"]):
+        return False
+    model_state.load_weights(together, content["weights"])
+    return True
