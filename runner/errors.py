@@ -17,6 +17,10 @@ class UnsupportedError(Exception):
     """The request is valid, but this machine or device cannot do it."""
 
 
+class JobError(Exception):
+    """The request was sound, but the work or its check failed."""
+
+
 class TrialError(RuntimeError):
     """A failure whose status in the result is already known."""
 

@@ -1,6 +1,7 @@
 """Loading the dataset that the settings name."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,17 +44,8 @@ def load_data(
     if dataset.is_own_files:
         read = read_own_files(dataset, Cache(spec.data_dir), wanted)
         return build.from_features(read) if isinstance(read, Features) else build.from_cache(read)
-    offered = {
-        "files": read_files(dataset.published, spec.data_dir) if dataset.published else None,
-        "data_dir": spec.data_dir,
-        "path": dataset.path,
-        "size": dataset.resize or dataset.size,
-        "least_size": spec.model.least_size(32),
-        "download": None if dataset.published else dataset.download,
-        **dataset.model_dump(include={"limit", "val_limit", "val_share", "num_classes", "context"}),
-    }
     with keeping_generators():
-        made = call_factory(dataset, factories.resolve(dataset), offered)
+        made = make_dataset(spec)
         if isinstance(made, ImageData):
             splits = _cut(made, dataset)
             warn_of_overlap({part: split.hashes() for part, split in splits.items()})
@@ -65,6 +57,21 @@ def load_data(
         if dataset.task == "text":
             raise factories.wrong_kind(dataset, made, "TextData. For a text file, use dataset=text")
         return own_datasets.load(made, build, collate, wanted)
+
+
+def make_dataset(spec: DataSpec) -> Any:
+    """What the dataset's factory returns. This seeds the global generators."""
+    dataset = spec.dataset
+    offered = {
+        "files": read_files(dataset.published, spec.data_dir) if dataset.published else None,
+        "data_dir": spec.data_dir,
+        "path": dataset.path,
+        "size": dataset.resize or dataset.size,
+        "least_size": spec.model.least_size(32),
+        "download": None if dataset.published else dataset.download,
+        **dataset.model_dump(include={"limit", "val_limit", "val_share", "num_classes", "context"}),
+    }
+    return call_factory(dataset, factories.resolve(dataset), offered)
 
 
 def avoid_single_sample(loader: Loader) -> None:

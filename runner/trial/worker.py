@@ -130,11 +130,18 @@ def export(answer_file: str, config: dict[str, Any], weights: str | None, progra
     write_record(Path(answer_file), export_program(Spec.model_validate(config), weights, Path(program)))
 
 
+def use_trial(answer_file: str, job: str, trial: dict[str, Any], options: dict[str, Any]) -> None:
+    """`job` names the function behind `predict`, `evaluate` or `export --format`."""
+    from runner.inference.jobs import answer
+
+    answer(Path(answer_file), job, trial, options)
+
+
 _FUNCTIONS: dict[str, Callable[..., None]] = {
     function.__name__: function
     for function in (
         *(train, find_missing_devices, survey_device, check_step, export),
-        *(survey_tensorflow, check_signatures),
+        *(survey_tensorflow, check_signatures, use_trial),
     )
 }
 
