@@ -121,7 +121,10 @@ hydra:
       python -m runner export [key=value ...]  write a training program for a phone
       python -m runner ui [SWEEP]              open a sweep in MLflow
       python -m runner sync [SWEEP ...]        rebuild MLflow from the files
-      python -m runner list                    show the models, datasets and recipes
+      python -m runner best [SWEEP]            show the winner, and the command that repeats it
+      python -m runner list [sweeps]           show the models, datasets and recipes, or the sweeps
+      python -m runner clean [SWEEP ...]       free the disk that weights and caches take
+      python -m runner delete SWEEP            remove a sweep and its MLflow runs
 
       Example: python -m runner model=resnet18 device=mps -m batch=32,64,128
 

@@ -15,7 +15,7 @@ from runner.errors import RequestError, StorageError
 
 # Each command is a module in this package with a `main(arguments)`, and is imported only when it runs.
 COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "tune", "ui")}
-COMMANDS["list"] = "listing"
+COMMANDS |= {"best": "best", "clean": "clean", "delete": "delete", "list": "listing"}
 
 STARTED = time.monotonic()
 
