@@ -150,15 +150,8 @@ def _score_test(row: Row, twin: Row, name: str, before: Estimate, after: Estimat
         return partial(excludes_zero, gaps)
     if is_repeated and (is_paired or min(len(old), len(new)) > 1):
         return partial(_differ, before, after)
-    if is_paired and _is_reproducible(row) and _is_reproducible(twin):
-        return lambda confidence: True
     return None
 
 
 def _differ(before: Estimate, after: Estimate, confidence: float) -> bool:
     return verdict(after, before, confidence) != "cannot tell"
-
-
-def _is_reproducible(row: Row) -> bool:
-    """On the CPU a seed fixes the score, unless the clock ends the training."""
-    return row.ok_trials[0].result.environment.device == "cpu" and not row.settings.get("stop_after")
