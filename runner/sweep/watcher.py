@@ -4,7 +4,7 @@ The terminal and MLflow learn about trials only from these files, so they work t
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Protocol, Self
 
@@ -22,14 +22,22 @@ class Observer(Protocol):
 
 
 class Watcher:
-    """Polls the files in a thread, and once more on exit, and tells an observer what is new."""
+    """Polls the files in a thread, and once more on exit, and tells an observer what is new.
+
+    `first` is called in that thread before the first poll, so it may wait without delaying a trial.
+    """
 
     def __init__(
-        self, folder: SweepFolder, observer: Observer, every_seconds: float = 1, ignored: Iterable[int] = ()
+        self,
+        folder: SweepFolder,
+        observer: Observer,
+        every_seconds: float = 1,
+        ignored: Iterable[int] = (),
+        first: Callable[[], None] = lambda: None,
     ) -> None:
         self.unreadable: dict[int, str] = {}
         self._folder, self._observer, self._every_seconds = folder, observer, every_seconds
-        self._ignored = set(ignored)
+        self._ignored, self._first = set(ignored), first
         self._offsets: dict[int, int] = {}
         self._finished: set[int] = set()
         self._wake = threading.Event()
@@ -54,6 +62,7 @@ class Watcher:
         self._wake.set()
 
     def _poll(self) -> None:
+        self._first()
         while not self._stopping:
             self._wake.wait(self._every_seconds)
             self._wake.clear()

@@ -1,6 +1,5 @@
-"""Converts our records to MLflow's params, metrics, tags and saved view."""
+"""Converts our records to MLflow's params, metrics and tags."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -8,8 +7,7 @@ from typing import Any, TypeVar
 from mlflow.entities import Metric, Param, RunTag
 
 from runner.records.recipe import Check
-from runner.records.result import RESUMABLE, Event, Result, Sweep, flatten, spell
-from runner.tracking.locations import sweep_filter
+from runner.records.result import RESUMABLE, Event, Result, Scores, flatten, spell
 
 _HEADLINE = ("samples_per_second", "val_accuracy", "peak_memory_mb", "step_ms")
 MAX_KEY_LENGTH, MAX_VALUE_LENGTH = 250, 5000
@@ -63,48 +61,46 @@ def curves(event: Event) -> Iterator[Metric]:
 def summary(result: Result, timestamp_ms: int) -> list[Metric]:
     if result.status in RESUMABLE:
         return []  # The trial may be resumed, and MLflow cannot delete a metric.
-    values = {
-        f"{part}_{name}": score
-        for part, scores in result.scores.items()
-        for name, score in scores.items()
-        if score is not None
-    }
-    values = _with_valid_keys(values) | result.metrics.model_dump(exclude_none=True)
+    values = _scores(result.scores) | result.metrics.model_dump(exclude_none=True)
+    if result.best:
+        # `best_val_loss` is the lowest loss of all, which need not be that of the best weights.
+        values |= _scores(result.best.scores, "best/") | {"best/steps": result.best.steps}
     if "peak_memory_bytes" in values:
         values["peak_memory_mb"] = values["peak_memory_bytes"] / 1e6
-    if result.status != "ok":
-        # The prefix keeps a trial that learned nothing from topping a list sorted by speed.
-        values = {f"failed/{name}": value for name, value in values.items()}
+    # The prefix keeps a trial that failed from topping a list sorted by speed.
+    prefix = "" if result.status == "ok" else "failed/"
+    return figures({prefix + name: value for name, value in values.items()}, timestamp_ms)
+
+
+def figures(values: Mapping[str, float], timestamp_ms: int) -> list[Metric]:
+    """Metrics for the table. They all have step 0, so a later value replaces an earlier one."""
+    values = _with_valid_keys(values)
     names = sorted(values, key=lambda name: _HEADLINE.index(name) if name in _HEADLINE else len(_HEADLINE))
     return [Metric(name, _rounded(values[name]), timestamp_ms, 0) for name in names]
 
 
-def saved_view(sweep: Sweep) -> str:
-    """A view of the sweep's runs with param and metric columns, which the UI's default view lacks."""
-    columns = [
-        *(f"params.`{_valid_key(key)}`" for key in sweep.keys),
-        *(f"metrics.`{name}`" for name in _HEADLINE),
-        "tags.`status`",
-        "tags.`verdict`",
-        *["tags.`tune`"] * (sweep.arguments[:1] == ["tune"]),
-    ]
-    view = {"searchFilter": sweep_filter(sweep), "orderByKey": "attributes.start_time", "orderByAsc": True}
-    return json.dumps({**view, "selectedColumns": columns})
+def _scores(scores: Scores, prefix: str = "") -> dict[str, float]:
+    return {
+        f"{prefix}{part}_{name}": score
+        for part, values in scores.items()
+        for name, score in values.items()
+        if score is not None
+    }
 
 
 def _with_valid_keys(values: Mapping[str, T]) -> dict[str, T]:
     """Names that would share a key, such as `acc@1` and `acc#1`, get a number so that neither is lost."""
     renamed: dict[str, T] = {}
     for name, value in values.items():
-        key, number = _valid_key(name), 1
+        key, number = valid_key(name), 1
         while key in renamed:
             number += 1
-            key = f"{_valid_key(name)[: MAX_KEY_LENGTH - 10]}_{number}"
+            key = f"{valid_key(name)[: MAX_KEY_LENGTH - 10]}_{number}"
         renamed[key] = value
     return renamed
 
 
-def _valid_key(name: str) -> str:
+def valid_key(name: str) -> str:
     """Replace what MLflow refuses in a key with `_`. One bad key would fail its whole batch."""
     key = re.sub(r"[^\w.\-/ ]", "_", name)[:MAX_KEY_LENGTH] or "_"
     # A key must also be a normalised relative path, with no empty, `.` or `..` part.

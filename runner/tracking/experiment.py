@@ -1,8 +1,9 @@
-"""Finds or creates the MLflow experiment that a sweep logs to."""
+"""The MLflow experiment that a sweep logs to: finding or creating it, and its runs and saved views."""
 
 import getpass
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,26 +15,76 @@ from mlflow.utils.credentials import read_mlflow_creds
 
 from runner.records.result import Sweep
 from runner.tracking import entries
-from runner.tracking.locations import ARTIFACTS, Notify, is_databricks, is_server, is_shared_database
+from runner.tracking.locations import (
+    ARTIFACTS,
+    Notify,
+    is_databricks,
+    is_server,
+    is_shared_database,
+    sweep_filter,
+    view_key,
+)
+from runner.tracking.view import saved_view
 
 
-def open_experiment(client: MlflowClient, sweep: Sweep, uri: str | None, notify: Notify) -> Experiment:
+def open_experiment(
+    client: MlflowClient, sweep: Sweep, uri: str | None, notify: Notify, view: str | None = None
+) -> Experiment:
     """Return the experiment that the sweep names, or the user's own if they may not write to that one."""
+
+    def open_writable(name: str) -> Experiment:
+        experiment = _open(client, name, uri, notify)
+        # This first write also shows whether the user may write at all.
+        save_view(client, experiment.experiment_id, [sweep], view or saved_view(sweep))
+        return experiment
+
     name = sweep.experiment
     try:
-        return _open(client, name, sweep, uri, notify)
+        return open_writable(name)
     except MlflowException as error:
         if not is_denied(error):
             raise
     # With authentication, an experiment is read-only for everyone but its creator by default.
     user = read_mlflow_creds().username or unquote(urlsplit(uri or "").username or "") or getpass.getuser()
-    own = _open(client, f"{name}-{user}", sweep, uri, notify)
+    own = open_writable(f"{name}-{user}")
     notify(f"You may not write to the MLflow experiment '{name}', so the runs are in '{own.name}'.")
     return own
 
 
 def is_denied(error: MlflowException) -> bool:
     return bool(error.error_code == "PERMISSION_DENIED")
+
+
+def is_deleted(run: StoredRun) -> bool:
+    return bool(run.info.lifecycle_stage == "deleted")
+
+
+def save_view(client: MlflowClient, experiment_id: str, sweeps: Sequence[Sweep], view: str) -> None:
+    """With a name and a date, the view is also listed under Views in the UI."""
+    name, started = (
+        " and ".join(entries.text(sweep.title, 100) for sweep in sweeps),
+        max(sweep.started for sweep in sweeps),
+    )
+    saved = {"name": name, "createdAt": int(1000 * started), "state": view}
+    try:
+        client.set_experiment_tag(experiment_id, _view_tag(sweeps), json.dumps(saved))
+    except MlflowException as error:
+        if error.error_code != "INVALID_PARAMETER_VALUE":  # Runs are still useful without the saved view.
+            raise
+
+
+def delete_view(client: MlflowClient, experiment: Experiment, sweep: Sweep) -> None:
+    if (tag := _view_tag([sweep])) in experiment.tags:
+        client.delete_experiment_tag(experiment.experiment_id, tag)
+
+
+def _view_tag(sweeps: Sequence[Sweep]) -> str:
+    return f"mlflow.sharedViewState.{view_key(sweeps)}"
+
+
+def runs_of(client: MlflowClient, sweep: Sweep) -> list[StoredRun]:
+    """The sweep's runs, deleted ones included."""
+    return list(search_runs(client, str(sweep.experiment_id), sweep_filter(sweep)))
 
 
 def search_runs(client: MlflowClient, experiment_id: str, filter_string: str = "") -> Iterator[StoredRun]:
@@ -46,7 +97,7 @@ def search_runs(client: MlflowClient, experiment_id: str, filter_string: str = "
             return
 
 
-def _open(client: MlflowClient, name: str, sweep: Sweep, uri: str | None, notify: Notify) -> Experiment:
+def _open(client: MlflowClient, name: str, uri: str | None, notify: Notify) -> Experiment:
     if is_databricks(uri) and not name.startswith("/") and not _experiment_id(name):
         name = f"/Shared/{name}"
         notify(f"Databricks names experiments by their path, so the runs are in '{name}'.")
@@ -60,13 +111,6 @@ def _open(client: MlflowClient, name: str, sweep: Sweep, uri: str | None, notify
             f"The experiment '{experiment.name}' had been deleted in MLflow, and is restored for new runs. "
             "Its earlier runs stay deleted; the UI can restore them."
         )
-    # This first write also shows whether the user may write at all.
-    try:
-        view_tag = f"mlflow.sharedViewState.{sweep.name}"
-        client.set_experiment_tag(experiment.experiment_id, view_tag, entries.saved_view(sweep))
-    except MlflowException as error:
-        if error.error_code != "INVALID_PARAMETER_VALUE":  # Runs are still useful without the saved view.
-            raise
     return experiment
 
 

@@ -1,8 +1,10 @@
 """Where runs are stored, and the links that show them. This module does not import MLflow, which is slow."""
 
+import json
 import os
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
@@ -14,6 +16,8 @@ from runner.spec import TrackingSpec
 
 DATABASE = OUTPUTS / "mlflow.db"
 ARTIFACTS = OUTPUTS / "artifacts"
+# Without this the UI opens its pages for language-model traces, which show no runs.
+_TRAINING_PAGES = {"workflowType": "machine_learning"}
 
 # Receives a sentence for the user about something that was repaired or changed in a store.
 Notify = Callable[[str], None]
@@ -82,11 +86,33 @@ def sweep_filter(sweep: Sweep) -> str:
     return f"tags.sweep = '{sweep.name}'"
 
 
-def sweep_link(address: str, sweep: Sweep) -> str:
-    """The page that shows the sweep's runs, or a description where the service's web address is unknown."""
+def view_key(sweeps: Sequence[Sweep]) -> str:
+    """The key of the sweeps' saved view. For several, it is also a tag that all their runs have."""
+    names = " ".join(sorted(sweep.name for sweep in sweeps))
+    return names if len(sweeps) == 1 else f"comparison_{zlib.crc32(names.encode()):08x}"
+
+
+def view_filter(sweeps: Sequence[Sweep]) -> str:
+    return sweep_filter(sweeps[0]) if len(sweeps) == 1 else f"tags.{view_key(sweeps)} LIKE '%'"
+
+
+def table_page(sweeps: Sequence[Sweep]) -> str:
+    query = _TRAINING_PAGES | {"viewStateShareKey": view_key(sweeps)}
+    ids = sorted({str(sweep.experiment_id) for sweep in sweeps})
+    if len(ids) == 1:
+        return f"#/experiments/{ids[0]}/runs?{urlencode(query)}"
+    return f"#/compare-experiments/s?{urlencode(query | {'experiments': json.dumps(ids)})}"
+
+
+def report_page(sweep: Sweep, run_id: str) -> str:
+    run = f"#/experiments/{sweep.experiment_id}/runs/{run_id}"
+    return f"{run}/artifacts/report.html?{urlencode(_TRAINING_PAGES)}"
+
+
+def sweep_link(address: str, sweep: Sweep, *others: Sweep) -> str:
+    """The page that shows the sweeps' runs, or a description where the service's web address is unknown."""
     if _scheme(address) not in ("http", "https"):
-        return f"The experiment '{sweep.experiment}' at {hide_secrets(address)}, with {sweep_filter(sweep)}"
-    # Without `workflowType` the UI opens its page for language-model traces, which shows no runs.
-    query = urlencode({"workflowType": "machine_learning", "viewStateShareKey": sweep.name})
+        runs = view_filter([sweep, *others])
+        return f"The experiment '{sweep.experiment}' at {hide_secrets(address)}, with {runs}"
     address = re.sub(r"(?<=://)[^/]*@", "", address)  # The browser asks for the password itself.
-    return f"{address.rstrip('/')}/#/experiments/{sweep.experiment_id}/runs?{query}"
+    return f"{address.rstrip('/')}/{table_page([sweep, *others])}"

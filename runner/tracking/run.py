@@ -1,5 +1,6 @@
 """One trial's run in MLflow. Each method logs only what the run lacks, so it is safe to repeat."""
 
+import math
 import time
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from mlflow.entities import Run as StoredRun
 from runner.records.outputs import TrialFolder
 from runner.records.result import RESUMABLE, Event, Result
 from runner.tracking import entries
+from runner.tracking.progress import is_live
 
 _STATUSES = {"ok": "FINISHED", **dict.fromkeys(RESUMABLE, "KILLED")}
 # This tag is set last, so it identifies the result.json that the run holds completely.
@@ -24,6 +26,8 @@ class Run:
         self.id: str = stored.info.run_id
         self._client, self._stored, self._trial = client, stored, trial
         self._params = set(stored.data.params)
+        self._figures: dict[str, float] = dict(stored.data.metrics)
+        self._last_timestamp_ms = 0
         self.is_complete = (
             trial.result_file.exists() and stored.data.tags.get(_CHECKSUM_TAG) == self._checksum()
         )
@@ -39,8 +43,11 @@ class Run:
         self._log_params(config)
         self.log_curves(self._trial.read_events()[0])
 
-    def log_curves(self, events: Sequence[Event]) -> None:
-        """Log each point once, although a resumed trial repeats the steps since its checkpoint."""
+    def log_curves(self, events: Sequence[Event], figures: Mapping[str, float] | None = None) -> None:
+        """Log each point once, although a resumed trial repeats the steps since its checkpoint.
+
+        `figures` fill the table while the trial runs. They go in the same request, which costs least.
+        """
         if self.is_complete:
             return
         points = []
@@ -48,7 +55,7 @@ class Run:
             if point.step > self._last_steps.get(point.key, -1):
                 self._last_steps[point.key] = point.step
                 points.append(point)
-        if points:
+        if points := points + self._changed(entries.figures(figures or {}, self._timestamp_ms())):
             self._log(metrics=points)
 
     def holds_another_attempt(self, result: Result) -> bool:
@@ -71,10 +78,12 @@ class Run:
         self._log_params(
             result.config | result.model_dump(include={"environment", "applied", "memory_method"})
         )
-        held = self._stored.data.metrics
-        summary = [m for m in entries.summary(result, int(time.time() * 1000)) if held.get(m.key) != m.value]
+        summary = entries.summary(result, now := self._timestamp_ms())
+        # MLflow cannot delete what a trial showed before it failed, but it sorts NaN behind every number.
+        withdrawn = set(filter(is_live, self._figures)) - {metric.key for metric in summary}
+        summary += [Metric(key, math.nan, now, 0) for key in sorted(withdrawn)]
         tags = {"status": result.status, "reason": result.reason, "warnings": "\n".join(result.warnings)}
-        self._log(metrics=summary, tags=entries.tags(tags))
+        self._log(metrics=self._changed(summary), tags=entries.tags(tags))
         seconds = result.metrics.total_seconds
         end_ms = (
             self._stored.info.start_time + 1000 * seconds
@@ -101,6 +110,16 @@ class Run:
         # With MLFLOW_ENABLE_ASYNC_LOGGING set, a failed write would otherwise go unnoticed.
         self._client.log_batch(self.id, metrics, params, tags, synchronous=True)
 
+    def _changed(self, figures: Sequence[Metric]) -> list[Metric]:
+        changed = [figure for figure in figures if self._figures.get(figure.key) != figure.value]
+        self._figures |= {figure.key: figure.value for figure in changed}
+        return changed
+
+    def _timestamp_ms(self) -> int:
+        """Never the same twice, because MLflow would then show the larger of two values."""
+        self._last_timestamp_ms = max(int(time.time() * 1000), self._last_timestamp_ms + 1)
+        return self._last_timestamp_ms
+
     def _log_params(self, settings: Mapping[str, Any]) -> None:
         if new := [param for param in entries.params(settings) if param.key not in self._params]:
             self._log(params=new)
@@ -108,10 +127,11 @@ class Run:
 
     @cached_property
     def _last_steps(self) -> dict[str, int]:
-        """The last step of each metric that MLflow holds."""
+        """The last step of each curve that MLflow holds."""
         return {
             key: max(point.step for point in self._client.get_metric_history(self.id, key))
             for key in self._stored.data.metrics
+            if "/" in key
         }
 
     def _checksum(self) -> str:

@@ -1,5 +1,6 @@
 """Serves MLflow's own UI on loopback."""
 
+import errno
 import importlib.util
 import json
 import os
@@ -12,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 
 import psutil
 
@@ -25,6 +27,7 @@ _PORTS = range(5100, 5900)
 _STATE_FILE = OUTPUTS / ".ui.json"
 _LOG = OUTPUTS / "ui.log"
 _START_SECONDS = 180
+_PLUGIN = Path(__file__).with_name("ui_plugin")
 
 
 def address(port: int) -> str:
@@ -44,7 +47,7 @@ def next_port(uri: str | None) -> int:
     """A store keeps its port while that is free, so a link printed earlier works once the UI is up."""
     first = _fingerprint(uri) % len(_PORTS)
     for port in chain(_PORTS[first:], _PORTS[:first]):
-        if _is_free(port):
+        if not _why_not_free(port):
             return port
     raise RequestError(f"Ports {_PORTS[0]} to {_PORTS[-1]} are all taken. Choose another with --port.")
 
@@ -54,8 +57,9 @@ def serving(uri: str | None, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Start the UI, yield its process once it accepts connections, and stop it afterwards."""
     if importlib.util.find_spec("flask") is None:
         raise RequestError("The UI is not part of mlflow-skinny. Install it: pip install mlflow")
-    if not _is_free(port):
-        raise RequestError(f"Port {port} is taken. Choose another, or leave --port out.")
+    if refusal := _why_not_free(port):
+        why = "is taken" if refusal.errno == errno.EADDRINUSE else f"cannot be used: {refusal.strerror}"
+        raise RequestError(f"Port {port} {why}. Choose another, or leave --port out.")
     # With one worker and no job runner, the server is two processes instead of sixteen.
     command = [
         sys.executable,
@@ -64,11 +68,13 @@ def serving(uri: str | None, port: int) -> Iterator[subprocess.Popen[bytes]]:
         "mlflow",
         "server",
         "--workers=1",
+        "--app-name=runner-ui",
         f"--host={_HOST}",
         f"--port={port}",
     ]
     command += [f"--default-artifact-root={ARTIFACTS.absolute().as_uri()}", "--no-serve-artifacts"]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": _store(uri)}
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PLUGIN), os.environ.get("PYTHONPATH")]))
     OUTPUTS.mkdir(exist_ok=True)
     with _LOG.open("wb") as log:
         server = subprocess.Popen(
@@ -94,15 +100,15 @@ def _wait_until_up(server: subprocess.Popen[bytes], port: int) -> None:
     raise RequestError(f"MLflow's server did not start. {_LOG} says why.")
 
 
-def _is_free(port: int) -> bool:
+def _why_not_free(port: int) -> OSError | None:
     with socket.socket() as probe:
         # The server sets this too, so it can reuse a port that it has only just closed.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((_HOST, port))
-        except (OSError, OverflowError):
-            return False
-    return True
+        except OSError as error:
+            return error
+    return None
 
 
 def _store(uri: str | None) -> str:

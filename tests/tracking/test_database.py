@@ -12,7 +12,7 @@ import pytest
 from runner.old_paths import current_target
 from tests.support import ROOT, command, mlflow_runs, small, sweep_folder
 
-AS_STORED = [("lr=0.01", "FINISHED"), ("lr=1e+38", "FAILED"), ("lr=0.02", "KILLED")]
+AS_STORED = [("lr=0.01", "FINISHED"), ("⚠ lr=1e+38", "FAILED"), ("⚠ lr=0.02", "KILLED")]
 RELEASED = ROOT / "tests/fixtures/format-1"
 
 
