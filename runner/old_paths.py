@@ -157,6 +157,7 @@ _RENAMED = {
     "sweep.trial_runner": {"TrialTask": "TrialRunner"},
     "tools.doctor.forward_hooks": {"tapping": "visiting_tensors"},
     "tools.profiler.stepping": {"full_groups": "endless_batches"},
+    "tracking.entries": {"saved_view": "tracking.view.saved_view"},
     "tracking.store": {"open_experiment": "tracking.experiment.open_experiment"},
     "trial.checkpoint": {"add_earlier": "trial.summary.add_earlier"},
     "trial.state": {"Point": "LossPoint"},
