@@ -20,6 +20,7 @@ accumulation: 1     # micro-batches per optimizer step
 lr: ${oc.select:optimizer.lr,0.001}
 decay: all          # what weight decay acts on: all, matrices
 clip: null          # largest gradient norm
+ema: null           # decay of averaged weights, such as 0.999
 augment: none       # none, crop, flip, crop_flip
 balance: none       # for rare classes: none, sampling, weights
 epochs: 4
@@ -32,6 +33,9 @@ data_dir: null      # $RUNNER_DATA, else the user's cache folder
 
 eval_every: null    # steps between evaluations; null: each epoch
 log_every: null     # steps per point of the loss curve
+metrics: []         # further scores, such as [f1,auroc]
+monitor: null       # the score that ranks trials and picks best.pt; null: the task's own
+patience: null      # evaluations without gain before the trial stops
 target_accuracy: null
 stop_at_target: false
 untimed_steps: 3    # first steps that count as warm-up
@@ -69,7 +73,7 @@ repeats: 1          # separate processes per setting
 folds: null         # k of a k-fold cross-validation
 experiment: null    # an overlay of settings from conf/experiment/, such as debug
 name: null          # of the sweep, and of its folder in outputs/
-objective: loss     # of a search: loss, accuracy, speed, time_to_target, memory
+objective: loss     # of a search: loss, any other score, speed, time_to_target, memory
 profile: false      # profile a few steps apart from the timed ones
 profiler:
   steps: 5

@@ -4,6 +4,7 @@ import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +23,7 @@ from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score, Task
 from runner.tasks.building import TaskChoice
+from runner.tasks.scoring import Scoring
 
 State = dict[str, Any]
 # Tells the supervisor that long work has not hung.
@@ -36,6 +38,7 @@ class Backend(ABC):
     data: Data
     task_choice: TaskChoice
     task: Task
+    scoring: Scoring
     schedule: Schedule
     total_steps: int
     # The live objects, for hooks.
@@ -126,7 +129,20 @@ class Backend(ABC):
         """Objects whose state each process saves for itself, if they have a `state_dict`."""
 
     @abstractmethod
-    def save_weights(self, folder: TrialFolder) -> None: ...
+    def weight_files(self, folder: TrialFolder, best: bool = False) -> list[Path]:
+        """What `save_weights` writes."""
+
+    @abstractmethod
+    def save_weights(self, folder: TrialFolder, best: bool = False) -> None:
+        """Write the weights that `evaluate` would score, as the last or as the best."""
+
+    @abstractmethod
+    def stash_weights(self, file: Path) -> None:
+        """Write those weights as quickly as possible, in any format."""
+
+    @abstractmethod
+    def unstash_weights(self, file: Path) -> bool:
+        """Every process takes the leader's stash. Returns False if it cannot be loaded."""
 
     def close(self) -> None:  # noqa: B027
         """Called however the trial ends."""

@@ -238,6 +238,8 @@ def spell(value: Any) -> str:
     """A setting's value as it is typed on the command line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{spell(each)}' for key, each in value.items())}}}"
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)

@@ -14,7 +14,16 @@ _WANTED: dict[str, Wanted] = {
     "runner.tasks.regression": "numbers",
     "runner.tasks.segmentation": "masks",
 }
+_OF_DATASETS: dict[str, TargetKind] = {"runner.data.builtin": "classes", "runner.data.text": "tokens"}
 
 
 def wanted_by(task_target: str) -> Wanted:
     return _WANTED.get(task_target.rpartition(".")[0])
+
+
+def foreseen_kind(task_target: str, dataset_target: str) -> TargetKind | None:
+    """The kind of a built-in task's targets, if that is known before the data is read."""
+    if task_target.startswith("runner.tasks.language_model."):
+        return "tokens"
+    wanted = wanted_by(task_target)
+    return _OF_DATASETS.get(dataset_target.rpartition(".")[0]) if wanted == "auto" else wanted

@@ -4,12 +4,15 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from runner.common.text import did_you_mean
 from runner.spec.components import GROUPS, Component
 from runner.spec.data import DataSpec
 from runner.spec.device import DeviceSpec
 from runner.spec.launch import LaunchSpec
-from runner.spec.objective import ObjectiveName
+from runner.spec.objective import OBJECTIVES, ObjectiveName
+from runner.spec.scores import KNOWN_SCORES, ScoreName, unsuitable
 from runner.spec.slurm import SlurmSpec
+from runner.spec.task_traits import foreseen_kind
 from runner.spec.training import LoopSpec, OptimSpec
 from runner.spec.values import Count, Settings
 
@@ -73,4 +76,27 @@ class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
                 raise ValueError(f"{setting} is for one process. Change it, or use processes=1.")
         if self.objective == "time_to_target" and self.target_accuracy is None:
             raise ValueError("objective=time_to_target needs a target. Add target_accuracy=0.9, for example.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_scores(self) -> Self:
+        """A trial checks the rest, once it knows its task."""
+        is_built_in = self.task.target.startswith("runner.")
+        kind = foreseen_kind(self.task.target, self.dataset.target)
+        for name in self.named_metrics:
+            if kind and not KNOWN_SCORES[name].suits(kind):
+                raise ValueError(unsuitable(name, kind))
+        if self.monitor is not None:
+            self.check_score("monitor", self.monitor, kind, is_built_in)
+        if self.objective not in OBJECTIVES:
+            score = ScoreName.parse(self.objective)
+            is_unknown = is_built_in and not (score.known or self.own_metrics)
+            if is_unknown and (hint := did_you_mean(self.objective, OBJECTIVES)):
+                raise ValueError(f"There is no objective={self.objective}.{hint}")
+            self.check_score("objective", self.objective, kind, is_built_in)
+            if score.higher_is_better is None:
+                raise ValueError(
+                    f"The search must know whether a higher {score.name} is better. "
+                    f"Write objective=max:{score.name} or objective=min:{score.name}."
+                )
         return self

@@ -12,9 +12,12 @@ from runner.common import machine
 from runner.devices.base import Batch
 from runner.errors import DivergedError, RequestError
 from runner.records.metrics_log import MetricsLog
+from runner.records.outputs import TrialFolder
 from runner.spec.training import LoopSpec
+from runner.tasks import Score
+from runner.trial.best_weights import BestWeights
 from runner.trial.hooks import Hooks
-from runner.trial.state import LossPoint, TrainState
+from runner.trial.state import BestEvaluation, LossPoint, TrainState
 from runner.trial.stopwatch import Stopwatch
 
 # A run whose loss ends this many times higher than it began has diverged, finite or not.
@@ -35,6 +38,9 @@ class Loop:
     _marks: list[tuple[int, float, int]] = field(default_factory=list, init=False)
     _is_out_of_time: bool = field(default=False, init=False)
 
+    def __post_init__(self) -> None:
+        self.best_weights = BestWeights(TrialFolder(self.hooks.view.folder), self.backend, self.state)
+
     def run(self, between_windows: Callable[[], None] = lambda: None) -> None:
         """`between_windows` is called where the state is whole and nothing is being timed."""
         backend, state = self.backend, self.state
@@ -53,9 +59,15 @@ class Loop:
         self.hooks.call("end", state)
         self.metrics_log.flush()
 
+    @property
+    def stopped_early(self) -> bool:
+        is_impatient = self.state.evaluations_without_gain >= (self.settings.patience or math.inf)
+        return is_impatient and self.state.steps < self.backend.total_steps
+
     def _is_finished(self) -> bool:
         is_at_target = self.settings.stop_at_target and self.state.reached_target is not None
-        return self.state.steps >= self.backend.total_steps or is_at_target or self._is_out_of_time
+        is_at_end = self.state.steps >= self.backend.total_steps
+        return is_at_end or is_at_target or self._is_out_of_time or self.stopped_early
 
     def _train_epoch(self, between_windows: Callable[[], None]) -> None:
         settings, backend, state, stopwatch = self.settings, self.backend, self.state, self.stopwatch
@@ -168,8 +180,22 @@ class Loop:
             raise RequestError(
                 "target_accuracy is set, but the task has no score called accuracy. Leave it out."
             )
+        self._note_gain(score)
         # Early on, BatchNorm's statistics can lag far enough to overflow. Only the last score must be sound.
         if self._is_finished() and not math.isfinite(score.loss):
             raise DivergedError(f"The validation loss was {score.loss} after step {state.steps}.")
         if evaluated := getattr(backend.schedule, "evaluated", None):
-            evaluated(score.loss, score.values[backend.task.monitor])
+            monitor = backend.scoring.monitor
+            value = score.values[monitor.name]
+            evaluated(value if self.settings.monitor and not monitor.higher_is_better else score.loss, value)
+
+    def _note_gain(self, score: Score) -> None:
+        state, monitor = self.state, self.backend.scoring.monitor
+        sign, value = 1 if monitor.higher_is_better else -1, score.values[monitor.name]
+        to_beat = sign * state.best.score.values[monitor.name] if state.best else -math.inf
+        if math.isfinite(value) and math.isfinite(score.loss) and sign * value > to_beat:
+            state.evaluations_without_gain = 0
+            is_last = self._is_finished() and not self.hooks.objects  # A hook may yet change the weights.
+            self.best_weights.keep(BestEvaluation(state.steps, score, is_last))
+        else:
+            state.evaluations_without_gain += 1

@@ -25,5 +25,5 @@ def _resolve(spec: Spec) -> None:
     for scheduler in (spec.scheduler, *factories.inner_schedulers(spec.scheduler)):
         factories.resolve_scheduler(scheduler)
     named_task(spec)
-    for component in (spec.optimizer, spec.loss, spec.dataset, *spec.hooks.values()):
+    for component in (spec.optimizer, spec.loss, spec.dataset, *spec.hooks.values(), *spec.own_metrics):
         factories.resolve(component)

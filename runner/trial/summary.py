@@ -9,8 +9,8 @@ from contextlib import suppress
 import numpy as np
 
 from runner.backends.base import Backend
-from runner.records.result import Applied, Metrics, Result
-from runner.spec.training import LoopSpec
+from runner.records.result import Applied, Best, Metrics, Result
+from runner.spec import Spec
 from runner.trial.state import TrainState
 
 _MIN_TIMED_STEPS = 10
@@ -20,6 +20,7 @@ _MIN_ENERGY_SECONDS = 2
 # Before this, BatchNorm's running statistics can lag enough to explain a poor validation score.
 _MIN_STEPS_TO_OVERFIT = 100
 _OVERFIT_LOSS_RATIO = 0.7
+_MAX_SHARE_OF_FIRST_WEIGHTS = 0.05
 
 
 def measure(result: Result, state: TrainState, backend: Backend) -> None:
@@ -92,7 +93,14 @@ def _add_scores(result: Result, state: TrainState) -> None:
         result.metrics.best_val_loss, result.metrics.best_val_accuracy = state.best_loss, state.best_accuracy
 
 
-def warnings(result: Result, state: TrainState, backend: Backend, settings: LoopSpec) -> list[str]:
+def best_of(state: TrainState) -> Best | None:
+    if (best := state.best) is None:
+        return None
+    test = {"test": best.test_score.values} if best.test_score else {}
+    return Best.model_validate({"steps": best.steps, "scores": {"val": best.score.values} | test})
+
+
+def warnings(result: Result, state: TrainState, backend: Backend, settings: Spec) -> list[str]:
     """Reasons not to take a finished trial's figures at face value."""
     steady, found = state.timings.steady, []
     was_stopped = steady.seconds >= (settings.stop_after or math.inf)
@@ -109,6 +117,13 @@ def warnings(result: Result, state: TrainState, backend: Backend, settings: Loop
             twin = "" if backend.device.kind == "cpu" else " If device=cpu learns, the device is at fault."
             cause = _likely_cause(result.metrics, state)
             found.append(f"{backend.task.describe_failure_to_learn(state.score)} {cause}{twin}")
+    if settings.ema and not settings.stop_after:
+        share = settings.ema ** (state.steps - 1)
+        if share > _MAX_SHARE_OF_FIRST_WEIGHTS:
+            found.append(
+                f"After {state.steps:,} steps with ema={settings.ema}, the first step's weights are still "
+                f"{share:.0%} of the average. Lower ema, or train longer."
+            )
     if settings.target_accuracy is not None and state.reached_target is None:
         found.append(f"target_accuracy={settings.target_accuracy} was never reached.")
     return found

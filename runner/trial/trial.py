@@ -79,13 +79,14 @@ class Trial:
         log = MetricsLog(self.folder.metrics_file)
         backend = backend_class(spec.framework)(spec, device, group, log.heartbeat)
         cleanup.enter_context(closing(backend))
-        result.task = backend.task_choice.name
+        result.task, result.monitor = backend.task_choice.name, backend.scoring.monitor
         result.config["dataset"]["size"] = backend.data.facts.get("image_size")
         if group.is_leader:
             recording.describe(backend.task_choice, backend.data).write(self.folder.preprocessing_file)
         print(
             f"Training {spec.model.name} on {spec.dataset.name} ({result.task}), on {result.environment.chip}"
         )
+        write_record(self.folder.draft_file, result)  # MLflow shows the monitor while the trial runs.
 
         hooks = Hooks(TrialView(spec, backend.model, backend.optimizer, self.folder.path, log))
         if saved and (state := checkpoint.restore(saved, backend, hooks)):
@@ -99,16 +100,30 @@ class Trial:
         else:
             stopwatch = Stopwatch(state.timings, backend.synchronize, backend.joules)
         self.loop = Loop(spec, backend, state, stopwatch, hooks, log)
+        best_weights = self.loop.best_weights
+        cleanup.callback(lambda: best_weights.clean_up(is_finished=result.status == "ok"))
         return self.loop
 
     def _train(self, loop: Loop) -> None:
         result, backend, state = self.result, loop.backend, loop.state
         with self._stopping_on_request():
             loop.run(lambda: self._save_if_due(loop))
+        if self.process_group.is_leader:
+            self._record_last_weights(loop)
+        loop.best_weights.publish()  # After the measuring, so that it adds nothing to the peak memory.
         if not self.process_group.is_leader:
             return
+        result.best = summary.best_of(state)
+        with _only_warning("FLOP/s could not be measured"):
+            self._count_flops(backend)
+        print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
+
+    def _record_last_weights(self, loop: Loop) -> None:
+        result, backend, state = self.result, loop.backend, loop.state
         self._measure()
-        result.learned = backend.task.has_learned(state.score) if state.score else None
+        judged = state.best.score if state.best and self.spec.patience else state.score
+        result.learned = backend.task.has_learned(judged) if judged else None
+        result.stopped_early = loop.stopped_early
         result.warnings += summary.warnings(result, state, backend, self.spec)
         backend.save_weights(self.folder)
         if state.score and state.score.sparse_confusion:
@@ -116,9 +131,6 @@ class Trial:
         with _only_warning("The report's look at the mistakes could not be made"):
             if diagnostics := backend.diagnose():
                 write_record(self.folder.diagnostics_file, diagnostics)
-        with _only_warning("FLOP/s could not be measured"):
-            self._count_flops(backend)
-        print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
 
     def _note_resumption(self, earlier: Result, steps: int) -> None:
         result = self.result
@@ -152,7 +164,9 @@ class Trial:
             self._measure()
             self.result.metrics.total_seconds = self._seconds()
             loop.metrics_log.flush()
+            loop.best_weights.secure()
             checkpoint.write(self.folder.resume_file, loop.state, loop.backend, loop.hooks, self.result)
+            loop.best_weights.release_earlier()
             self._last_saved = suspension.clock()
             if must_stop:
                 raise StoppedError(

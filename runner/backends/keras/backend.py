@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score
 from runner.tasks.building import build_task, named_task
+from runner.tasks.scoring import Scoring
 
 WEIGHTS_FILE = "checkpoint.weights.h5"
+BEST_WEIGHTS_FILE = "best.weights.h5"
 _POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 _BATCHES_PER_HEARTBEAT = 100
 
@@ -110,7 +113,14 @@ class KerasBackend(Backend):
         flags = SpeedupFlags(spec.model_copy(update={"engine": "plain"}), cpu)
         self._rates = build_optimizer(spec, nn.Linear(1, 1, bias=False), self.task, cpu, flags)
         self.total_steps = spec.total_steps(data.train.sampler.steps)
-        self.schedule = build_schedule(spec, self._rates, self.total_steps, data.train.sampler.steps)
+        self.scoring = Scoring(spec, self.task)
+        self.schedule = build_schedule(
+            spec,
+            self._rates,
+            self.total_steps,
+            data.train.sampler.steps,
+            self.scoring.monitor.higher_is_better,
+        )
 
         self._rss_before_model = self._link.rss()
         self._applied |= self._link.ask(
@@ -162,16 +172,20 @@ class KerasBackend(Backend):
     def evaluate(self, loader: Loader) -> Score:
         assert isinstance(loader, RowLoader)
         samples, batch, parts = loader.sampler.samples, loader.sampler.batch, []
+        self.scoring.reset()
         for start in range(0, samples, length := batch * _BATCHES_PER_HEARTBEAT):
-            parts.append(
-                self._link.ask("score", part=loader.part, start=start, stop=start + length, batch=batch)
-            )
+            rows = {"part": loader.part, "start": start, "stop": start + length}
+            part = self._link.ask("score", **rows, batch=batch, with_logits=self.scoring.has_metrics)
+            if self.scoring.has_metrics:
+                self.scoring.update(torch.tensor(part.pop("logits")), torch.tensor(part["labels"]).long())
+            parts.append(part)
             self.heartbeat()
         observed = {
             name: torch.cat([torch.from_numpy(part[key]).long() for part in parts])
             for name, key in (("label", "labels"), ("prediction", "answers"))
         }
-        return self.task.summarize(sum(part["loss_sum"] for part in parts) / samples, samples, observed)
+        loss = sum(part["loss_sum"] for part in parts) / samples
+        return self.scoring.complete(self.task.summarize(loss, samples, observed))
 
     def report(self, result: Result) -> None:
         environment, metrics = result.environment, result.metrics
@@ -203,8 +217,18 @@ class KerasBackend(Backend):
     def stateful_parts(self) -> dict[str, Any]:
         return {"schedule": self.schedule, "loss_sum": self._loss_sum}
 
-    def save_weights(self, folder: TrialFolder) -> None:
-        self._link.ask("save", path=str(folder.path / WEIGHTS_FILE))
+    def weight_files(self, folder: TrialFolder, best: bool = False) -> list[Path]:
+        return [folder.path / (BEST_WEIGHTS_FILE if best else WEIGHTS_FILE)]
+
+    def save_weights(self, folder: TrialFolder, best: bool = False) -> None:
+        self._link.ask("save", path=str(self.weight_files(folder, best)[0]))
+
+    def stash_weights(self, file: Path) -> None:
+        self._link.ask("stash", path=str(file))
+
+    def unstash_weights(self, file: Path) -> bool:
+        self._link.ask("unstash", path=str(file))
+        return True
 
     def close(self) -> None:
         self._link.close()

@@ -1,15 +1,17 @@
 """Training in PyTorch."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from runner.backends.base import Backend, Heartbeat, State, chosen_threads
 from runner.backends.loss_sum import LossSum
-from runner.backends.torch import flops, model_state
+from runner.backends.torch import flops, model_state, weight_files
+from runner.backends.torch.averaging import AveragedWeights
 from runner.backends.torch.building import build_step
 from runner.backends.torch.engine import Engine
 from runner.backends.torch.evaluation import Evaluator
@@ -27,11 +29,12 @@ from runner.optim.optimizers import has_rate, held_parameters, highest_rate, loa
 from runner.optim.schedulers import TorchSchedule, build_schedule
 from runner.records.diagnostics import Diagnostics
 from runner.records.metrics_log import MetricsLog
-from runner.records.outputs import TrialFolder, replacing
+from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score
 from runner.tasks.building import load_task_data
+from runner.tasks.scoring import Scoring, import_metrics
 
 
 class TorchBackend(Backend):
@@ -56,14 +59,23 @@ class TorchBackend(Backend):
         self.task_choice, self.data = load_task_data(spec, device, flags, shard)
         data = self.data
 
+        import_metrics(spec, self.task_choice.kind)
         device.start_peak()
         step = self.step = build_step(spec, self.task_choice, data, device, flags, process_group)
         self.model, self.task, self.optimizer = step.model, step.task, step.optimizer
         self.activations = step.activations
         self.engine = Engine(step, flags, spec.untimed_steps + self._prefetched_steps(flags))
         self.total_steps = spec.total_steps(data.train.sampler.steps)
+        self.scoring = Scoring(spec, self.task, process_group)
         self.schedule = build_schedule(
-            spec, self.optimizer, self.total_steps, data.train.sampler.steps, self.task.higher_is_better
+            spec,
+            self.optimizer,
+            self.total_steps,
+            data.train.sampler.steps,
+            self.scoring.monitor.higher_is_better,
+        )
+        self._averaged = (
+            AveragedWeights(spec.ema, self.model, self.task, self.optimizer) if spec.ema else None
         )
         # torch's schedulers set the rates in the optimizer, where hooks may change them as in any loop.
         self._hooks_need_watching = bool(spec.hooks) and not isinstance(self.schedule, TorchSchedule)
@@ -71,7 +83,7 @@ class TorchBackend(Backend):
         self._mutated_state = MutatedState(self.model, self.task, device.torch)
         self._loss_sum = LossSum(step.loss_sum)
         self._evaluators = {
-            part: Evaluator(step, part, process_group) for part in (data.val, data.test) if part
+            part: Evaluator(step, part, process_group, self.scoring) for part in (data.val, data.test) if part
         }
 
     def _prefetched_steps(self, flags: SpeedupFlags) -> int:
@@ -97,7 +109,8 @@ class TorchBackend(Backend):
                 "Change the rate in a scheduler of your own."
             )
         self._lr = lr
-        self.engine.train(sizes, self.step.take(batches, sizes), lr)
+        with self._averaged.stepping() if self._averaged else nullcontext():
+            self.engine.train(sizes, self.step.take(batches, sizes), lr)
 
     def highest_rate(self, lr: float) -> float:
         return highest_rate(self.optimizer, lr)
@@ -112,13 +125,21 @@ class TorchBackend(Backend):
         self.device.synchronize()
 
     def evaluate(self, loader: Loader) -> Score:
-        if self.process_group.size > 1:
-            self._take_the_leaders_buffers()
-        self.engine.evaluate(self._evaluators[loader], self.heartbeat)
+        self.engine.evaluate(self._evaluators[loader], self.heartbeat, self._shared_weights)
         return self._evaluators[loader].score()
 
     def diagnose(self) -> Diagnostics | None:
         return self.task.diagnose(self._evaluators[self.data.val].observed, self.data.examples)
+
+    def _scored_weights(self) -> AbstractContextManager[None]:
+        return self._averaged.swapped_in() if self._averaged else nullcontext()
+
+    @contextmanager
+    def _shared_weights(self) -> Iterator[None]:
+        with self._scored_weights():
+            if self.process_group.size > 1:
+                self._take_the_leaders_buffers()
+            yield
 
     def _take_the_leaders_buffers(self) -> None:
         """So that all processes score one model, with the same BatchNorm statistics."""
@@ -207,24 +228,23 @@ class TorchBackend(Backend):
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.step.scaler.state_dict(),
             "first_gradient_norm": self.step.first_gradient_norm,
+            "averaged": self._averaged.state_dict() if self._averaged else None,
         }
 
     def load_state_dict(self, state: State) -> bool:
         weights, buffers = state["model"], state.get("buffer_names", ())
         if not model_state.fits(self.model, weights, buffers):
             return False
-        own = self.model.state_dict()
-        for name, value in weights.items():
-            if isinstance(value, Tensor) and (name not in own or own[name].shape != value.shape):
-                model_state.load_buffer(self.model, name, value, persistent=True)
         for name, value in state["unsaved_buffers"].items():
             model_state.load_buffer(self.model, name, value, persistent=False)
-        self.model.load_state_dict(weights)
+        model_state.load_weights(self.model, weights)
         for names in state.get("groups", [])[len(self.optimizer.param_groups) :]:  # A hook added these.
             self.optimizer.add_param_group({"params": list(map(self.model.get_parameter, names))})
         load_optimizer_state(self.optimizer, state["optimizer"])
         self.step.scaler.load_state_dict(state["scaler"])
         self.step.first_gradient_norm = state["first_gradient_norm"]
+        if self._averaged and state.get("averaged"):
+            self._averaged.load_state_dict(state["averaged"])
         return True
 
     def stateful_parts(self) -> dict[str, Any]:
@@ -237,18 +257,21 @@ class TorchBackend(Backend):
             "loss": getattr(self.task, "loss_function", None),  # It need not be a module.
         }
 
-    def save_weights(self, folder: TrialFolder) -> None:
-        _save(self.model, folder.checkpoint_file)
-        if any(parameter.requires_grad for parameter in self.task.parameters()):
-            _save(self.task, folder.task_file)
+    def weight_files(self, folder: TrialFolder, best: bool = False) -> list[Path]:
+        files = (
+            [folder.best_file, folder.best_task_file] if best else [folder.checkpoint_file, folder.task_file]
+        )
+        return files if any(parameter.requires_grad for parameter in self.task.parameters()) else files[:1]
 
+    def save_weights(self, folder: TrialFolder, best: bool = False) -> None:
+        with self._scored_weights():
+            for module, file in zip((self.model, self.task), self.weight_files(folder, best), strict=False):
+                weight_files.save(module, file)
 
-def _save(module: nn.Module, path: Path) -> None:
-    state = {name: _portable(x) if isinstance(x, Tensor) else x for name, x in module.state_dict().items()}
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(state, file)
+    def stash_weights(self, file: Path) -> None:
+        with self._scored_weights():
+            weight_files.stash([self.model, self.task], file)
 
-
-def _portable(tensor: Tensor) -> Tensor:
-    """On the CPU and contiguous, so that its file loads on any machine."""
-    return tensor.cpu().contiguous() if tensor.layout == torch.strided else tensor.cpu()
+    def unstash_weights(self, file: Path) -> bool:
+        with self._scored_weights():
+            return weight_files.unstash([self.model, self.task], file, self.process_group)

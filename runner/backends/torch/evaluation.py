@@ -1,28 +1,41 @@
-"""Scoring the model a batch at a time, without reading anything back from the device until the end."""
+"""Scoring the model a batch at a time. Only `metrics` read anything back from the device before the end."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from runner.backends.torch.step import Step
 from runner.data.loaders.loaders import Loader
-from runner.devices.base import MicroBatches
+from runner.devices.base import Device, MicroBatches
 from runner.distributed.process_group import ProcessGroup
 from runner.errors import RequestError
-from runner.tasks.base import Observed, Score
+from runner.tasks.base import Observed, Score, Task
+from runner.tasks.scoring import Scoring
+
+
+class Evaluated(Protocol):
+    """What is scored. A training step is one."""
+
+    model: nn.Module
+    task: Task
+    device: Device
+    layout: torch.memory_format
 
 
 class Evaluator:
-    def __init__(self, step: Step, loader: Loader, process_group: ProcessGroup) -> None:
+    def __init__(
+        self, step: Evaluated, loader: Loader, process_group: ProcessGroup, scoring: Scoring
+    ) -> None:
         self.loader = loader
+        self.is_capturable = not scoring.has_metrics
         self.output_dtype: torch.dtype | None = None
         # The rows of the last evaluation, on the CPU and in the order of the data.
         self.observed: Observed = {}
-        self._step, self._process_group = step, process_group
-        self._loss_sum = torch.zeros_like(step.loss_sum)
-        self._weight_sum = torch.zeros_like(step.loss_sum)
+        self._step, self._process_group, self._scoring = step, process_group, scoring
+        self._loss_sum = torch.zeros((), dtype=loader.float_type, device=step.device.torch)
+        self._weight_sum = torch.zeros_like(self._loss_sum)
         self._observed: Observed = {}
         # A tensor, so that it also advances when a CUDA graph replays `__call__`.
         self._rows_done = torch.zeros((), dtype=torch.int64, device=step.device.torch)
@@ -45,13 +58,16 @@ class Evaluator:
                 )
             self.output_dtype = getattr(outputs, "dtype", None)
             self._keep(task.observe(outputs, targets), samples)
+            self._scoring.update(outputs, targets)
 
     def reset(self) -> None:
         for total in (self._loss_sum, self._weight_sum, self._rows_done):
             total.zero_()
+        self._scoring.reset()
 
     def score(self) -> Score:
         """The score of all processes' batches since `reset`."""
+        self._scoring.finish_batches()
         task, group, done = self._step.task, self._process_group, int(self._rows_done)
         loss_sum, weight_sum = (group.all_reduce(own).item() for own in (self._loss_sum, self._weight_sum))
         parts = group.all_gather({name: rows[:done].cpu() for name, rows in self._observed.items()})
@@ -60,7 +76,7 @@ class Evaluator:
         order = rank_of_row.argsort(stable=True).argsort()
         self.observed = {name: torch.cat([part[name] for part in parts if part])[order] for name in parts[0]}
         loss = loss_sum / (weight_sum or sampler.samples * (task.tokens_per_sample or 1))
-        return task.summarize(loss, sampler.samples, self.observed)
+        return self._scoring.complete(task.summarize(loss, sampler.samples, self.observed))
 
     def _keep(self, observed: Observed, samples: int) -> None:
         places = torch.arange(samples, device=self._rows_done.device).add_(self._rows_done)

@@ -2,6 +2,7 @@
 
 import io
 import math
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -69,13 +70,18 @@ class Trainer:
         _read(ops.ravel(self._model.trainable_weights[-1])[0])
         return [float(loss) for loss in (losses if reads_each else _read(ops.stack(losses)))]
 
-    def score(self, part: str, start: int, stop: int, batch: int) -> dict[str, Any]:
+    def score(self, part: str, start: int, stop: int, batch: int, with_logits: bool) -> dict[str, Any]:
         samples = self._parts[part]
         inputs, labels = samples.inputs[start:stop], samples.labels[start:stop]
         slices = (slice(first, first + batch) for first in range(0, len(labels), batch))
         losses, scores = zip(*(self._step.score(inputs[each], labels[each]) for each in slices), strict=True)
-        answers = _read(ops.concatenate(scores))[:, : self._classes].argmax(-1)
-        return {"loss_sum": float(_read(ops.stack(losses)).sum()), "labels": labels, "answers": answers}
+        logits = _read(ops.concatenate(scores))[:, : self._classes]
+        found = {
+            "loss_sum": float(_read(ops.stack(losses)).sum()),
+            "labels": labels,
+            "answers": logits.argmax(-1),
+        }
+        return found | {"logits": logits} if with_logits else found
 
     def peaks(self) -> dict[str, int | None]:
         on_gpu = self._backend.device != "cpu"
@@ -96,6 +102,17 @@ class Trainer:
 
     def save(self, path: str) -> None:
         self._model.save_weights(path)
+
+    def stash(self, path: str) -> None:
+        """One weight at a time, so that the model is never held twice."""
+        with Path(path).open("wb") as file:
+            for weight in self._model.weights:
+                np.save(file, _read(weight))
+
+    def unstash(self, path: str) -> None:
+        with Path(path).open("rb") as file:
+            for weight in self._model.weights:
+                weight.assign(np.load(file))
 
     def _variables(self) -> list[Any]:
         return [*self._model.variables, *self._step.optimizer.variables]
