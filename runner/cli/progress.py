@@ -17,6 +17,7 @@ from runner.records.outputs import TrialFolder, trial_name
 from runner.records.result import Event, Result, Sweep
 from runner.records.scores import ranking_score
 from runner.spec.advice import wear
+from runner.tracking.links import link_to_sweep
 
 _LINE_EVERY_SECONDS = 10
 _REDRAW_SECONDS = 0.1
@@ -100,6 +101,10 @@ class ProgressDisplay:
         count = "a search" if sweep.trials is None else f"{sweep.trials} trial{'s' * (sweep.trials != 1)}"
         self._console.print(f"Sweep {sweep.title}: {count}", style="bold")
         yield self
+
+    def show_link(self, sweep: Sweep) -> None:
+        if link := link_to_sweep(sweep):
+            self._console.print(f"{link.heading}\n{link.url}", soft_wrap=True)
 
     def started(self, trial: TrialFolder) -> None:
         state = _TrialProgress(f"#{trial.number} {trial_name(trial.read_config(), self._sweep.keys)}")

@@ -8,8 +8,7 @@ from runner.cli.table import print_comparison, print_recommendation, print_sente
 from runner.cli.verdict import print_verdict
 from runner.common.text import format_command
 from runner.sweep.execute import Outcome
-from runner.tracking import server
-from runner.tracking.locations import is_server, sweep_link
+from runner.tracking.links import link_to_sweep
 
 
 def print_summary(console: Console, outcome: Outcome) -> None:
@@ -19,7 +18,8 @@ def print_summary(console: Console, outcome: Outcome) -> None:
         print_verdict(console, outcome.sweep.recipe, outcome.comparison)
     print_sentences(console, outcome.notes, "yellow")
     _print_files(console, outcome)
-    _print_link(console, outcome)
+    if link := link_to_sweep(outcome.sweep):
+        console.print(f"{link.heading}\n{link.url}", soft_wrap=True)
     stopped = any(result.status in ("interrupted", "killed") for result in outcome.results.values())
     if (stopped and not outcome.comparison.tuning) or outcome.sweep.status == "interrupted":
         console.print(f"To go on: {format_command(['resume', outcome.folder.argument])}", soft_wrap=True)
@@ -32,18 +32,3 @@ def _print_files(console: Console, outcome: Outcome) -> None:
     console.print(f"{how} {outcome.sweep.wall_seconds:,.1f} s in all. Files: {folder}", soft_wrap=True)
     if (report := outcome.folder.report_file).is_file():
         console.print(f"Report: {os.path.relpath(report)}", soft_wrap=True)
-
-
-def _print_link(console: Console, outcome: Outcome) -> None:
-    sweep, uri = outcome.sweep, outcome.sweep.tracking_uri
-    if sweep.experiment_id is None:
-        return
-    if is_server(uri):
-        heading, address = "Open it in MLflow:", str(uri)
-    elif port := server.running_port(uri):
-        heading, address = "Open it in MLflow:", server.address(port)
-    else:
-        heading = f"Start MLflow with `{format_command(['ui'])}`, and this link opens the sweep:"
-        address = server.address(server.next_port(uri))
-    console.print(heading, soft_wrap=True)
-    console.print(sweep_link(address, sweep), soft_wrap=True)

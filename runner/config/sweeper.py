@@ -21,7 +21,7 @@ from runner.config.multirun import Multirun
 from runner.config.plan import Plan
 from runner.errors import RequestError
 from runner.records.result import Record
-from runner.spec.objective import OBJECTIVES
+from runner.spec.objective import OBJECTIVES, objective_of
 
 # The overrides of the trials that the sweeper wants next, by trial number.
 Picks = Mapping[int, Sequence[str]]
@@ -48,7 +48,7 @@ class Sweeper:
         self._settings = plan.composer.master.hydra.sweeper
         self._is_optuna = self._settings._target_.endswith(".OptunaSweeper")
         # Other sweepers are left to minimise, as they do by default.
-        self._maximises = self._is_optuna and OBJECTIVES[self._spec.objective].maximises
+        self._maximises = self._is_optuna and objective_of(self._spec.objective).maximises
 
     def dry_run(self) -> None:
         """Refuse what the sweeper would fail on, before anything has been written."""
@@ -125,7 +125,7 @@ class Sweeper:
         if given != direction and (self._is_typed("direction") or given != "minimize"):
             raise RequestError(
                 f"objective={objective} is to {direction}. Leave out hydra.sweeper.direction, "
-                f"and choose an objective from {', '.join(OBJECTIVES)}."
+                f"and choose an objective from {', '.join(OBJECTIVES)} or any score."
             )
         for key in ("n_trials", "n_jobs"):
             if settings[key] < 1:

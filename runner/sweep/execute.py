@@ -58,6 +58,8 @@ class Display(typing.Protocol):
 
     def following(self, sweep: Sweep) -> AbstractContextManager[Observer]: ...
 
+    def show_link(self, sweep: Sweep) -> None: ...
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -168,14 +170,16 @@ def _run_trials(
     folder: SweepFolder, sweep: Sweep, work: Workload, display: Display, mirror: "Mirror"
 ) -> None:
     old = {trial.number for trial in folder.trials() if trial.has_started or trial.result_file.exists()}
-    tracker = Watcher(folder, mirror, _TRACKING_SECONDS, ignored=work.resumed)
+    tracker = Watcher(
+        folder, mirror, _TRACKING_SECONDS, work.resumed, partial(mirror.announce, display.show_link)
+    )
     try:
         if mirror.connect_if_local():
             tracker.catch_up()
         with (
             announcing(folder.path),
-            tracker,
             display.following(sweep) as screen,
+            tracker,
             Watcher(folder, screen, _DISPLAY_SECONDS, ignored=old) as viewer,
         ):
             work.launch(TrialRunner(folder, work.children, [tracker, viewer] if work.children else []))

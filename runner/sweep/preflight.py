@@ -80,7 +80,7 @@ def check_names(specs: Sequence[Spec]) -> None:
     components = [getattr(spec, group) for spec in specs for group in GROUPS if group != "model"]
     # A Keras model may live in another Python environment, so it cannot be looked for here.
     components += [spec.model for spec in specs if spec.trains_torch_module]
-    components += [hook for spec in specs for hook in spec.hooks.values()]
+    components += [hook for spec in specs for hook in (*spec.hooks.values(), *spec.own_metrics)]
     for target in dict.fromkeys(component.target for component in components):
         targets.check_module(target)
     if any(spec.model.target == TIMM for spec in specs) and not importlib.util.find_spec("timm"):

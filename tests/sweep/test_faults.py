@@ -110,7 +110,7 @@ def test_kills_at_random_moments_lose_nothing_and_log_nothing_twice(tmp_path, se
     assert kept.items() <= finished(tmp_path).items()
     assert any(result["resumed_at_steps"] for result in stored_results(tmp_path))
     client, runs = mlflow_runs(tmp_path)
-    assert [(run.info.run_name, run.info.status) for run in runs] == [
+    assert [(run.info.run_name.removeprefix("⚠ "), run.info.status) for run in runs] == [
         (f"seed={number}", "FINISHED") for number in range(trials)
     ]
     for number, run in enumerate(runs):

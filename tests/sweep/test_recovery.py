@@ -27,7 +27,7 @@ def project(tmp_path, monkeypatch):
 
 
 def runs_in(project):
-    return [(run.info.run_name, run.info.status) for run in mlflow_runs(project)[1]]
+    return [(run.info.run_name.removeprefix("⚠ "), run.info.status) for run in mlflow_runs(project)[1]]
 
 
 def test_it_compares(project, capsys):

@@ -67,7 +67,7 @@ def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
     ]
 
     client, runs = mlflow_runs(folder)
-    assert [run.info.run_name for run in runs] == ["batch=8", "batch=16", "batch=32"]
+    assert [run.info.run_name.removeprefix("⚠ ") for run in runs] == ["batch=8", "batch=16", "batch=32"]
     for run, result in zip(runs, results, strict=True):
         data = run.data
         assert (run.info.status, data.tags["sweep"]) == ("FINISHED", sweep.name)
