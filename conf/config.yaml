@@ -22,6 +22,12 @@ decay: all          # what weight decay acts on: all, matrices
 clip: null          # largest gradient norm
 ema: null           # decay of averaged weights, such as 0.999
 augment: none       # none, crop, flip, crop_flip
+resized_crop: null  # the least share of the image that a random resized crop keeps; true: 0.08
+randaugment: null   # its magnitude, 0 to 30; true: 9
+randaugment_ops: 2
+mixup: 0.0          # its alpha; true: 0.2
+cutmix: 0.0         # its alpha; true: 1
+transform: null     # your own for training images: {_target_: ...}
 balance: none       # for rare classes: none, sampling, weights
 epochs: 4
 steps: null         # optimizer steps; when set, decides the length

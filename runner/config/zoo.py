@@ -1,4 +1,4 @@
-"""torchvision's classifiers as options of the `model` group, listed here so that no torch is imported."""
+"""torchvision's models as options of the `model` group, listed here so that no torch is imported."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from runner.spec.components import TORCHVISION
+from runner.spec.components import TORCHVISION, TORCHVISION_SEGMENTER
 
 # The models by their smallest input side in pixels. Below it, strides and pooling leave an empty feature map.
 _BY_MIN_SIZE = {
@@ -41,10 +41,23 @@ CLASSIFIERS: dict[str, dict[str, int]] = {
     for size, names in table.items()
     for name in names.split()
 }
+_WITH_AUXILIARY_HEAD = """
+    deeplabv3_mobilenet_v3_large deeplabv3_resnet101 deeplabv3_resnet50 fcn_resnet101 fcn_resnet50
+"""
+SEGMENTERS: dict[str, dict[str, bool]] = {
+    **{name: {"aux_loss": False} for name in _WITH_AUXILIARY_HEAD.split()},
+    "lraspp_mobilenet_v3_large": {},
+}
+# Each model's settings, as its YAML file would have them.
+MODELS: dict[str, dict[str, Any]] = {
+    name: {"_target_": target, "architecture": name, **settings}
+    for target, models in ((TORCHVISION, CLASSIFIERS), (TORCHVISION_SEGMENTER, SEGMENTERS))
+    for name, settings in models.items()
+}
 
 
 class TorchvisionSource(ConfigSource):
-    """Appears to Hydra as a folder with a file `model/<name>.yaml` for each classifier."""
+    """Appears to Hydra as a folder with a file `model/<name>.yaml` for each model."""
 
     @staticmethod
     def scheme() -> str:
@@ -58,16 +71,17 @@ class TorchvisionSource(ConfigSource):
 
     def is_config(self, config_path: str) -> bool:
         group, _, name = config_path.removesuffix(".yaml").partition("/")
-        return group == "model" and name in CLASSIFIERS
+        return group == "model" and name in MODELS
 
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.is_config(config_path):
             raise ConfigLoadError(f"Config not found: {config_path}")
         name = config_path.removesuffix(".yaml").removeprefix("model/")
-        settings: dict[str, Any] = {"_target_": TORCHVISION, "architecture": name, **CLASSIFIERS[name]}
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(settings), {"package": None})
+        return ConfigResult(
+            self.provider, self.full_path(), OmegaConf.create(MODELS[name]), {"package": None}
+        )
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         if config_path == "":
             return [] if results_filter is ObjectType.CONFIG else ["model"]
-        return [] if results_filter is ObjectType.GROUP else sorted(CLASSIFIERS)
+        return [] if results_filter is ObjectType.GROUP else sorted(MODELS)

@@ -19,15 +19,17 @@ from runner.data.loaders.choices import (
     training_sampler,
 )
 from runner.data.loaders.collating_loader import Collate, CollatingLoader
-from runner.data.loaders.dataset_loader import DatasetLoader, LabelledSplit, why_no_workers
+from runner.data.loaders.dataset_loader import DatasetLoader, LabelledSplit, SampleLayout, why_no_workers
 from runner.data.loaders.loaders import (
     Loader,
     LoaderOptions,
+    MaskLoader,
     PlainLoader,
     ResidentLoader,
     SlicingLoader,
     StreamingLoader,
 )
+from runner.data.loaders.mixing import MixingLoader
 from runner.data.loaders.model_inputs import model_facts
 from runner.data.loaders.sample_layout import choose_layout, refuse_image_settings, wants_images
 from runner.data.loaders.sampler import Sampler, Shard
@@ -91,7 +93,8 @@ class DataBuilder:
     def from_images(self, splits: Mapping[str, Split | DiskSplit], info: TargetInfo) -> Data:
         spec, device, flags = self.spec, self.device, self.flags
         channels, *stored = splits["train"].shape
-        transform = choose_transform(spec, channels, spec.dataset.size or spec.model.least_size(max(stored)))
+        size, has_masks = spec.dataset.size or spec.model.least_size(max(stored)), info.kind == "masks"
+        transform = choose_transform(spec, channels - has_masks, size, has_masks=has_masks)
         options = choose_loader_options(spec, device, flags, sum(split.nbytes for split in splits.values()))
 
         def loader(split: Split | DiskSplit, sampler: Sampler) -> Loader:
@@ -102,11 +105,17 @@ class DataBuilder:
             return PlainLoader(split, sampler, transform, options)
 
         data = self._labelled(splits, info, loader, transform, options.workers)
-        input_format = input_formats.of_pixels(splits["val"].sample(0), transform)
-        return replace(data, examples=Examples(pixels=splits["val"].sample), input_format=input_format)
 
-    def from_labelled_samples(self, splits: Mapping[str, LabelledSplit], info: TargetInfo) -> Data:
-        layout = choose_layout(splits["train"], len(info.names), self.spec)
+        def pixels(row: int) -> Tensor:
+            return transform.apart(splits["val"].sample(row))[0]
+
+        input_format = input_formats.of_pixels(pixels(0), transform)
+        return replace(data, examples=Examples(pixels=pixels), input_format=input_format)
+
+    def from_labelled_samples(
+        self, splits: Mapping[str, LabelledSplit], info: TargetInfo, layout: SampleLayout | None = None
+    ) -> Data:
+        layout = layout or choose_layout(splits["train"], len(info.names), self.spec)
         options = self._options_for_samples([s for s in splits.values() if not isinstance(s, DiskSplit)])
 
         def loader(split: LabelledSplit, sampler: Sampler) -> Loader:
@@ -118,17 +127,19 @@ class DataBuilder:
             self._labelled(splits, info, loader, layout.transform or layout.shape, options.workers),
             splits["val"],
         )
-        are_pixels = layout.transform and layout.transform.white == 255
-        pixels = (lambda n: layout.convert(val[n][0])) if are_pixels else None
+        pixels = None
+        if (transform := layout.transform) and transform.white == 255:
+            pixels = lambda n: transform.apart(layout.convert(val[n][0]))[0]  # noqa: E731
         examples = Examples(lambda n: str(val.rows[n]), pixels)
         return replace(data, examples=examples, input_format=input_formats.of_layout(layout))
 
     def from_any_samples(self, splits: Mapping[str, Any], collate: Collate) -> Data:
         dataset = self.spec.dataset
-        if self.spec.augment != "none" or dataset.mean or dataset.std:
+        if self.spec.augmentations or dataset.mean or dataset.std:
             raise RequestError(
                 "With a task of your own, your Dataset's samples are used as they are. "
-                "Leave out augment, dataset.mean and dataset.std, and transform them in the Dataset."
+                f"Leave out {', '.join(self.spec.augmentations or ['augment'])}, dataset.mean and "
+                "dataset.std, and transform them in the Dataset."
             )
         options = self._options_for_samples([*splits.values(), collate])
         loaders = {
@@ -215,7 +226,7 @@ class DataBuilder:
     ) -> Data:
         """`inputs` is the transform that makes them, or the shape in which they come."""
         samplers = {part: self._sampler(part, len(split)) for part, split in splits.items()}
-        labels, mean, std = splits["train"].labels, None, None
+        labels, mean, std, has_masks = splits["train"].labels, None, None, info.kind == "masks"
         if self.spec.balance == "sampling" and info.kind != "numbers":
             samplers["train"].chances = balancing_chances(labels)
         if isinstance(inputs, SampleTransform):
@@ -224,9 +235,15 @@ class DataBuilder:
             )
             shape = (len(mean), inputs.size, inputs.size)
             samplers["train"].margin = inputs.margin
+            samplers["train"].draw_more = inputs.draw if inputs.draws_more else None
         else:
-            shape = inputs  # type: ignore[assignment]
+            shape = (inputs[0] - has_masks, *inputs[1:])  # type: ignore[assignment]
         loaders = {part: loader(split, samplers[part]) for part, split in splits.items()}
+        if has_masks:
+            loaders = {part: MaskLoader(inner) for part, inner in loaders.items()}
+        if self.spec.mixing:
+            loaders["train"] = MixingLoader(loaders["train"], self.spec, shape, info, self.device)
+        val_labels = splits["val"].labels
         return Data(
             train=loaders["train"],
             val=loaders["val"],
@@ -235,7 +252,7 @@ class DataBuilder:
             input_shape=shape,
             facts=model_facts(shape, len(info.names)),
             workers=workers,
-            label_counts=splits["val"].labels.bincount() if info.classes else None,
+            label_counts=val_labels.bincount() if info.classes else val_labels.sum(0) if has_masks else None,
             fingerprint=fingerprint.of_splits(splits, info.names, self.spec.dataset.is_own_files),
             mean=mean,
             std=std,
@@ -263,4 +280,6 @@ class DataBuilder:
 def _shares(labels: Tensor, info: TargetInfo) -> Tensor | None:
     if info.kind == "numbers":
         return None
+    if info.kind == "masks":  # Of the pixels.
+        return labels.sum(0) / labels.sum()
     return (labels.bincount(minlength=len(info.names)) if info.classes else labels.sum(0)) / len(labels)

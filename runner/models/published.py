@@ -13,9 +13,9 @@ from runner.common.text import did_you_mean, first_line
 from runner.errors import RequestError
 from runner.models.traits import built_in
 from runner.models.weights import read_weights
-from runner.spec.components import TIMM, TORCHVISION, ModelSpec
+from runner.spec.components import TIMM, ModelSpec
 
-_AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
+_AUXILIARY = ("aux1.", "aux2.", "AuxLogits.", "aux_classifier.")
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,10 @@ def trained_on(model: ModelSpec) -> TrainedOn | None:
     """None unless the model starts from published weights."""
     if not model.wants_published_weights:
         return None
-    if model.target == TORCHVISION:
+    if model.is_torchvision:
         preset = _torchvision_entry(model).transforms()
-        return TrainedOn(tuple(preset.mean), tuple(preset.std), preset.crop_size[0])
+        size = getattr(preset, "crop_size", preset.resize_size)[0]  # Segmentation crops nothing.
+        return TrainedOn(tuple(preset.mean), tuple(preset.std), size)
     if model.target == TIMM:
         entry = _timm_entry(model.arguments["architecture"], model.pretrained)
         return TrainedOn(tuple(entry.mean), tuple(entry.std), entry.input_size[-1])
@@ -62,8 +63,9 @@ def read_for_torchvision(file: Path, model: nn.Module) -> dict[str, Any]:
     from torchvision.models.vision_transformer import interpolate_embeddings
 
     weights: Any = read_weights(file)
+    keeps_auxiliary = getattr(model, "aux_classifier", None) is not None
     for key in list(weights):
-        if key.startswith(_AUXILIARY):
+        if key.startswith(_AUXILIARY) and not keeps_auxiliary:
             del weights[key]
         elif isinstance(model, DenseNet):
             weights[re.sub(r"\.(norm|conv)\.([12])\.", r".\1\2.", key)] = weights.pop(key)

@@ -1,4 +1,4 @@
-"""torchvision's classifiers, fitted to the dataset."""
+"""torchvision's classifiers and segmentation models, fitted to the dataset."""
 
 from typing import Any
 
@@ -26,6 +26,20 @@ def torchvision_classifier(
         options = {"image_size": image_size, **options}
     elif architecture.startswith("maxvit_"):
         options = {"input_size": (image_size, image_size), **options}
+    model: nn.Module = get_model(architecture, num_classes=num_classes, **options)
+    if in_channels != 3:
+        _set_input_channels(model, in_channels)
+    return model
+
+
+@built_in(images="any")
+def torchvision_segmenter(
+    architecture: str, in_channels: int, num_classes: int, pretrained: bool | str = False, **options: Any
+) -> nn.Module:
+    """Published weights are loaded afterwards. Left to itself, torchvision would download the backbone's."""
+    from torchvision.models import get_model
+
+    options = {"weights_backbone": None, **options}
     model: nn.Module = get_model(architecture, num_classes=num_classes, **options)
     if in_channels != 3:
         _set_input_channels(model, in_channels)

@@ -1,7 +1,19 @@
 """What a dataset's targets mean."""
 
+from typing import Literal
+
 from runner.records.result import Record
 from runner.spec.task_traits import TargetKind
+
+# What a value in a mask's file is: a palette's index, a grey level, or a colour as 0xRRGGBB.
+MaskEncoding = Literal["palette", "grey", "colour"]
+
+
+class MaskInfo(Record):
+    encoding: MaskEncoding
+    # For each class: its value, which ascends, and the colour in which it is shown.
+    values: list[int]
+    colours: list[int]
 
 
 class TargetInfo(Record):
@@ -13,6 +25,7 @@ class TargetInfo(Record):
     # If these are set, the model learns (number - mean) / std.
     mean: list[float] | None = None
     std: list[float] | None = None
+    masks: MaskInfo | None = None
     # Why the targets were taken to be of this kind, as in "'price' holds fractions".
     reason: str | None = None
 

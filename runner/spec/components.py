@@ -16,6 +16,7 @@ Modality = Literal["images", "text"]
 GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss", "task")
 
 TORCHVISION = "runner.models.zoo.torchvision_classifier"
+TORCHVISION_SEGMENTER = "runner.models.zoo.torchvision_segmenter"
 TIMM = "runner.models.published.timm_classifier"
 # The targets whose arguments are known. Others may use the same names for other things.
 _BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
@@ -33,6 +34,8 @@ class _BuiltInArguments(Settings):
 
     activation: Literal["relu", "gelu", "sigmoid", "tanh"] = "relu"
     architecture: str = ""
+    aux_loss: bool = False
+    aux_weight: NonNegative = 0
     betas: tuple[BelowOne, BelowOne] = (0, 0)
     bias: bool = False
     channels: Count = 1
@@ -49,6 +52,7 @@ class _BuiltInArguments(Settings):
     hidden: _Counts = ()
     image_column: str | None = None
     image_dir: _Path | None = None
+    image_folder: str | None = None
     images: bool | None = None
     init: Literal["torch", "glorot"] = "torch"
     inputs_key: str | None = None
@@ -57,6 +61,7 @@ class _BuiltInArguments(Settings):
     label_smoothing: Annotated[NonNegative, Field(le=1)] = 0
     labels_key: str | None = None
     layers: Count = 1
+    mask_folder: str | None = None
     milestones: _Counts | None = None
     min_lr: NonNegative = 0
     momentum: BelowOne = 0
@@ -66,8 +71,10 @@ class _BuiltInArguments(Settings):
     pct_start: Share = 1
     pool_every: Count = 1
     rho: Share = 1
+    skip_unpaired: bool = False
     skip_unreadable: bool = False
     split_column: str | None = None
+    threshold: Count | None = None
     unit: Literal["epochs", "steps"] = "epochs"
     warmup_steps: Whole = 0
     weight_decay: NonNegative = 0
@@ -106,6 +113,10 @@ class ModelSpec(Component):
     pretrained: bool | str | None = None
     # True freezes all but the heads. Otherwise these are the names of the layers to freeze.
     freeze: bool | tuple[str, ...] | None = None
+
+    @property
+    def is_torchvision(self) -> bool:
+        return self.target in (TORCHVISION, TORCHVISION_SEGMENTER)
 
     @property
     def weights_file(self) -> Path | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from runner.spec.augmentation import AugmentationSpec
 from runner.spec.components import DatasetSpec, ModelSpec
 from runner.spec.framework import FrameworkSpec
 from runner.spec.values import Count, Whole, absolute, usual_spelling
@@ -14,15 +15,12 @@ from runner.spec.values import Count, Whole, absolute, usual_spelling
 Shuffle = Literal[True, False, "global"]
 
 
-class DataSpec(FrameworkSpec):
+class DataSpec(AugmentationSpec, FrameworkSpec):
     # The model has a say in the size and the normalisation of images.
     model: ModelSpec
     dataset: DatasetSpec
     batch: Count
     accumulation: Count
-    augment: Annotated[
-        Literal["none", "crop", "flip", "crop_flip"], usual_spelling(crop_flip=["true"], none=["false"])
-    ]
     balance: Annotated[Literal["none", "sampling", "weights"], usual_spelling(none=["false"])] = "none"
     seed: Whole
     shuffle: Shuffle
@@ -51,6 +49,10 @@ class DataSpec(FrameworkSpec):
             raise ValueError(f"dataset={dataset.name} has no use for dataset.{key}. {fix}.")
         if dataset.task == "text" and self.augment != "none":
             raise ValueError("Text cannot be cropped or flipped. Use augment=none.")
+        for key in self.augmentations if dataset.task == "text" else ():
+            raise ValueError(f"{key} is not for text. Leave it out.")
+        for key in self.mixing if self.batch == 1 else ():
+            raise ValueError(f"{key} mixes two samples of a batch. Use batch=2 or more.")
         if self.balance == "sampling" and self.shuffle is not True:
             raise ValueError("balance=sampling draws its own order. Leave out shuffle.")
         if dataset.resize is not None and (size is None or size > dataset.resize):

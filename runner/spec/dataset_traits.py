@@ -36,6 +36,7 @@ _TRAITS = {
     "runner.data.text.downloaded": DatasetTraits(("path", *_NOT_FOR_TEXT)),
     "runner.data.sources.arrays": _OWN_FILES,
     "runner.data.sources.folder": _OWN_FILES,
+    "runner.data.sources.masks": DatasetTraits((*_OWN_FILES.unused_keys, "resize"), reads_own_files=True),
     "runner.data.sources.image_table": _OWN_FILES,
 }
 

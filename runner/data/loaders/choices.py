@@ -1,5 +1,6 @@
 """Chooses a dataset's sampler, loader options and normalisation from the settings and the machine."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data.loaders.loaders import LoaderOptions
+from runner.data.loaders.own_transform import OwnTransform
+from runner.data.loaders.randaugment import RandAugment
 from runner.data.loaders.sampler import WHOLE, Sampler, Shard
 from runner.data.loaders.transforms import SampleTransform
 from runner.devices import Device
@@ -27,6 +30,10 @@ _IMAGENET = {"mean": ((0.485, 0.456, 0.406), (0.449,)), "std": ((0.229, 0.224, 0
 def choose_loader_options(
     spec: DataSpec, device: Device, flags: SpeedupFlags, data_bytes: int
 ) -> LoaderOptions:
+    # A user's transform keeps the workers that streaming would have had.
+    streaming, cores = flags["batched_transforms"], machine.usable_cores()
+    if spec.transform:
+        flags.leave_out("batched_transforms", "your transform takes one image at a time, on the CPU")
     if not flags["batched_transforms"]:
         flags.leave_out("resident_data", "it needs batched_transforms", cure="batched_transforms")
     if not device.has_room_for(data_bytes):
@@ -34,7 +41,6 @@ def choose_loader_options(
         flags.leave_out("resident_data", reason)
     if flags["resident_data"]:
         return LoaderOptions(0, False, False)
-    streaming, cores = flags["batched_transforms"], machine.usable_cores()
     workers = cores if spec.workers == "all" else spec.workers
     if workers is None:
         workers = min(_MAX_DEFAULT_WORKERS, max(1, cores // 2)) if streaming else 0
@@ -76,10 +82,15 @@ def training_sampler(spec: DataSpec, samples: int, shard: Shard = WHOLE) -> Samp
 
 
 def choose_transform(
-    spec: DataSpec, channels: int, size: int, white: int = 255, published: bool = True
+    spec: DataSpec,
+    channels: int,
+    size: int,
+    white: int = 255,
+    published: bool = True,
+    has_masks: bool = False,
 ) -> SampleTransform:
     """Pretrained weights bring their own normalisation. Floats get none unless the settings give one."""
-    given = {"mean": spec.dataset.mean, "std": spec.dataset.std}
+    given, own_channels = {"mean": spec.dataset.mean, "std": spec.dataset.std}, channels
     if published and (source := trained_on(spec.model)):
         channels = len(source.mean) if channels == 1 else channels
         given = {"mean": source.mean, "std": source.std}
@@ -99,18 +110,37 @@ def choose_transform(
             )
         return torch.tensor(values).expand(channels).reshape(channels, 1, 1)
 
-    return SampleTransform(
-        size, per_channel("mean", 0.0), per_channel("std", 1.0), spec.dataset.resize, white
-    )
+    mean, std = per_channel("mean", 0.0), per_channel("std", 1.0)
+    transform = SampleTransform(size, mean, std, spec.dataset.resize, white, has_masks)
+    return _with_augmentations(transform, spec, own_channels, are_pixels=published)
+
+
+def _with_augmentations(
+    transform: SampleTransform, spec: DataSpec, channels: int, are_pixels: bool
+) -> SampleTransform:
+    size, side = transform.size, transform.resize or transform.size
+    if spec.randaugment is not None:
+        if channels not in (1, 3) or not are_pixels:
+            raise RequestError(
+                "randaugment needs grey or RGB images that are not normalised yet. Have the dataset return "
+                "such images, or leave it out."
+            )
+        randaugment = RandAugment.for_images(size, spec.randaugment)
+        transform = replace(transform, randaugment=randaugment, rounds=spec.randaugment_ops)
+    if spec.transform:
+        is_cropped_later = "crop" in spec.augment or spec.resized_crop
+        own = OwnTransform(spec.transform, (side,) if is_cropped_later else (side, size), transform.white)
+        own.check(channels, transform.has_masks)
+        transform = replace(transform, own=own)
+    return replace(transform, least_area=spec.resized_crop)
 
 
 def balancing_chances(labels: torch.Tensor) -> np.ndarray:
-    """Draw every class equally often. A sample with several labels counts as its rarest."""
+    """Draw every class equally often. A sample with several labels, or a mask, counts as its rarest."""
     if labels.ndim == 1:
         weights = 1 / labels.bincount()[labels].double()
     else:
-        marks = torch.cat(
-            [labels, labels.sum(1, keepdim=True) == 0], dim=1
-        ).double()  # No label is a group too.
+        has = labels > 0
+        marks = torch.cat([has, ~has.any(1, keepdim=True)], dim=1).double()  # No label is a group too.
         weights = (marks / marks.sum(0).clamp_min(1)).amax(1)
     return (weights / weights.sum()).numpy()

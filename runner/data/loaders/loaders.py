@@ -42,6 +42,25 @@ class Loader(ABC):
         return tuple(tensor[:samples] for tensor in batch)
 
 
+class LoaderStage(Loader):
+    """Does something more to what another loader has prepared."""
+
+    def __init__(self, inner: Loader) -> None:
+        self.inner, self.sampler = inner, inner.sampler
+        self.resident_bytes, self.prefetched = inner.resident_bytes, inner.prefetched
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        return self.inner.batches(epoch)
+
+
+class MaskLoader(LoaderStage):
+    """Takes the masks, which came as the images' last channel, as the targets."""
+
+    def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        both, _ = self.inner.prepare(batch, layout)
+        return both[:, :-1].clone(memory_format=layout), both[:, -1].long().contiguous()
+
+
 class ResidentLoader(Loader):
     """The data lies on the device, images as bytes, and a batch is only the rows that pick from it."""
 

@@ -4,6 +4,7 @@ Both engines follow the same draws, so they see the same batches. The draws depe
 epoch alone, never on the batch size or the device.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from runner.spec import Shuffle
 
-# The columns of an epoch's rows. Without augmentation there is only the first.
+# The columns of an epoch's rows. Without augmentation there is only the first, and `draw_more` adds others.
 INDEX, TOP, LEFT, FLIP = range(4)
 CROP_PADDING = 4
 
@@ -51,6 +52,8 @@ class Sampler:
     pads: bool = False
     # Each sample's chance to be drawn, with replacement. Without these, an epoch visits each sample once.
     chances: np.ndarray | None = field(default=None, compare=False)
+    # Draws further columns for that many samples.
+    draw_more: Callable[[np.random.Generator, int], np.ndarray] | None = field(default=None, compare=False)
 
     @property
     def steps(self) -> int:
@@ -64,7 +67,10 @@ class Sampler:
 
     def rows(self, epoch: int) -> Tensor:
         """This rank's rows for the epoch: each sample's index and its augmentation."""
-        rows = self._all_rows(epoch)
+        return self.own_rows(self._all_rows(epoch))
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """This rank's share of anything that has a row for each sample of an epoch."""
         if self.processes == 1:
             return rows
         own = rows[torch.arange(len(rows)) // self.batch % self.processes == self.rank]
@@ -75,7 +81,7 @@ class Sampler:
     def _all_rows(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
         index = self._index(random)
-        if self.augment == "none":
+        if self.augment == "none" and not self.draw_more:
             return torch.from_numpy(index[: self.used, None])
         rows = np.empty((self.samples, 4), dtype=np.int64)
         rows[:, INDEX] = index
@@ -83,6 +89,10 @@ class Sampler:
         crop = random.integers(0, self.margin + 1, shifts) if "crop" in self.augment else self.margin // 2
         rows[:, TOP : LEFT + 1] = crop
         rows[:, FLIP] = random.integers(0, 2, self.samples) if "flip" in self.augment else 0
+        if self.draw_more:
+            rows = np.hstack(
+                [rows, self.draw_more(np.random.default_rng([self.seed, epoch, 2]), self.samples)]
+            )
         return torch.from_numpy(rows[: self.used])
 
     def _index(self, random: np.random.Generator) -> np.ndarray:

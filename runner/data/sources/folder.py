@@ -46,13 +46,13 @@ def read_folder(
     return Labelled(samples, labels, target_info, rows_by_part(entries), names)
 
 
-def list_images(root: Path) -> list[Entry]:
+def list_images(root: Path, may_have_one_class: bool = False) -> list[Entry]:
     parts = _part_folders(root)
     strays = [path for path in _contents(root) if root not in parts.values() and path not in parts.values()]
     entries: list[Entry] = []
     for part, folder in parts.items():
         for path in _contents(folder):
-            files = list(_files(path, (folder.resolve(),))) if path.is_dir() else []
+            files = list(files_under(path, (folder.resolve(),))) if path.is_dir() else []
             entries += [Entry(file, (path.name,), part, str(file.relative_to(root))) for file in files]
             strays += [] if files else [path]
     if not entries:
@@ -60,7 +60,8 @@ def list_images(root: Path) -> list[Entry]:
             f"{root} has no class folders with files in them. Arrange the images as cat/1.jpg, dog/2.jpg, "
             "or list their labels for dataset=csv."
         )
-    if len(names := {entry.labels[0] for entry in entries}) == 1 and root in parts.values():
+    names = {entry.labels[0] for entry in entries}
+    if len(names) == 1 and root in parts.values() and not may_have_one_class:
         raise RequestError(
             f"{root} holds only the folder {min(names)}. Give the folder that holds a folder for each class."
         )
@@ -105,7 +106,8 @@ def _check_class_folders(parent: Path, classes: set[str]) -> None:
     if odd := sorted(name for name in classes if name.lower() in _NOT_CLASSES or _names_a_part(name)):
         warn(
             f"These folders of {parent} count as classes, but do not look like any: {some_of(odd)}. "
-            "dataset.path must hold a folder for each class, or train/ and val/ that do."
+            "dataset.path must hold a folder for each class, or train/ and val/ that do. For images "
+            "with masks, use dataset=masks."
         )
 
 
@@ -121,9 +123,9 @@ def _contents(folder: Path) -> list[Path]:
     )
 
 
-def _files(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+def files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every file at any depth. Links are followed, except those that lead back to an ancestor."""
     if (real := folder.resolve()) in ancestors:
         return
     for path in _contents(folder):
-        yield from _files(path, (*ancestors, real)) if path.is_dir() else [path]
+        yield from files_under(path, (*ancestors, real)) if path.is_dir() else [path]

@@ -3,13 +3,15 @@
 import importlib.util
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from runner.common.text import first_line
 from runner.data.sources.bit_depth import BitDepth, ValueRange
@@ -22,6 +24,7 @@ ENDINGS = {
 # Other formats are left out on purpose: Pillow hands EPS to Ghostscript, which runs it as a program.
 _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "HEIF", "JPEG2000", "PPM", "TIFF", "WEBP")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _WHITE = (255, 255, 255, 255)
 _GREY_WEIGHTS = np.array([[0.299], [0.587], [0.114]], np.float32)  # as in Pillow's convert("L")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -66,10 +69,28 @@ def inspect_image(file: Path) -> ImageInfo | None:
         return None
 
 
+def inspect_upright(file: Path) -> tuple[tuple[int, int], ValueRange | None]:
+    """The width and height that a viewer shows, and `ImageInfo.values`."""
+    with reading(file) as image:
+        values, (width, height) = deep_values(image, file), image.size
+        if values is not None:
+            return (values.shape[1], values.shape[0]), ValueRange.of(values[..., :3])
+        # Pillow has already turned the size of a TIFF file.
+        is_sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+        return (height, width) if is_sideways else (width, height), None
+
+
 def read_image(file: Path, size: int, channels: int, fit: str, depth: BitDepth) -> np.ndarray:
+    with reading(file) as image:
+        return to_pixels(image, size, channels, fit, depth, file)
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[ImageFile.ImageFile]:
+    """Whatever goes wrong while the image is open becomes an UnreadableError."""
     try:
         with _open(file) as image:
-            return to_pixels(image, size, channels, fit, depth, file)
+            yield image
     except (UnreadableError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -154,7 +175,13 @@ def _square(image: Image.Image, size: int | None, fit: str) -> Image.Image:
         return ImageOps.fit(image, (size, size), bilinear)
     if fit == "stretch":
         return image.resize((size, size), bilinear)
-    width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
+    left, top, width, height = padded_box(image.size, size)
     square = Image.new(image.mode, (size, size))
-    square.paste(image.resize((width, height), bilinear), ((size - width) // 2, (size - height) // 2))
+    square.paste(image.resize((width, height), bilinear), (left, top))
     return square
+
+
+def padded_box(size: tuple[int, ...], side: int) -> tuple[int, int, int, int]:
+    """The left, top, width and height of an image that is padded to a square."""
+    width, height = (max(1, round(own * side / max(size))) for own in size)
+    return (side - width) // 2, (side - height) // 2, width, height

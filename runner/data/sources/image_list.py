@@ -22,7 +22,7 @@ from runner.errors import RequestError, warn
 MAX_SIDE = 8192
 DEFAULT_SIDE = 224
 _MAX_THREADS = 8
-_FILES_PER_CHUNK = 32
+FILES_PER_CHUNK = 32
 _MAX_NAMED_FILES = 100
 
 
@@ -41,6 +41,16 @@ class Decoding:
     channels: int
     fit: str
 
+    def __post_init__(self) -> None:
+        if self.channels not in (1, 3):
+            raise RequestError(
+                f"dataset.channels={self.channels}: images are read as 3 (colour) or 1 (grey)."
+            )
+        if self.size and self.size > MAX_SIDE:
+            raise RequestError(
+                f"Images are decoded to at most {MAX_SIDE:,} pixels a side. Lower dataset.size."
+            )
+
 
 def decode_images(
     path: Path, entries: Sequence[Entry], how: Decoding, cache: Cache, skip_unreadable: bool, in_table: bool
@@ -49,10 +59,6 @@ def decode_images(
 
     Files that are not images are passed over in a folder, but are an error if a table lists them.
     """
-    if how.channels not in (1, 3):
-        raise RequestError(f"dataset.channels={how.channels}: images are read as 3 (colour) or 1 (grey).")
-    if how.size and how.size > MAX_SIDE:
-        raise RequestError(f"Images are decoded to at most {MAX_SIDE:,} pixels a side. Lower dataset.size.")
     files = [entry.file for entry in entries]
     source = (str(path), how, PIL.__version__, image_file.formats())
     samples = cache.get(source, files, lambda facts: _decode(files, how, cache, facts))
@@ -85,17 +91,19 @@ def rows_by_part(entries: Sequence[Entry]) -> Parts:
     return {str(name): np.flatnonzero(parts == name) for name in set(parts)}
 
 
+def decoding_threads() -> ThreadPoolExecutor:
+    """Threads are enough, since Pillow releases the GIL."""
+    return ThreadPoolExecutor(min(_MAX_THREADS, machine.usable_cores()))
+
+
 def _decode(
     files: Sequence[Path], how: Decoding, cache: Cache, facts: dict[str, Any]
 ) -> Iterator[np.ndarray]:
     failed = facts["failed"] = []
-    starts = range(0, len(files), _FILES_PER_CHUNK)
-    chunks = [range(start, min(start + _FILES_PER_CHUNK, len(files))) for start in starts]
-    # Threads are enough, since Pillow releases the GIL. Its warnings are about metadata, not pixels.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        ThreadPoolExecutor(min(_MAX_THREADS, machine.usable_cores())) as threads,
-    ):
+    starts = range(0, len(files), FILES_PER_CHUNK)
+    chunks = [range(start, min(start + FILES_PER_CHUNK, len(files))) for start in starts]
+    # Pillow's warnings are about metadata, not pixels.
+    with warnings.catch_warnings(action="ignore"), decoding_threads() as threads:
         inspected = threads.map(lambda rows: [image_file.inspect_image(files[row]) for row in rows], chunks)
         images = [info for chunk in inspected for info in chunk if info]
         size = how.size or min(DEFAULT_SIDE, max((min(info.size) for info in images), default=1))

@@ -171,6 +171,7 @@ def _left_to_the_app(spec: Spec) -> list[str]:
         f"clip={spec.clip}": spec.clip is not None,
         f"decay={spec.decay}": spec.decay != "all",
         f"augment={spec.augment}": spec.augment != "none",
+        **{key: key != "augment" for key in spec.augmentations},
     }
     left = [setting for setting, applies in asked.items() if applies]
     return [f"Not in the program, so left to the app: {', '.join(left)}."] if left else []
