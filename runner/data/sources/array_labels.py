@@ -12,7 +12,7 @@ from runner.spec.task_traits import Wanted
 
 def read_labels(arrays: Sequence[StoredArray], wanted: Wanted) -> tuple[np.ndarray, TargetInfo]:
     """Those of all parts, one after another."""
-    tables = list(map(_as_table, arrays))
+    tables = list(map(as_table, arrays))
     for array, table in zip(arrays, tables, strict=True):
         if table.shape[1] != tables[0].shape[1]:
             raise array.error(f"differs from '{arrays[0].key}' in shape. Save them alike")
@@ -39,7 +39,7 @@ def with_names(
     return np.array(list(map(int, info.names)))[labels], info.model_copy(update={"names": names})
 
 
-def _as_table(array: StoredArray) -> np.ndarray:
+def as_table(array: StoredArray) -> np.ndarray:
     labels = array.read_all()
     if labels.ndim not in (1, 2) or labels.dtype.kind not in "biufSU":
         raise array.error(

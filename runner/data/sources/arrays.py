@@ -3,20 +3,19 @@
 import math
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runner.common.text import first_line, format_bytes, some_of
+from runner.common.text import format_bytes, some_of
 from runner.data.sources.array_labels import read_labels, with_names
 from runner.data.sources.bit_depth import BitDepth, ValueRange, are_whole
 from runner.data.sources.cache import Cache
 from runner.data.sources.image_file import MAX_PIXELS
 from runner.data.sources.labelled import PARTS, Labelled
-from runner.data.sources.npz_file import StoredArray
+from runner.data.sources.npz_file import StoredArray, opened_npz
 from runner.errors import RequestError, warn
 from runner.spec.task_traits import Wanted
 
@@ -25,7 +24,7 @@ _NAMES = {
     "inputs": ("x", "images", "image", "imgs", "data", "inputs", "features", "arr_0"),
     "labels": ("y", "labels", "label", "targets", "target", "arr_1"),
 }
-_CLASS_NAMES = ("classes", "class_names", "target_names")
+CLASS_NAMES = ("classes", "class_names", "target_names")
 _MIN_IMAGE_SIDE = 16
 # Above this, float32 cannot hold every whole number.
 MAX_EXACT_FLOAT = 2**24
@@ -41,14 +40,9 @@ def read_npz(
     wanted: Wanted = "auto",
 ) -> Labelled:
     """`images` says whether the samples are images. If it is None, their shape or a given `size` decides."""
-    if not path.is_file() or not zipfile.is_zipfile(path):
-        raise RequestError(f"{path} is not a whole .npz file. Save one with numpy.savez(FILE, x=..., y=...).")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            chosen = {"inputs": inputs_key, "labels": labels_key}
-            return _read(path, archive, cache, chosen, images, size, wanted)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
-        raise RequestError(f"{path} is damaged: {first_line(error)}. Save it again.") from None
+    with opened_npz(path) as (archive, keys):
+        chosen = {"inputs": inputs_key, "labels": labels_key}
+        return _read(path, archive, keys, cache, chosen, images, size, wanted)
 
 
 def channels_first(images: np.ndarray) -> np.ndarray:
@@ -64,6 +58,7 @@ def channels_first(images: np.ndarray) -> np.ndarray:
 def _read(
     path: Path,
     archive: zipfile.ZipFile,
+    keys: list[str],
     cache: Cache,
     chosen: dict[str, str | None],
     images: bool | None,
@@ -74,14 +69,13 @@ def _read(
         raise RequestError(
             f"{path} unpacks to more than the limit of {format_bytes(MAX_BYTES)}. Split it up."
         )
-    keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     inputs, labels = (
-        {part: StoredArray.open(archive, key) for part, key in _find_keys(path, keys, role, name).items()}
+        {part: StoredArray.open(archive, key) for part, key in find_keys(path, keys, role, name).items()}
         for role, name in chosen.items()
     )
     _check(inputs, labels)
     inputs = {part: array for part, array in inputs.items() if part in labels}
-    names_key = next((key for key in _CLASS_NAMES if key in keys), None)
+    names_key = next((key for key in CLASS_NAMES if key in keys), None)
     numbers, target_info = read_labels([labels[part] for part in inputs], wanted)
     used = {array.key for array in (*inputs.values(), *labels.values())}
     if names_key and (named := with_names(numbers, target_info, StoredArray.open(archive, names_key))):
@@ -123,7 +117,7 @@ def _look_like_images(arrays: Sequence[StoredArray]) -> bool:
     return shape[0] == shape[1] or (could_be_image(shape) and _pixel_scale(arrays) is not None)
 
 
-def _find_keys(path: Path, keys: list[str], role: str, name: str | None) -> dict[str, str]:
+def find_keys(path: Path, keys: list[str], role: str, name: str | None) -> dict[str, str]:
     """The key of each part's array. The part may be named first or last, as in `val_images` and `x_train`."""
     found: dict[str, str] = {}
     words = "|".join(sorted(PARTS, key=len, reverse=True))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from runner.data.sources.cache import Cache
 from runner.data.sources.image_file import ENDINGS
 from runner.data.sources.image_list import Decoding, Entry, decode_images, rows_by_part
 from runner.data.sources.labelled import PARTS, Labelled
-from runner.data.sources.targets import read_targets
+from runner.data.sources.targets import Columns, read_targets
 from runner.errors import RequestError, warn
 from runner.spec.task_traits import Wanted
 
@@ -60,23 +61,42 @@ def read_csv(
     skip_unreadable: bool = False,
     wanted: Wanted = "auto",
 ) -> Labelled:
-    named = [label_column] if isinstance(label_column, str) else list(label_column or ())
-    first, further = next(iter(named), None), named[1:]
-    chosen = {"image": image_column, "label": first, "split": split_column}
-    table = _find_table(path, _read_text(path), chosen, further)
-    entries = _list_entries(path, table, Path(image_dir or path.parent), may_lack_label=wanted == "labels")
+    table, entries = _open(path, image_dir, [image_column, label_column, split_column], wanted)
     how = Decoding(size, channels, fit)
     samples, entries = decode_images(path, entries, how, cache, skip_unreadable, in_table=True)
 
-    cells = np.array([entry.labels for entry in entries]).T
-    if table.delimiter == ";" and wanted != "classes":  # Such files come from places with a decimal comma.
-        cells = np.array([_with_decimal_points(column) for column in cells])
-    columns = {table.headings[column]: text for column, text in zip(table.labels, cells, strict=True)}
+    columns = _target_columns(table, entries, wanted)
     labels, target_info = read_targets(
         columns, wanted, lambda row: f"{path}, {entries[row].shown}", prefers_classes=True
     )
     names = [entry.shown.rpartition(" (line ")[0] for entry in entries]
     return Labelled(samples, labels, target_info, rows_by_part(entries), names)
+
+
+def list_labelled(path: Path, options: Mapping[str, Any], wanted: Wanted) -> tuple[list[Entry], Columns]:
+    """The rows and their targets, with nothing decoded. `options` are `read_csv`'s."""
+    chosen = [options.get(f"{role}_column") for role in _HEADINGS]
+    table, entries = _open(path, options.get("image_dir"), chosen, wanted)
+    return entries, _target_columns(table, entries, wanted)
+
+
+def _open(
+    path: Path, image_dir: str | None, chosen: Sequence[Any], wanted: Wanted
+) -> tuple[_Table, list[Entry]]:
+    image_column, label_column, split_column = chosen
+    named = [label_column] if isinstance(label_column, str) else list(label_column or ())
+    first = {"image": image_column, "label": next(iter(named), None), "split": split_column}
+    table = _find_table(path, _read_text(path), first, named[1:])
+    return table, _list_entries(
+        path, table, Path(image_dir or path.parent), may_lack_label=wanted == "labels"
+    )
+
+
+def _target_columns(table: _Table, entries: list[Entry], wanted: Wanted) -> Columns:
+    cells = np.array([entry.labels for entry in entries]).T
+    if table.delimiter == ";" and wanted != "classes":  # Such files come from places with a decimal comma.
+        cells = np.array([_with_decimal_points(column) for column in cells])
+    return {table.headings[column]: text for column, text in zip(table.labels, cells, strict=True)}
 
 
 def list_rows(path: Path, image_dir: Path, chosen: Mapping[str, str | None]) -> list[Entry]:
@@ -126,10 +146,10 @@ def _entry(place: str, table: _Table, cells: list[str], image_dir: Path, may_lac
     if part is None:
         raise RequestError(f"{place}: the split is '{values['split']}'. Write train, val or test.")
     labels = tuple(cells[column] for column in table.labels)
-    return Entry(_locate(image_dir, values["image"]), labels, part, values["image"])
+    return Entry(locate(image_dir, values["image"]), labels, part, values["image"])
 
 
-def _locate(image_dir: Path, written: str) -> Path:
+def locate(image_dir: Path, written: str) -> Path:
     """Try the path as written, then with forward slashes, either form of accents, or an added ending."""
     slashed = written.replace("\\", "/")
     names = [written, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
@@ -166,7 +186,7 @@ def _find_headings(
         rows = _rows(path, text, delimiter)
         with suppress(RequestError):  # Under the wrong separator, quotes may look unclosed.
             for _, cells in islice(rows, _MAX_TITLE_ROWS):
-                if all(_matches(cells, role, chosen[role]) for role in ("image", "label")):
+                if all(matching_columns(cells, role, chosen[role]) for role in ("image", "label")):
                     return delimiter, cells, rows
                 widest = max(widest, cells, key=len)
     raise _no_headings(path, widest, chosen)
@@ -176,7 +196,7 @@ def _find_table(
     path: Path, text: str, chosen: Mapping[str, str | None], further_labels: Sequence[str | None] = ()
 ) -> _Table:
     delimiter, cells, rows = _find_headings(path, text, chosen)
-    found = {role: _matches(cells, role, name) for role, name in chosen.items()}
+    found = {role: matching_columns(cells, role, name) for role, name in chosen.items()}
     for role, columns in found.items():
         if len(columns) > 1:
             names = " or ".join(f"'{cells[column]}'" for column in columns)
@@ -187,7 +207,7 @@ def _find_table(
             raise _no_headings(path, cells, chosen)
     labels = found["label"]
     for name in further_labels:
-        if not (columns := _matches(cells, "label", name)):
+        if not (columns := matching_columns(cells, "label", name)):
             raise _no_headings(path, cells, {"label": name})
         labels = [*labels, columns[0]]
     return _Table(
@@ -211,7 +231,7 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
         raise RequestError(f"{path}, line {line}: {error}. Look for a quote that is not closed.") from None
 
 
-def _matches(cells: list[str], role: str, name: str | None) -> list[int]:
+def matching_columns(cells: list[str], role: str, name: str | None) -> list[int]:
     if name in cells:
         return [column for column, cell in enumerate(cells) if cell == name]
     pattern = _HEADINGS[role] if name is None else re.escape(_simplified(name))
@@ -231,7 +251,9 @@ def _no_headings(path: Path, cells: list[str], chosen: Mapping[str, str | None])
     if not cells or any(Path(cell).suffix.lower() in ENDINGS for cell in cells):
         return RequestError(f"{path} has no row of headings. Begin it with one, such as: path,label")
     lacking = [
-        role for role, name in chosen.items() if (name or role != "split") and not _matches(cells, role, name)
+        role
+        for role, name in chosen.items()
+        if (name or role != "split") and not matching_columns(cells, role, name)
     ]
     return RequestError(
         f"{path} has the columns {some_of([f'{cell!r}' for cell in cells], 12)}. "

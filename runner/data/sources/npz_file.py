@@ -2,14 +2,17 @@
 
 import math
 import zipfile
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from runner.common.text import format_bytes
+from runner.common.text import first_line, format_bytes
 from runner.errors import RequestError
 
 _MAX_BYTES_AT_ONCE = 2 * 10**9
@@ -63,6 +66,18 @@ class StoredArray:
 
     def error(self, problem: str) -> RequestError:
         return RequestError(f"In {self.archive.filename}, '{self.key}' {problem}.")
+
+
+@contextmanager
+def opened_npz(path: Path) -> Iterator[tuple[zipfile.ZipFile, list[str]]]:
+    """The archive, and the names of its arrays."""
+    if not path.is_file() or not zipfile.is_zipfile(path):
+        raise RequestError(f"{path} is not a whole .npz file. Save one with numpy.savez(FILE, x=..., y=...).")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive, [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+        raise RequestError(f"{path} is damaged: {first_line(error)}. Save it again.") from None
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
