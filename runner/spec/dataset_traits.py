@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from runner.spec.table import HubOptions, TableOptions
+
 
 @dataclass(frozen=True)
 class DatasetTraits:
@@ -13,6 +15,10 @@ class DatasetTraits:
     reads_own_files: bool = False
     # Whether it is known to come without a test set, unless `holdout` makes one.
     lacks_test_set: bool = False
+    # Whether its samples are known to be a table's rows, which no model for images takes.
+    is_table: bool = False
+    # What checks the keys that are its own.
+    options: type[TableOptions] | None = None
 
 
 _NOT_FOR_TEXT = (
@@ -38,6 +44,15 @@ _TRAITS = {
     "runner.data.sources.folder": _OWN_FILES,
     "runner.data.sources.masks": DatasetTraits((*_OWN_FILES.unused_keys, "resize"), reads_own_files=True),
     "runner.data.sources.image_table": _OWN_FILES,
+    "runner.data.sources.tables.source": DatasetTraits(
+        (*_OWN_FILES.unused_keys, "size", "resize", "mean", "std"),
+        reads_own_files=True,
+        is_table=True,
+        options=TableOptions,
+    ),
+    "runner.data.sources.tables.hub": DatasetTraits(
+        (*_OWN_FILES.unused_keys, "path"), reads_own_files=True, options=HubOptions
+    ),
 }
 
 

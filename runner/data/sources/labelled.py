@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
@@ -42,10 +43,23 @@ class Labelled:
     parts: Parts
     # How to refer to each sample, where there is a better way than its number.
     names: Sequence[str] = ()
+    splitter: "Splitter | None" = None
 
     @property
     def classes(self) -> list[str]:
         return self.target_info.classes
+
+
+class Splitter(Protocol):
+    """Both methods return the rows to train on, and those that are kept out of training."""
+
+    def set_aside(
+        self, rows: np.ndarray, share: float, random: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def fold(
+        self, rows: np.ndarray, dataset: DatasetSpec, random: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 def probes(count: int) -> list[int]:
@@ -79,13 +93,16 @@ def check_class_count(count: int, names: Sequence[str] = ()) -> None:
         raise RequestError(f"The data has {found}. Check dataset.path and the labels: it needs two or more.")
 
 
-def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset: DatasetSpec) -> Parts:
+def split_rows(
+    parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset: DatasetSpec, by: Splitter | None = None
+) -> Parts:
     """The rows that a trial trains on, validates on and, if there is a test set, is scored on at the end.
 
-    Each part has the classes in the same proportions. Without `classes`, the split is simply random.
+    Unless `by` decides, the split is random, and each part has the classes in the same proportions.
     """
     if not classes:
         labels, classes = np.zeros(len(labels), np.int64), [""]
+    by = by or _ByClass(labels)
     # Unlike default_rng, RandomState gives the same numbers in every version of NumPy.
     random = np.random.RandomState((dataset.split_seed or 0) % 2**32)
     if "train" not in parts:
@@ -101,13 +118,13 @@ def split_rows(parts: Parts, labels: np.ndarray, classes: Sequence[str], dataset
         raise RequestError("The data has a validation and a test set already. Leave out dataset.holdout.")
     if not others and (dataset.fold is None or dataset.holdout):
         share = _DEFAULT_VAL_SHARE if dataset.val_share is None else dataset.val_share
-        train, *others = _stratified_split(train, labels, share, random)
+        train, *others = by.set_aside(train, share, random)
     if dataset.fold is not None:
         pooled = np.concatenate([train, others.pop(0)]) if len(others) == 2 else train
-        train, held_out = (pooled[rows] for rows in split_fold(labels[pooled], dataset))
+        train, held_out = by.fold(pooled, dataset, random)
         others.insert(0, held_out)
     elif dataset.holdout:
-        train, held_out = _stratified_split(train, labels, dataset.holdout, random)
+        train, held_out = by.set_aside(train, dataset.holdout, random)
         others.insert(0, held_out)
     if unseen := np.setdiff1d(labels[np.concatenate(others)], labels[train]).tolist():
         names = [f"'{classes[label]}'" for label in unseen]
@@ -167,18 +184,28 @@ def _placeholders(part: str, parts: Parts, labels: np.ndarray, classes: Sequence
     return None
 
 
-def _stratified_split(
-    rows: np.ndarray, labels: np.ndarray, share: float, random: np.random.RandomState
-) -> tuple[np.ndarray, np.ndarray]:
-    """Set aside `share` of each class: at least one sample, but never its last."""
-    rank, count = _shuffled_ranks(labels[rows], random)
-    aside = rank < np.minimum(np.maximum(np.floor(count * share + 0.5), share > 0), count - 1)
-    if not aside.any():
-        raise RequestError(
-            "Nothing is left to validate on. dataset.val_share must be above 0, and some class must have "
-            "two samples or more: check the labels."
-        )
-    return rows[~aside], rows[aside]
+@dataclass(frozen=True)
+class _ByClass:
+    labels: np.ndarray
+
+    def set_aside(
+        self, rows: np.ndarray, share: float, random: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`share` of each class: at least one sample, but never its last."""
+        rank, count = _shuffled_ranks(self.labels[rows], random)
+        aside = rank < np.minimum(np.maximum(np.floor(count * share + 0.5), share > 0), count - 1)
+        if not aside.any():
+            raise RequestError(
+                "Nothing is left to validate on. dataset.val_share must be above 0, and some class must have "
+                "two samples or more: check the labels."
+            )
+        return rows[~aside], rows[aside]
+
+    def fold(
+        self, rows: np.ndarray, dataset: DatasetSpec, random: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]:
+        train, val = split_fold(self.labels[rows], dataset)
+        return rows[train], rows[val]
 
 
 def _stratified_limit(

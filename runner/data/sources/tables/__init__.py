@@ -1,0 +1,1 @@
+"""Tables of numbers, categories and dates. `source` prepares one for training, `encoding` for prediction."""
