@@ -20,7 +20,7 @@ def format_bytes(count: float) -> str:
 
 def format_number(value: float) -> str:
     """Three significant digits for small numbers, thousands separators for large ones."""
-    return f"{value:,.0f}" if 99.95 <= abs(value) < 1e12 else f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
 def format_command(arguments: Iterable[str]) -> str:
