@@ -87,8 +87,8 @@ class DataBuilder:
             for part, inputs in read.inputs.items()
         }
         refuse_image_settings(self.spec, splits["train"].shape, "Leave them out.")
-        rows = read.rows["val"]
-        return replace(self._from_arrays(splits, read.target_info), examples=Examples(lambda n: str(rows[n])))
+        data, rows = self._from_arrays(splits, read.target_info), read.rows["val"]
+        return replace(data, examples=Examples(lambda n: str(rows[n])), table_encoding=read.table_encoding)
 
     def from_images(self, splits: Mapping[str, Split | DiskSplit], info: TargetInfo) -> Data:
         spec, device, flags = self.spec, self.device, self.flags

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runner.data.loaders.loaders import Loader
 from runner.records.preprocessing import InputFormat
+from runner.records.table_encoding import TableEncoding
 from runner.records.targets import TargetInfo
 
 
@@ -43,6 +44,8 @@ class Data:
     # The share of the training set that has each class or label.
     train_shares: Tensor | None = None
     examples: Examples = Examples()
+    # How a table's rows became the inputs.
+    table_encoding: TableEncoding | None = None
     # How the inputs are prepared, which `predict` repeats.
     input_format: InputFormat = field(default_factory=InputFormat)
 

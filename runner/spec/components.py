@@ -123,6 +123,11 @@ class ModelSpec(Component):
         return Path(self.pretrained) if isinstance(self.pretrained, str) and "/" in self.pretrained else None
 
     @property
+    def may_take_rows(self) -> bool:
+        """Of the built-in models, only the MLP takes a flat row of numbers."""
+        return self.target == "runner.models.small.mlp" or not self.target.startswith("runner.models.")
+
+    @property
     def wants_published_weights(self) -> bool:
         return bool(self.pretrained) and self.weights_file is None
 
@@ -180,6 +185,12 @@ class DatasetSpec(Component):
             raise ValueError(
                 "dataset.fold counts from 0 to dataset.folds - 1. To run every fold, use folds=K."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_own_keys(self) -> Self:
+        if options := dataset_traits(self.target).options:
+            options.model_validate(self.arguments)
         return self
 
     @property

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from runner.spec.augmentation import AugmentationSpec
 from runner.spec.components import DatasetSpec, ModelSpec
+from runner.spec.dataset_traits import dataset_traits
 from runner.spec.framework import FrameworkSpec
 from runner.spec.values import Count, Whole, absolute, usual_spelling
 
@@ -42,9 +43,13 @@ class DataSpec(AugmentationSpec, FrameworkSpec):
             raise ValueError(
                 f"{model.name} takes {model.task}, but {dataset.name} holds {dataset.task}. Use {fix}."
             )
+        if dataset_traits(dataset.target).is_table and not model.may_take_rows:
+            raise ValueError(f"{model.name} cannot take the rows of a table. Use model=mlp.")
         for key in dataset.unused_keys:
             fix = (
-                "For your own data, add dataset=folder, csv, npz or text" if key == "path" else "Leave it out"
+                "For your own data, add dataset=folder, csv, npz, table or text"
+                if key == "path"
+                else "Leave it out"
             )
             raise ValueError(f"dataset={dataset.name} has no use for dataset.{key}. {fix}.")
         if dataset.task == "text" and self.augment != "none":

@@ -13,6 +13,7 @@ from runner.data.sources.labelled import Labelled, Parts, has_unlabelled_test_se
 from runner.data.sources.overlap import warn_of_overlap
 from runner.data.sources.targets import standardise
 from runner.errors import RequestError
+from runner.records.table_encoding import TableEncoding
 from runner.records.targets import TargetInfo
 from runner.spec.components import DatasetSpec
 from runner.spec.task_traits import Wanted
@@ -27,6 +28,7 @@ class Features:
     labels: Parts
     rows: Parts
     target_info: TargetInfo
+    table_encoding: TableEncoding | None = None
 
 
 def read_own_files(dataset: DatasetSpec, cache: Cache, wanted: Wanted = "auto") -> Labelled | Features:
@@ -50,7 +52,7 @@ def read_own_files(dataset: DatasetSpec, cache: Cache, wanted: Wanted = "auto") 
 def _split(data: Labelled, dataset: DatasetSpec) -> Labelled:
     if has_unlabelled_test_set(data.parts, data.labels, data.classes):
         data = _without_test_set(data)
-    parts = split_rows(data.parts, data.labels, data.classes, dataset)
+    parts = split_rows(data.parts, data.labels, data.classes, dataset, data.splitter)
 
     samples = data.samples
     hashes = samples.hashes()
