@@ -52,7 +52,7 @@ def _relative_margin(found: Estimate) -> str:
     if not (found.is_log and found.margin):
         return ""
     if (factor := 1 + found.margin / found.mean) > _SYMMETRIC_FACTOR:
-        return f" {TIMES_OR_DIVIDED}{factor:.{1 if factor < 9.95 else 0}f}"
+        return f" {TIMES_OR_DIVIDED}{factor:.1f}" if factor < 9.95 else f" {TIMES_OR_DIVIDED}>10"
     return f" ±{factor - 1:.{1 if factor < 1.0995 else 0}%}"
 
 

@@ -9,6 +9,7 @@ from runner.analysis.columns import MEMORY, SPEED, score_column
 from runner.analysis.comparison import Comparison
 from runner.analysis.findings import best_scores
 from runner.analysis.ranking import Ranking, stored_rankings
+from runner.analysis.search_findings import best_found
 from runner.analysis.stored import read_sweep
 from runner.cli.flags import Parser, hydra_parser
 from runner.common.redaction import hide_secrets, with_secrets
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     comparison, rankings = stored_rankings(folder)
     here = Path.cwd()
     enter_project(folder)
-    for sentence in [*notes.sweep_warnings(comparison), *best_scores(comparison)]:
+    for sentence in [*notes.sweep_warnings(comparison), *best_found(comparison), *best_scores(comparison)]:
         print(sentence)
     for ranking in rankings:
         _print_winner(comparison, ranking, here)
@@ -43,7 +44,8 @@ def _print_winner(comparison: Comparison, ranking: Ranking, here: Path) -> None:
     row, name = ranking.winner, ranking.monitor.name
     columns = (score_column(name), score_column(name, "test"), SPEED, MEMORY)
     figures = ", ".join(f"{column.heading} {text}" for column in columns if (text := column.text(row)))
-    print(f"Best: #{row.label}, {comparison.name(row)}{f', but {ranking.caveat}' if ranking.caveat else ''}")
+    caveat = f", but {ranking.caveat}" if ranking.caveat else ""
+    print(f"Best by val {name}: #{row.label}, {comparison.name(row)}{caveat}")
     print(f"  {figures}{f' (n={row.ok_draws})' * (row.planned_draws > 1)}")
     print(f"Its best trial: {os.path.relpath(ranking.best_trial.folder.path, here)}")
     try:

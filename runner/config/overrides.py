@@ -24,6 +24,7 @@ _FREE_TEXT_KEYS = {
 }
 # The characters that Hydra's grammar accepts without quotes, and the comma of a sweep.
 _BARE = re.compile(r"[\w/:\-+.$%*@?|\\ ,]*", re.ASCII)
+_PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w/.:\-]*", re.ASCII | re.IGNORECASE)
 # A whole value, or an item of a sweep or list, that Hydra would read as a float.
 _FLOAT = re.compile(r"(?<![^,\[])(?:[0-9]+\.[0-9]*|[0-9.]+[eE][-+]?[0-9]+)(?![^,\]])")
 
@@ -54,7 +55,7 @@ def tidy(overrides: Iterable[str]) -> list[str]:
         if key.lstrip("+") == "optimizer.lr":
             key = "lr"  # The optimizer's `lr` is only the default of the top-level one.
         if key.lstrip("+") == "experiment":
-            key, value = "experiment", value or "null"  # Hydra's own custom is `+experiment=`.
+            key, value = "experiment", _experiments(value)  # Hydra's own custom is `+experiment=`.
         override = f"{key}{equals}{_quote_text(key.lstrip('+'), value)}"
         if by_key.setdefault(key.lstrip("+"), override) != override:
             both = hide_secrets(f"{by_key[key.lstrip('+')]} and {override}")
@@ -64,6 +65,19 @@ def tidy(overrides: Iterable[str]) -> list[str]:
 
 def quote(text: str) -> str:
     return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def as_word(text: str) -> str:
+    """Quotes the text unless Hydra would read it as it is."""
+    return text if _PLAIN_TEXT.fullmatch(text) else quote(text)
+
+
+def _experiments(value: str) -> str:
+    """Hydra takes only text for a group's option, and an empty list for none."""
+    if not _BARE.fullmatch(value):
+        return value
+    names = [name.strip() for name in value.split(",")]
+    return ",".join("[]" if name in ("", "null") else as_word(name) for name in names)
 
 
 def _quote_text(key: str, value: str) -> str:

@@ -1,13 +1,12 @@
 """Finds the overrides that give a stored trial's settings again, with today's conf/."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from runner.config.composer import Composer, explaining
-from runner.config.overrides import quote
+from runner.config.overrides import as_word
 from runner.errors import RequestError
 from runner.records.result import flatten, spell
 from runner.spec import GROUPS, Spec
@@ -15,7 +14,6 @@ from runner.spec import GROUPS, Spec
 # These shaped the sweep that the trial was part of, and not the trial.
 _OF_THE_SWEEP = ("repeats", "objective", "parallel", "experiment")
 _FOLD_KEYS = ("dataset.folds", "dataset.fold")
-_PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w/.:\-]*", re.ASCII | re.IGNORECASE)
 # An override can change a value that is interpolated from it, which then needs an override too.
 _MAX_ROUNDS = 5
 
@@ -74,4 +72,4 @@ def _word(value: Any) -> str:
         return f"[{','.join(map(_word, value))}]"
     if isinstance(value, dict):
         return f"{{{','.join(f'{key}:{_word(item)}' for key, item in value.items())}}}"
-    return quote(value) if isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value) else spell(value)
+    return as_word(value) if isinstance(value, str) else spell(value)

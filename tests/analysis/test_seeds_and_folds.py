@@ -188,7 +188,7 @@ def test_a_speeds_interval_is_scipys_for_the_logarithms(speeds):
 
 def test_a_wide_interval_is_a_factor(tmp_path):
     (row,) = compared(store(tmp_path / "s", [trial({}, 700), trial({}, 1300)])).rows
-    assert SPEED.text(row) == "954 \N{MULTIPLICATION SIGN}/\N{DIVISION SIGN}51"
+    assert SPEED.text(row) == "954 \N{MULTIPLICATION SIGN}/\N{DIVISION SIGN}>10"
 
 
 def test_latex(tmp_path):
