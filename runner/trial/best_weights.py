@@ -21,6 +21,8 @@ class BestWeights:
         self._is_leader = backend.process_group.is_leader
         # The stash that resume.pt refers to.
         self._saved = self._stash()
+        if state.best and state.best.is_last:  # A finished trial is trained on.
+            self.keep(BestEvaluation(state.best.steps, state.best.score))
         if self._saved and not backend.process_group.broadcast(self._saved.exists()):
             warn("The weights of the best evaluation before the resume are gone, so it does not count.")
             self._saved = state.best = None

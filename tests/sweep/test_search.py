@@ -239,3 +239,17 @@ def test_time_to_target_prefers_any_trial_that_gets_there(tmp_path):
     found = yaml.safe_load((sweep_folder(tmp_path) / "optimization_results.yaml").read_text())
     assert (times[0], found["best_params"], found["best_value"]) == (None, {"lr": 0.001}, times[0.001])
     assert "s to the target" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(("objective", "sign"), [("f1", 1), ("min:f1", -1)])
+def test_any_score_is_searched_in_its_direction(tmp_path, objective, sign):
+    def run(folder, trials):
+        for number, spec, _ in trials:
+            accuracy = accuracy_at(spec.lr)
+            result = Result(
+                status="ok", config=spec.as_config(), scores={"val": {"f1": accuracy and sign * accuracy}}
+            )
+            write_record(folder.trial(number).result_file, result)
+
+    results = search(tmp_path, searching(6, *LEARNING, f"objective={objective}"), run)
+    assert [result.config["lr"] for result in results] == plain_optuna(6)

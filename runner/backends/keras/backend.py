@@ -35,7 +35,7 @@ from runner.tasks.scoring import Scoring
 
 WEIGHTS_FILE = "checkpoint.weights.h5"
 BEST_WEIGHTS_FILE = "best.weights.h5"
-_POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
+POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 _BATCHES_PER_HEARTBEAT = 100
 
 
@@ -92,7 +92,7 @@ class KerasBackend(Backend):
                 f"{how_to_install(library)} Or use device=cpu."
             )
         options = {"compile": spec.compile, "threads": chosen_threads(spec.threads, spec.parallel)}
-        policy = _POLICIES[spec.precision]
+        policy = POLICIES[spec.precision]
         self._link.ask("start", device=device.kind, index=index, policy=policy, tf32=device.tf32, **options)
 
         versions = self._versions = found["versions"]

@@ -322,3 +322,16 @@ def test_keras_shares_the_cores_and_saves_when_slurm_ends_its_job(in_keras, monk
     assert in_keras(*on_torch, "parallel=2", "steps=1").result.applied.threads == 3
     stopped = in_keras(*on_torch, "launcher=slurm", "epochs=3", "scheduler=constant", FallingRate.SETTING)
     assert (stopped.result.status, stopped.folder.resume_file.exists()) == ("interrupted", True)
+
+
+def test_metrics_patience_and_the_best_weights_are_pytorchs(train, in_keras, on_torch):
+    # The worst evaluation counts as the best, so that the best weights are not the last.
+    settings = ("metrics=[f1,auroc]", "monitor=max:loss", "patience=1", "epochs=3", "dataset.holdout=0.1")
+    settings += ("optimizer=sgd", "scheduler=constant")
+    ours, theirs = train(*settings).result, in_keras(*settings, *on_torch)
+    assert (theirs.result.best.steps, theirs.result.stopped_early) == (ours.best.steps, True)
+    for part in ("val", "test"):
+        assert theirs.result.scores[part] == pytest.approx(ours.scores[part], rel=1e-3)
+        assert theirs.result.best.scores[part] == pytest.approx(ours.best.scores[part], rel=1e-3)
+    assert (theirs.folder.path / "best.weights.h5").exists()
+    assert "cannot honour ema=0.9" in in_keras("ema=0.9").result.reason

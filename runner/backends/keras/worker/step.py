@@ -89,11 +89,15 @@ class Step:
         return ops.sum(self._losses(logits, labels)), logits
 
     def _logits(self, inputs: Any, training: bool) -> Any:
-        scores = ops.cast(self._model(inputs, training=training), "float32")
-        return ops.log(ops.maximum(scores, 1e-7)) if self._outputs_probabilities else scores
+        return as_logits(self._model(inputs, training=training), self._outputs_probabilities)
 
     def _losses(self, logits: Any, labels: Any) -> Any:
         losses = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
         if not self._smoothing:
             return losses
         return (1 - self._smoothing) * losses - self._smoothing * ops.mean(ops.log_softmax(logits), -1)
+
+
+def as_logits(outputs: Any, are_probabilities: bool) -> Any:
+    scores = ops.cast(outputs, "float32")
+    return ops.log(ops.maximum(scores, 1e-7)) if are_probabilities else scores

@@ -12,7 +12,7 @@ from keras import ops
 from runner.backends.keras.worker import memory, models
 from runner.backends.keras.worker.backends import Backend
 from runner.backends.keras.worker.samples import Samples
-from runner.backends.keras.worker.step import Step
+from runner.backends.keras.worker.step import Step, as_logits
 from runner.errors import RequestError, UnsupportedError
 
 
@@ -113,6 +113,15 @@ class Trainer:
         with Path(path).open("rb") as file:
             for weight in self._model.weights:
                 weight.assign(np.load(file))
+
+    def load(self, model: dict[str, Any], path: str, example: np.ndarray) -> None:
+        """Build a trained model again, for `logits`."""
+        self._model = (models.from_target if "target" in model else models.from_layers)(**model)
+        self._outputs_probabilities = _are_probabilities(self._model(example, training=False))
+        self._model.load_weights(path)
+
+    def logits(self, inputs: np.ndarray) -> np.ndarray:
+        return _read(as_logits(self._model(inputs, training=False), self._outputs_probabilities))
 
     def _variables(self) -> list[Any]:
         return [*self._model.variables, *self._step.optimizer.variables]
