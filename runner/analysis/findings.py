@@ -21,7 +21,7 @@ def shared_settings(comparison: Comparison) -> str:
         (
             trial.settings.get("model"),
             trial.settings.get("dataset"),
-            "x".join(map(str, trial.result.applied.input_shape or ())),
+            _shape(trial.result.applied.input_shape or ()),
             trial.settings.get("precision"),
             (machine := trial.result.environment).chip and f"{machine.device} ({machine.chip})",
         )
@@ -29,6 +29,10 @@ def shared_settings(comparison: Comparison) -> str:
     ]
     known = [set(filter(None, column)) for column in zip(*described, strict=True)]
     return ", ".join(str(values.pop()) for values in known if len(values) == 1)
+
+
+def _shape(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes)) + " inputs" * (len(sizes) == 1)
 
 
 def chosen_tasks(comparison: Comparison) -> list[str]:

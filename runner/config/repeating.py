@@ -41,12 +41,11 @@ def overrides_for(spec: Spec, shown: Sequence[str], config_dir: str | None) -> l
         try:
             now = _settings(composer.spec(composer.overrides))
         except RequestError:
-            # The choices are not valid without some of their arguments, so give all that differ.
-            if not (
-                needed := _differing({key: wanted[key] for key in known if key in wanted}, known | values)
-            ):
+            # The choices need some of their arguments. Those that are filled in later are tried last.
+            needed = _differing({key: wanted[key] for key in known if key in wanted}, known | values)
+            if not needed:
                 raise
-            values |= needed
+            values |= {key: value for key, value in needed.items() if _is_plain(known[key])} or needed
             continue
         extra = [f"~{key}" for key in now if key not in wanted and key in known]
         if not (differing := _differing(wanted, now)) and not extra:
@@ -64,6 +63,10 @@ def _settings(spec: Spec) -> dict[str, Any]:
 
 def _differing(wanted: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in wanted.items() if key not in now or now[key] != value}
+
+
+def _is_plain(default: Any) -> bool:
+    return default is not None and "${" not in str(default)
 
 
 def _word(value: Any) -> str:

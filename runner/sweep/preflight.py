@@ -89,7 +89,7 @@ def check_names(specs: Sequence[Spec]) -> None:
         dataset = spec.dataset
         if dataset.path is not None:
             _check_exists("dataset.path", dataset.path, is_file=dataset.target == _TEXT_FILE)
-        elif dataset.is_own_files or dataset.target == _TEXT_FILE:
+        elif (dataset.is_own_files and "repo" not in dataset.arguments) or dataset.target == _TEXT_FILE:
             raise RequestError(f"dataset={dataset.name} needs your data. Add dataset.path=...")
         if reason := spec.why_framework_missing:
             raise RequestError(reason)
