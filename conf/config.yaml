@@ -112,6 +112,7 @@ mps:
 tracking:
   uri: null         # $MLFLOW_TRACKING_URI, else SQLite in outputs/
   experiment: null  # $MLFLOW_EXPERIMENT_NAME or $MLFLOW_EXPERIMENT_ID, else runner
+  log_model: false  # also log each trained model, for the registry and `mlflow models serve`
 
 hydra:
   job:

@@ -5,6 +5,7 @@ import inspect
 import os
 import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,14 @@ def search_own_folder(further: Iterable[str] = ()) -> None:
     sys.path.insert(place, str(Path.cwd()))
     sys.path += [entry for entry in further if entry and entry not in sys.path]
     importlib.invalidate_caches()
+
+
+def finding_runner() -> dict[str, str]:
+    """The variables with which a child can import this package from a checkout that is not installed."""
+    root = Path(__file__).resolve().parents[2]
+    if root == Path(sysconfig.get_path("purelib")).resolve():
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(root)]))}
 
 
 def check_module(target: str) -> None:

@@ -31,6 +31,7 @@ _FIRST_KEYS = ("framework", *GROUPS, "device", "precision", "tf32", "batch", "ac
 class TrackingSpec(Settings):
     uri: str | None
     experiment: str = Field(min_length=1, max_length=256)
+    log_model: bool = False
 
 
 class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
