@@ -14,6 +14,8 @@ class MaskInfo(Record):
     # For each class: its value, which ascends, and the colour in which it is shown.
     values: list[int]
     colours: list[int]
+    # The values of the pixels that do not count.
+    ignored: list[int]
 
 
 class TargetInfo(Record):
