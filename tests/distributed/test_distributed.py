@@ -45,6 +45,14 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 TWO, ONE = ("processes=2", "batch=32"), ("batch=64",)
 LAID_OUT = ("dataset.limit=130", *model("views"), "speedups.channels_last=true")
 WEIGHTS = "+loss.weight=[1,2,3,4,5,6,7,8,9,0]"
+# The worst evaluation counts as the best, so that best.pt differs from the last weights.
+SCORED = (
+    "metrics=[f1,auroc,torchmetrics.Specificity]",
+    "ema=0.5",
+    "monitor=max:loss",
+    "patience=1",
+    "epochs=3",
+)
 
 # What both runs have, what the processes have, and what the single process has.
 CASES = {
@@ -63,6 +71,8 @@ CASES = {
     "crowded": (["dataset.limit=260", "workers=2"], (*TWO, "stall_timeout=30"), ONE),
     "channels_last": ([*LAID_OUT, "+model.reshapes=true"], TWO, ONE),
     "laid_out_anew": (LAID_OUT, TWO, ONE),
+    "scored": (["dataset.limit=130", "dataset.holdout=0.1", *SCORED], TWO, ONE),
+    "scored_idle": (["dataset.limit=130", "dataset.val_limit=20", *SCORED], TWO, ONE),
     "weighted": (["dataset.limit=130", WEIGHTS], TWO, ONE),
     "summed": (["dataset.limit=130", "+loss.reduction=sum", "lr=0.001"], TWO, ONE),
     "recomputed": (["dataset.limit=130", "activations=both", "offload.blocks=[layers]"], TWO, ONE),
@@ -112,6 +122,12 @@ def assert_alike(together, alone):
     )
     assert together.series("train", "loss") == pytest.approx(alone.series("train", "loss"), rel=1e-5)
     assert together.result.scores["val"] == pytest.approx(alone.result.scores["val"], rel=1e-5)
+    assert together.result.best.steps == alone.result.best.steps
+    for part, scores in alone.result.best.scores.items():
+        assert together.result.best.scores[part] == pytest.approx(scores, rel=1e-5)
+    torch.testing.assert_close(
+        *(torch.load(each.folder.best_file) for each in (together, alone)), rtol=0, atol=2e-6
+    )
     assert read_record(together.folder.confusion_file, Confusion) == read_record(
         alone.folder.confusion_file, Confusion
     )
