@@ -13,7 +13,7 @@ from runner.models import published, weights
 from runner.models.heads import Run, find_heads
 from runner.models.traits import traits_of
 from runner.spec import factories
-from runner.spec.components import TORCHVISION, ModelSpec
+from runner.spec.components import ModelSpec
 
 _FACTS = ("num_classes", "in_channels", "in_features", "input_shape", "image_size")
 
@@ -54,7 +54,7 @@ def make_model(spec: ModelSpec, facts: Mapping[str, Any], run: Run) -> nn.Module
     for module in stay_in_eval:
         module.training = False
 
-    if spec.target == TORCHVISION and spec.pretrained:
+    if spec.is_torchvision and spec.pretrained:
         file = spec.weights_file or published.torchvision_file(spec)
         weights.load_into(model, published.read_for_torchvision(file, model), heads, file)
     elif spec.weights_file:

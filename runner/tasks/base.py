@@ -137,6 +137,10 @@ class Task(nn.Module, ABC):
     def is_weighted(self) -> bool:
         return type(self).loss_denominator is not Task.loss_denominator
 
+    def why_no_mixing(self) -> str | None:
+        """None if `loss` takes the targets of `mixup` and `cutmix`, in which a class is a row of shares."""
+        return "its loss may not take mixed targets. If it does, have its why_no_mixing() return None"
+
     def predict(self, outputs: Any) -> Any:
         """The answers that the outputs stand for."""
         return outputs

@@ -70,6 +70,8 @@ def build_task(spec: Spec, choice: TaskChoice, data: Data, device: torch.device)
         raise RequestError(
             f"'{spec.task.target}' is a torch module. Begin its __init__ with super().__init__()."
         )
+    if spec.mixing and (reason := built.why_no_mixing()):
+        raise RequestError(f"{spec.mixing[0]} cannot be used with task={choice.name}: {reason}.")
     built.loss_name = loss.name if loss else None
     return built.to(device)
 

@@ -76,15 +76,27 @@ class Classification(Task):
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         is_single = self._is_single_logit(outputs)
         outputs = self._per_class(outputs)
-        self._check_shape(outputs, targets)
-        scores, labels = outputs.float().flatten(0, -2), targets.flatten()
+        are_mixed = targets.is_floating_point()  # A row of the classes' shares for each sample.
+        self._check_shape(outputs, targets[:, 0] if are_mixed else targets)
+        scores = outputs.float().flatten(0, -2)
+        spare = scores.shape[1] - len(self.classes)
+        labels = functional.pad(targets, [0, spare]) if are_mixed else targets.flatten()
         if not self._has_checked_outputs and not torch.compiler.is_compiling():
             self._check_values(scores.detach()[:, int(is_single) :])
-        if self._takes_one_hot:
+        if self._takes_one_hot and not are_mixed:
             labels = torch.zeros_like(scores).scatter_(1, labels[:, None], 1.0)
+        function = self.loss_function
         if is_single and self._loss_kind not in _TAKE_LOGITS:
-            scores, labels = scores[:, 1:], targets.float().view(-1, 1)
-        loss = self.loss_function(scores, labels)
+            scores, labels = scores[:, 1:], labels[:, 1:] if are_mixed else targets.float().view(-1, 1)
+            if type(function) is nn.BCEWithLogitsLoss and function.pos_weight is not None:
+                # With a value for each class, as balance=weights gives, the second class's applies.
+                function = partial(
+                    functional.binary_cross_entropy_with_logits,
+                    weight=function.weight,
+                    reduction=function.reduction,
+                    pos_weight=function.pos_weight.flatten()[-1:],
+                )
+        loss = function(scores, labels)
         if not isinstance(loss, Tensor):
             raise RequestError(f"The loss returned {type(loss).__name__}. Have it return one tensor.")
         if self._is_weighted:
@@ -99,7 +111,17 @@ class Classification(Task):
     def _summed_class_weights(self, targets: Tensor) -> Tensor:
         """Never 0, so that it cancels even for a micro-batch whose labels all weigh nothing."""
         assert self.class_weights is not None
-        return self.class_weights[targets].sum().clamp_min(1e-12)
+        weights = self.class_weights * targets if targets.is_floating_point() else self.class_weights[targets]
+        return weights.sum().clamp_min(1e-12)
+
+    def why_no_mixing(self) -> str | None:
+        if type(self).loss is not Classification.loss:
+            return super().why_no_mixing()
+        if self.ignored_label >= 0:
+            return "a mixed sample cannot be ignored in part. Leave out loss.ignore_index"
+        if self._loss_kind in _TAKE_LOGITS or self._takes_one_hot:
+            return None
+        return "its loss may take only one class for each sample. Use loss=cross_entropy"
 
     @property
     def is_weighted(self) -> bool:

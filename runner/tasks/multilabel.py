@@ -41,6 +41,9 @@ class Multilabel(Task):
         rows = self._rows(outputs)
         return rows if isinstance(self.loss_function, nn.BCELoss) else rows.sigmoid()
 
+    def why_no_mixing(self) -> str | None:
+        return None
+
     def predict(self, outputs: Any) -> Tensor:
         return self.probabilities(outputs) > _THRESHOLD
 

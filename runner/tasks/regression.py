@@ -39,6 +39,9 @@ class Regression(Task):
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         return mean_loss(self.loss_function, self._rows(outputs), targets, self.sums_gradients)
 
+    def why_no_mixing(self) -> str | None:
+        return None
+
     def predict(self, outputs: Any) -> Tensor:
         rows = self._rows(outputs)
         return rows * self._std.to(rows) + self._mean.to(rows)

@@ -52,7 +52,7 @@ def choose_layout(split: LabelledSplit, classes: int, spec: DataSpec) -> SampleL
         transform = choose_transform(spec, len(first), size)
     else:
         is_raw = _is_raw(samples, spec)
-        settings_ask = spec.augment != "none" or dataset.size or dataset.mean or dataset.std
+        settings_ask = spec.image_augmentations or dataset.size or dataset.mean or dataset.std
         images = traits_of(spec.model.target).images
         takes_any_shape = images == "any" or (images == "one_shape" and len(sides) == 1)
         fits_model = takes_any_shape or sides == {(size, size)}
@@ -80,7 +80,7 @@ def choose_layout(split: LabelledSplit, classes: int, spec: DataSpec) -> SampleL
 def wants_images(spec: DataSpec, shape: tuple[int, ...]) -> bool:
     """Whether matrices that could be sequences are meant as images, such as spectrograms for a ResNet."""
     dataset = spec.dataset
-    settings_ask = spec.augment != "none" or dataset.mean or dataset.std
+    settings_ask = spec.image_augmentations or dataset.mean or dataset.std
     is_asked = settings_ask or traits_of(spec.model.target).images == "square"
     return bool(is_asked) and could_be_image(shape) and dataset.arguments.get("images") is None
 
@@ -97,8 +97,8 @@ def _is_raw(samples: list[Tensor], spec: DataSpec) -> bool:
 
 
 def refuse_image_settings(spec: DataSpec, shape: tuple[int, ...], advice: str) -> None:
-    if spec.augment != "none" or spec.dataset.mean or spec.dataset.std:
+    if spec.image_augmentations or spec.dataset.mean or spec.dataset.std:
         raise RequestError(
-            f"augment, dataset.mean and dataset.std are for images, and these samples have shape {shape}. "
-            + advice
+            f"{', '.join(spec.image_augmentations or ['augment'])}, dataset.mean and dataset.std are for "
+            f"images, and these samples have shape {shape}. {advice}"
         )
