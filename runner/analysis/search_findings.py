@@ -1,9 +1,12 @@
 """The cost that a search minimises, and the finding that names its best trial."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from statistics import fmean
 
 from runner.analysis.comparison import Comparison
+from runner.analysis.stored import Trial
 from runner.common.text import format_bytes, format_number
 from runner.records.result import Result
 from runner.records.scores import judged_scores
@@ -13,6 +16,7 @@ _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
     "loss": "a validation loss of {:#.3g}".format,
     "accuracy": "{:.1%} accuracy".format,
     "speed": lambda speed: f"{format_number(speed)} samples/s",
+    "latency": lambda ms: f"a median latency of {format_number(ms)} ms",
     "time_to_target": lambda seconds: f"{format_number(seconds)} s to the target",
     "memory": lambda size: f"{format_bytes(size)} of memory",
 }
@@ -37,17 +41,24 @@ def _figure(result: Result, name: ObjectiveName) -> float | None:
 def best_found(comparison: Comparison) -> Iterator[str]:
     if len(comparison.sweeps) != 1 or not (search := comparison.sweeps[0].record.search):
         return
-    name, trials = search.objective, comparison.trials
-    best = min(trials, key=lambda trial: cost(trial.result, name), default=None)
-    if best is None or cost(best.result, name) == math.inf:
+    name, rows = search.objective, {trial.number: row for row in comparison.rows for trial in row.trials}
+    # With folds, each pick of the sweeper has that many trials in a row, and is judged by their mean.
+    size = next((row.folds for row in comparison.rows if row.folds), 1)
+    picks: dict[int, list[Trial]] = defaultdict(list)
+    for trial in comparison.trials:
+        picks[trial.number // size].append(trial)
+    costs = {
+        pick: fmean(cost(t.result, name) for t in own) for pick, own in picks.items() if len(own) == size
+    }
+    if min(costs.values(), default=math.inf) == math.inf:
         yield f"No trial gave a figure for objective={name}."
         return
-    row = next(row for row in comparison.rows if best in row.trials)
-    value = _figure(best.result, name)
-    assert value is not None
+    best = picks[min(costs, key=costs.__getitem__)]
+    row, value = rows[best[0].number], fmean(_figure(trial.result, name) or 0 for trial in best)
     figure = (
         _PHRASES[name](value) if name in _PHRASES else f"{objective_of(name).score} {format_number(value)}"
     )
+    figure += f" as the mean of {size} folds" * (size > 1)
     # Keep the sweeper's pick even if it learned nothing, so that it agrees with optimization_results.yaml.
-    figure += ", but it learned nothing" * (best.result.learned is False)
-    yield f"Best of {len(trials)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."
+    figure += ", but it learned nothing" * all(trial.result.learned is False for trial in best)
+    yield f"Best of {len(picks)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."

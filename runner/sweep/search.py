@@ -5,13 +5,14 @@ and the same results it picks the same trials again, and then goes on to new one
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from runner.analysis.search_findings import cost
 from runner.common.redaction import without_secrets
 from runner.config.multirun import Multirun
-from runner.config.plan import PlannedTrial
+from runner.config.plan import PlannedTrial, by_fold
 from runner.config.stored import changed_spec
 from runner.config.sweeper import Picks, Rounds, Sweeper
 from runner.errors import RequestError
@@ -43,7 +44,9 @@ class Search:
         if warning := self._sweeper.why_mostly_random(rounds, self._record.trials):
             warn(warning)
         self._sweeper.run(self._multirun, rounds, self._record.trials, self._run_round)
-        if all(self._cost(number) == math.inf for number in self._folder.numbers()):
+        size = self._plan.trials_per_pick
+        firsts = [number for number in self._folder.numbers() if number % size == 0]
+        if all(math.inf in map(self._cost, range(first, first + size)) for first in firsts):
             # Optuna's summary would name a failed trial as the best.
             (self._folder.path / "optimization_results.yaml").unlink(missing_ok=True)
 
@@ -55,28 +58,36 @@ class Search:
         return read_record(file, Rounds) or self._sweeper.plain_rounds()
 
     def _run_round(self, picks: Picks) -> list[float]:
-        new = []
-        for number, overrides in picks.items():
+        """With folds, a pick has a trial for each, and its cost is their mean."""
+        size = self._plan.trials_per_pick
+        numbers = {pick: range(pick * size, (pick + 1) * size) for pick in picks}
+        self._launcher.launch(
+            [new for pick in picks for new in self._new_trials(numbers[pick][0], picks[pick])]
+        )
+        return [fmean(map(self._reported_cost, numbers[pick])) for pick in picks]
+
+    def _new_trials(self, first: int, overrides: Sequence[str]) -> Iterator[PlannedTrial]:
+        try:
+            runs = by_fold(self._plan.spec_of(overrides), overrides)
+        except RequestError as error:
+            self._refuse(self._folder.trial(first), overrides, str(error))
+            return
+        for number, (spec, own_overrides) in enumerate(runs, first):
             trial = self._folder.trial(number)
-            try:
-                spec = self._plan.spec_of(overrides)
-            except RequestError as error:
-                self._refuse(trial, overrides, str(error))
-                continue
             if trial.config_file.exists():
                 self._check_same(trial, spec)
             else:
-                spec = with_changes(spec, self._changes)
-                trial.write_config(spec.as_config())
-                new.append(PlannedTrial(number, spec, overrides))
-        self._launcher.launch(new)
-        for number in picks:
-            result = self._folder.trial(number).read_result()
-            # The sampler must get the same answer at each replay, even once `resume` has finished the trial.
-            if (result is None or result.status in RESUMABLE) and number not in self._record.written_off:
-                self._record.written_off.append(number)
-                self._folder.write(self._sweep)
-        return [math.inf if number in self._record.written_off else self._cost(number) for number in picks]
+                changed = with_changes(spec, self._changes)
+                trial.write_config(changed.as_config())
+                yield PlannedTrial(number, changed, own_overrides)
+
+    def _reported_cost(self, number: int) -> float:
+        """The sampler must get the same answer at each replay, even once `resume` has finished the trial."""
+        result = self._folder.trial(number).read_result()
+        if (result is None or result.status in RESUMABLE) and number not in self._record.written_off:
+            self._record.written_off.append(number)
+            self._folder.write(self._sweep)
+        return math.inf if number in self._record.written_off else self._cost(number)
 
     def _refuse(self, trial: TrialFolder, overrides: Sequence[str], reason: str) -> None:
         """Values that are valid alone can clash. The trial is then `unsupported`, and the search goes on."""

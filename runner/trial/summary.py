@@ -9,8 +9,11 @@ from contextlib import suppress
 import numpy as np
 
 from runner.backends.base import Backend
+from runner.data.loaded import Data
+from runner.devices import Device
 from runner.records.result import Applied, Best, Metrics, Result
 from runner.spec import Spec
+from runner.tasks.building import TaskChoice
 from runner.trial.state import TrainState
 
 _MIN_TIMED_STEPS = 10
@@ -26,16 +29,8 @@ _MAX_SHARE_OF_FIRST_WEIGHTS = 0.05
 def measure(result: Result, state: TrainState, backend: Backend) -> None:
     """Replace the result's figures with those of the training so far."""
     data = backend.data
-    result.applied = Applied(
-        task_reason=backend.task_choice.reason,
-        loss=backend.task.loss_name,
-        input_shape=data.input_shape or None,
-        classes=len(data.classes) or None,
-        mean=data.mean,
-        std=data.std,
-        tf32=backend.device.tf32,
-        workers=data.workers,
-    )
+    result.applied = describe_data(data, backend.task_choice, backend.device)
+    result.applied.loss = backend.task.loss_name
     metrics = result.metrics = Metrics(
         steps=state.steps,
         train_loss=state.train_loss,
@@ -47,6 +42,18 @@ def measure(result: Result, state: TrainState, backend: Backend) -> None:
     _add_scores(result, state)
     backend.report(result)
     metrics.warmup_seconds = max(0, state.timings.warmup.seconds - (metrics.compile_seconds or 0))
+
+
+def describe_data(data: Data, choice: TaskChoice, device: Device) -> Applied:
+    return Applied(
+        task_reason=choice.reason,
+        input_shape=data.input_shape or None,
+        classes=len(data.classes) or None,
+        mean=data.mean,
+        std=data.std,
+        tf32=device.tf32,
+        workers=data.workers,
+    )
 
 
 def add_earlier(metrics: Metrics, earlier: Metrics) -> None:

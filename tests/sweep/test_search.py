@@ -10,6 +10,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from runner.analysis.comparison import compare
+from runner.analysis.search_findings import best_found
+from runner.analysis.stored import read_sweep
 from runner.cli.main import main
 from runner.config.composer import Composer
 from runner.config.multirun import Multirun
@@ -110,6 +113,26 @@ def test_a_killed_trial_that_is_made_good_later_does_not_derail_the_search(tmp_p
     write_record(first.result_file, made_good)
     rates = [result.config["lr"] for result in search(tmp_path, searching(4, *overrides))]
     assert rates == plain_optuna(4, told_as_failed=[0]) != plain_optuna(4)
+
+
+def test_with_folds_the_objective_is_their_mean(tmp_path):
+    def with_luck(folder, trials):
+        """The first fold alone prefers high rates. Where training diverges, it does so in one fold."""
+        for number, spec, _ in trials:
+            accuracy, sign = accuracy_at(spec.lr), (1, -1)[spec.dataset.fold]
+            status = "ok" if accuracy or sign > 0 else "diverged"
+            metrics = Metrics(val_accuracy=(accuracy or 1) + sign * math.log(spec.lr))
+            result = Result(status=status, config=spec.as_config(), metrics=metrics)
+            write_record(folder.trial(number).result_file, result)
+
+    overrides = [*LEARNING, "objective=accuracy", "folds=2"]
+    search(tmp_path, searching(3, *overrides), with_luck)
+    rates = rates_of(search(tmp_path, searching(6, *overrides), with_luck))
+    assert rates[::2] == rates[1::2] == plain_optuna(6)
+    best = max(rates, key=lambda lr: accuracy_at(lr) or 0)
+    (sentence,) = best_found(compare([read_sweep(SweepFolder(tmp_path))]))
+    assert sentence.startswith(f"Best of 6 for objective=accuracy: #{rates.index(best)},")
+    assert f"{accuracy_at(best):.1%} accuracy as the mean of 2 folds" in sentence
 
 
 def rates_of(results):
