@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from runner.spec.table import HubOptions, TableOptions
 
+HUB = "runner.data.sources.tables.hub"
+
 
 @dataclass(frozen=True)
 class DatasetTraits:
@@ -50,9 +52,7 @@ _TRAITS = {
         is_table=True,
         options=TableOptions,
     ),
-    "runner.data.sources.tables.hub": DatasetTraits(
-        (*_OWN_FILES.unused_keys, "path"), reads_own_files=True, options=HubOptions
-    ),
+    HUB: DatasetTraits((*_OWN_FILES.unused_keys, "path"), reads_own_files=True, options=HubOptions),
 }
 
 

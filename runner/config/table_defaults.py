@@ -1,0 +1,18 @@
+"""`${if_table:A,B}` lets a default in conf/ be A for a table's rows, and B for all other data."""
+
+from omegaconf import DictConfig, OmegaConf
+
+from runner.spec.dataset_traits import HUB, dataset_traits
+
+_MLP = "runner.models.small.mlp"
+
+
+def register() -> None:
+    OmegaConf.register_new_resolver("if_table", _if_table, replace=True)
+
+
+def _if_table(for_tables: object, for_others: object, *, _root_: DictConfig) -> object:
+    dataset, model = (str(OmegaConf.select(_root_, f"{group}._target_")) for group in ("dataset", "model"))
+    # What a Hugging Face dataset holds shows only once it is loaded, so the model stands in for that.
+    is_table = dataset_traits(dataset).is_table or (dataset.startswith(HUB) and model == _MLP)
+    return for_tables if is_table else for_others
