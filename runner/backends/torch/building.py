@@ -23,6 +23,7 @@ from runner.devices.torch_private import BatchNormBase, tree_map
 from runner.distributed.process_group import ProcessGroup
 from runner.errors import UnsupportedError, warn
 from runner.models.building import make_model
+from runner.optim.decay import with_decay_for
 from runner.optim.optimizers import build_optimizer, has_modes, limit_speedups
 from runner.spec import Spec
 from runner.spec.components import ModelSpec
@@ -95,7 +96,7 @@ def build_step(
     limit_speedups(spec, flags)
     layout = _choose_layout(model, data, flags)
     activations = manage_activations(model, spec, device, flags, spec.stop_after)
-    optimizer = build_optimizer(spec, model, task, device, flags)
+    optimizer = build_optimizer(with_decay_for(spec, data.train.sampler.samples), model, task, device, flags)
     if has_modes(optimizer) and has_batch_norm:
         warn(
             f"{spec.optimizer.name} is evaluated with its averaged weights, but BatchNorm's statistics are "
