@@ -1,16 +1,18 @@
-"""`python -m runner export [TRIAL] [overrides]`: write a training program for a phone."""
+"""`python -m runner export [TRIAL] [overrides]`: write a training program for a phone, or a trained model."""
 
 import argparse
 import glob
 import importlib.util
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from runner.cli import export_model
 from runner.cli.flags import Parser, split_settings
+from runner.cli.jobs import add_weights_flag
 from runner.cli.rows import print_download, print_row
+from runner.cli.trained import shown_path, writable
 from runner.common.text import format_bytes, some_of
 from runner.config.composer import Composer
 from runner.config.plan import Plan
@@ -44,6 +46,10 @@ def main(arguments: Sequence[str]) -> int:
     words, settings = split_settings(arguments)
     flags = _parser().parse_intermixed_args(words)
     output = flags.output and absolute(flags.output)
+    if (form := flags.format or (output and output.suffix[1:])) in export_model.FORMATS:
+        return export_model.main(flags, settings, form)
+    if flags.weights:
+        raise RequestError("A training program starts from the last weights. Leave out --weights.")
     specs, keys, weights = _from_trial(flags, settings) if flags.trial else _from_settings(flags, settings)
     for spec in specs:
         _check_exportable(spec)
@@ -53,7 +59,7 @@ def main(arguments: Sequence[str]) -> int:
         raise RequestError("--output should name a file that ends in .pte, such as model.pte.")
     if importlib.util.find_spec("executorch") is None:
         raise RequestError("export needs a package: pip install executorch==1.5.1")
-    files = [_writable(output or OUTPUTS / "exports" / f"{new_sweep_name()}.pte") for _ in specs]
+    files = [writable(output or OUTPUTS / "exports" / f"{new_sweep_name()}.pte", "--output") for _ in specs]
 
     statuses = set()
     with closing(Children(reuse_imports=len(specs) > 1)) as children:
@@ -67,9 +73,12 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser("export", "Write an ExecuTorch program that holds the forward and the backward pass.")
-    parser.add_argument("trial", nargs="?", help="start from this trial's weights: SWEEP or SWEEP/N")
-    parser.add_argument("--output", "-o", help="the .pte to write (default: a new one in outputs/exports)")
+    parser = Parser("export", "Write an ExecuTorch program that trains, or a trained model for inference.")
+    parser.add_argument("trial", nargs="?", help="take this trial's weights: SWEEP or SWEEP/N")
+    formats = ["pte", *export_model.FORMATS]
+    parser.add_argument("--format", choices=formats, help="default: the ending of --output, or else pte")
+    parser.add_argument("--output", "-o", help="the file to write (default: a new one in outputs/exports)")
+    add_weights_flag(parser)
     parser.add_argument("--config-name", "-cn", help="the primary config, in place of config.yaml")
     parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
     parser.add_argument("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
@@ -130,16 +139,6 @@ def _check_exportable(spec: Spec) -> None:
         raise RequestError(f"ExecuTorch trains on the CPU only. Leave out device={spec.device}.")
 
 
-def _writable(file: Path) -> Path:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RequestError(f"Cannot create {file.parent}: {error.strerror}. Give another --output.") from None
-    if not os.access(file.parent, os.W_OK):
-        raise RequestError(f"Cannot write in {file.parent}. Give another --output.")
-    return file.absolute()
-
-
 def _export(spec: Spec, weights: Path | None, file: Path, children: Children) -> Export:
     arguments = [spec.as_config(), weights and str(weights), str(file)]
     try:
@@ -181,5 +180,6 @@ def _show(export: Export, spec: Spec, file: Path) -> None:
     if export.notes:
         print_row("note", *export.notes)
     # Print the path without wrapping, so that it can be copied.
-    shown = os.path.relpath(file) if file.is_relative_to(Path.cwd()) else file
-    print(f"Wrote {shown} ({format_bytes(export.file_bytes or 0)}), and a .json that describes it.\n")
+    print(
+        f"Wrote {shown_path(file)} ({format_bytes(export.file_bytes or 0)}), and a .json that describes it.\n"
+    )

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.analysis.ranking import find_trial
 from runner.config.stored import read_changes, stored_spec
 from runner.errors import RequestError
 from runner.records.inference import ChosenTrial, Weights
-from runner.records.outputs import OUTPUTS, SweepFolder, TrialFolder
-from runner.records.scores import is_judged_by_best, ranking_score
+from runner.records.outputs import TrialFolder
+from runner.records.scores import is_judged_by_best
+from runner.spec.framework import KerasSpec
 
 # These describe the machine that trained, and say nothing of the weights.
 _ON_THIS_MACHINE = {
@@ -24,38 +26,26 @@ _ON_THIS_MACHINE = {
 # Half precision would round each answer differently in another batch.
 _FULL_PRECISION = {"precision": "fp32", "tf32": False}
 PREDICTING_KEYS = (
-    *("device", "batch", "precision", "threads", "keras.python", "keras.backend"),
-    *("dataset.inputs_key", "dataset.image_column", "dataset.image_dir", "dataset.path", "data_dir"),
+    "device",
+    "batch",
+    "precision",
+    "threads",
+    "keras.python",
+    "keras.backend",
+    "dataset.path",
+    "data_dir",
 )
+# These say how to read the inputs, whatever the trial's own data was.
+READING_KEYS = ("dataset.inputs_key", "dataset.image_column", "dataset.image_dir", "dataset.sheet")
 
 
 def for_predicting(
     name: str | os.PathLike[str], weights: Weights | None, settings: Sequence[str], device: str = "auto"
 ) -> ChosenTrial:
-    changes = read_changes(settings, PREDICTING_KEYS)
-    return choose(find_trial(name), weights, {"device": device, **_FULL_PRECISION, **changes})
-
-
-def find_trial(name: str | os.PathLike[str]) -> TrialFolder:
-    """A trial's folder, wherever it lies, or the best trial of a sweep."""
-    given = Path(name).expanduser()
-    for path in (given, OUTPUTS / given):
-        if (path / "sweep.json").is_file():
-            break
-        if TrialFolder(path).config_file.is_file():
-            return TrialFolder(path.resolve())
-    else:
-        if given.is_dir() or given.name.isdecimal():
-            raise RequestError(f"{name} is no trial's folder. Give one that holds a config.yaml, or a sweep.")
-    return _best_trial(SweepFolder.find(str(given)))
-
-
-def _best_trial(sweep: SweepFolder) -> TrialFolder:
-    results = ((trial, trial.read_result()) for trial in sweep.trials())
-    scored = [(s.cost, t) for t, r in results if r and r.status == "ok" and (s := ranking_score(r))]
-    if not scored:
-        raise RequestError(f"{sweep.argument} has no finished trial. Train one, or resume the sweep.")
-    return min(scored, key=lambda each: each[0])[1]
+    changes = read_changes(settings, (*PREDICTING_KEYS, *READING_KEYS))
+    reading = {key.partition(".")[2]: changes.pop(key) for key in READING_KEYS if key in changes}
+    trial = choose(find_trial(name), weights, {"device": device, **_FULL_PRECISION, **changes})
+    return trial.model_copy(update={"reading": reading})
 
 
 def choose(trial: TrialFolder, weights: Weights | None, changes: Mapping[str, Any]) -> ChosenTrial:
@@ -64,6 +54,8 @@ def choose(trial: TrialFolder, weights: Weights | None, changes: Mapping[str, An
         raise RequestError(f"weights={weights!r} is unknown. Use 'best' or 'last'.")
     result = trial.read_result()
     spec = stored_spec(trial, {**_ON_THIS_MACHINE, **changes})
+    if spec.keras.backend and not any(key.startswith("keras.") for key in changes):
+        spec = stored_spec(trial, {**_ON_THIS_MACHINE, **_keras_here(spec.keras), **changes})
     usual: Weights = "best" if result and is_judged_by_best(result) else "last"
     chosen = ChosenTrial(path=trial.path, spec=spec, weights=weights or usual)
     if chosen.weights_file.is_file():
@@ -76,3 +68,30 @@ def choose(trial: TrialFolder, weights: Weights | None, changes: Mapping[str, An
     else:
         fix = "Restore the file from a copy, or train again."
     raise RequestError(f"{trial.path} has no {chosen.weights_file.name}. {fix}")
+
+
+def _keras_here(stored: KerasSpec) -> dict[str, None]:
+    """Keras's weights suit any of its back ends, so what this machine lacks gives way to the default."""
+    if stored.python and not stored.why_no_interpreter:
+        return {}
+    return dict.fromkeys(["keras.python", *["keras.backend"] * (stored.backend != "torch")])
+
+
+def describe_choice(trial: ChosenTrial) -> str:
+    result = trial.folder.read_result()
+    caveat = ". The trial learned nothing" if result and result.learned is False else ""
+    return f"{shown_path(trial.weights_file)} (the {trial.weights} weights){caveat}"
+
+
+def shown_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def writable(file: Path, flag: str) -> Path:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RequestError(f"Cannot create {file.parent}: {error.strerror}. Give another {flag}.") from None
+    if not os.access(file.parent, os.W_OK):
+        raise RequestError(f"Cannot write in {file.parent}. Give another {flag}.")
+    return file.absolute()

@@ -29,7 +29,7 @@ def of_layout(layout: SampleLayout) -> InputFormat:
     described = of_arrays(layout.shape, torch.float32 if transform else layout.dtype)
     if isinstance(convert, Converter):
         described.conversion = Conversion(channels=convert.channels, side=convert.side)
-        described.transform = transform and _describe(transform)
+        described.transform = _describe(transform) if transform else None
         if transform and transform.white == 255:
             depth = convert.depth or BitDepth()
             described.kind = "images"
@@ -46,6 +46,7 @@ def with_source(described: InputFormat, read: Labelled, dataset: DatasetSpec) ->
     if samples.are_images:
         described.kind = "images"
     if decoding := described.decoding:
+        described.given_shape = (decoding.channels, *samples.shape[1:])  # A mask is a further channel.
         white = samples.facts["white"]
         if read.names:  # They are files.
             decoding.side, decoding.fit = samples.shape[-1], dataset.arguments.get("fit", "crop")

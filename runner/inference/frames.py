@@ -1,24 +1,56 @@
-"""Tables as the inputs of `predict`."""
+"""Tables that list images, prompts or arrays for `predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from runner.common.encoding import decode_text
 from runner.common.text import first_line, some_of
+from runner.data.sources import image_file
+from runner.data.sources.image_table import locate, matching_columns
+from runner.data.sources.tables.files import open_table
 from runner.errors import RequestError
 from runner.records.preprocessing import InputFormat
-from runner.spec.components import DatasetSpec
 
-ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".jsonl")
-_ROWS_PER_CHUNK = 8192
+ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson")
+_HEADINGS = ("input", "inputs", "x", "features", "prompt", "text")
+_LINES_PER_CHUNK = 256
 
 
-def read(path: Path, input_format: InputFormat) -> Iterator[pd.DataFrame]:
-    raise RequestError(f"{path} is a table, which this model does not take. Give images or an .npz file.")
+def read(path: Path, input_format: InputFormat, options: Mapping[str, Any]) -> Iterator[Any]:
+    """The inputs that a table lists, for a model that was not trained on one."""
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        frames = _json_lines(path)
+    elif input_format.kind in ("images", "text") or path.suffix.lower() == ".parquet":
+        table = open_table(path, ())
+        if any(Path(heading).suffix.lower() in image_file.ENDINGS for heading in table.headings):
+            raise RequestError(f"{path} has no row of headings. Begin it with one, such as: path")
+        frames = (chunk.to_pandas() for chunk in table.chunks(table.headings))
+    else:
+        raise RequestError(
+            f"The model was trained on arrays, not on named columns. Save {path.name} as .npz."
+        )
+    folder = Path(options.get("image_dir") or path.parent)
+    for frame in frames:
+        for item in as_items(frame, input_format, options):
+            yield (
+                locate(folder, item.strip())
+                if input_format.kind == "images" and isinstance(item, str)
+                else item
+            )
+
+
+def _json_lines(path: Path) -> Iterator[pd.DataFrame]:
+    as_written: dict[str, Any] = {"dtype": False, "convert_dates": False, "precise_float": True}
+    try:
+        with pd.read_json(
+            path, lines=True, chunksize=_LINES_PER_CHUNK, encoding="utf-8-sig", **as_written
+        ) as chunks:
+            yield from chunks
+    except (ValueError, TypeError) as error:
+        raise RequestError(f"{path} does not hold a JSON object in each line: {first_line(error)}.") from None
 
 
 def read_prompt(path: Path) -> str:
@@ -27,30 +59,20 @@ def read_prompt(path: Path) -> str:
     return decode_text(path.read_bytes(), path.name).replace("\r\n", "\n")
 
 
-def as_frame(given: Any) -> pd.DataFrame:
-    """From a DataFrame, a row as a dict or a Series, a dict of columns, or a list of rows."""
-    is_row = isinstance(given, Mapping) and all(np.ndim(value) == 0 for value in given.values())
-    try:
-        return pd.DataFrame([given] if is_row or isinstance(given, pd.Series) else given)
-    except (TypeError, ValueError) as error:
-        raise RequestError(
-            f"The model takes a table, and this {type(given).__name__} is none ({first_line(error)}). "
-            "Give a DataFrame, or dicts from column to value."
-        ) from None
-
-
-def slices(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    return (frame.iloc[start : start + _ROWS_PER_CHUNK] for start in range(0, len(frame), _ROWS_PER_CHUNK))
-
-
-def as_items(
-    frame: pd.DataFrame, input_format: InputFormat, dataset: DatasetSpec, folder: Path
-) -> Sequence[Any]:
+def as_items(frame: pd.DataFrame, input_format: InputFormat, options: Mapping[str, Any]) -> Sequence[Any]:
     """Each row as an input of a model that was not trained on a table."""
-    if input_format.kind == "samples":
+    kind, headings = input_format.kind, list(map(str, frame.columns))
+    if kind == "samples":
         return frame.to_dict("records")
-    if frame.shape[1] == 1 and input_format.given_shape != (1,):
-        return frame.iloc[:, 0].tolist()
-    if input_format.kind == "arrays":
+    if kind == "arrays" and (len(headings),) == input_format.given_shape:
         return list(frame.to_numpy())
-    raise RequestError(f"The table has the columns {some_of(list(frame.columns))}. Keep only the inputs'.")
+    if kind == "images":
+        found = matching_columns(headings, "image", options.get("image_column"))
+    else:
+        found = [number for number, heading in enumerate(headings) if heading.lower() in _HEADINGS]
+    if len(headings) > 1 and len(found) != 1:
+        fix = (
+            "Choose with dataset.image_column=NAME" if kind == "images" else "Call the inputs' column `input`"
+        )
+        raise RequestError(f"The table has the columns {some_of(headings, 12)}. {fix}.")
+    return frame.iloc[:, found[0] if found else 0].tolist()

@@ -1,8 +1,6 @@
 """Reading the inputs of `predict` a chunk at a time, from files or from Python's objects."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,14 +14,14 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from runner.common.text import first_line, some_of
-from runner.data.sources.arrays import _find_keys as find_keys
-from runner.data.sources.folder import _files
-from runner.data.sources.npz_file import StoredArray
+from runner.common.text import some_of
+from runner.data.sources.arrays import find_keys
+from runner.data.sources.folder import files_under
+from runner.data.sources.npz_file import StoredArray, opened_npz
+from runner.data.sources.tables.encoding import encode, read_rows
 from runner.errors import RequestError
 from runner.inference import frames
 from runner.records.preprocessing import InputFormat
-from runner.spec.components import DatasetSpec
 
 # Whether an array is one input, and not several.
 IsSingle = Callable[[Any], bool]
@@ -32,7 +30,7 @@ IsSingle = Callable[[Any], bool]
 class Chunk(NamedTuple):
     # A path, or a row's number from 0.
     names: Sequence[str | int]
-    # A DataFrame for a model of tables. Otherwise, one item for each name.
+    # One item for each name. A table's rows are encoded already.
     values: Any
 
 
@@ -48,16 +46,19 @@ class Inputs:
 @dataclass(frozen=True)
 class InputReader:
     format: InputFormat
-    dataset: DatasetSpec
+    # Keys of `dataset`, such as `inputs_key`.
+    options: Mapping[str, Any]
     batch: int
     is_single: IsSingle
 
     def __call__(self, given: Any) -> Inputs:
         if isinstance(given, os.PathLike) or (isinstance(given, str) and not self._is_prompt(given)):
             return self._from_path(Path(given).expanduser())
-        if self.format.kind == "table" or isinstance(given, pd.DataFrame):
-            frame = frames.as_frame(given)
-            return Inputs(self._from_frames(frames.slices(frame), Path()), len(frame))
+        if self.format.table:
+            encoded = encode(given, self.format.table)
+            return Inputs(iter([Chunk(range(len(encoded)), encoded)]), len(encoded))
+        if isinstance(given, pd.DataFrame):
+            return Inputs(self._from_items(frames.as_items(given, self.format, self.options)), len(given))
         if self._is_one(given):
             given = [given]
         count = len(given) if isinstance(given, Sized) else None
@@ -83,16 +84,19 @@ class InputReader:
         suffix = path.suffix.lower()
         if not os.access(path, os.R_OK):
             raise RequestError(f"Cannot read {path}. Check that it is there, and readable.")
+        if self.format.table:
+            rows = read_rows(path, self.format.table, sheet=self.options.get("sheet"))
+            return Inputs(
+                Chunk(range(each.start, each.start + len(each.inputs)), each.inputs) for each in rows
+            )
         if suffix in frames.ENDINGS and path.is_file():
-            return Inputs(self._from_frames(frames.read(path, self.format), path.parent))
-        if self.format.kind == "table":
-            raise RequestError(f"The model takes a table, and {path} is none: {', '.join(frames.ENDINGS)}.")
+            return Inputs(self._from_items(frames.read(path, self.format, self.options)))
         if self.format.kind == "text":
             return Inputs(iter([Chunk([str(path)], [frames.read_prompt(path)])]), 1)
         if path.is_dir():
             with explaining_folder():
-                count = sum(1 for _ in _files(path, ()))
-            return Inputs(self._from_items(_files(path, ())), count, is_folder=True)
+                count = sum(1 for _ in files_under(path))
+            return Inputs(self._from_items(files_under(path)), count, is_folder=True)
         if suffix != ".npz":
             return Inputs(self._from_items([path]), 1)
         with opened_npz(path) as (archive, keys):
@@ -101,7 +105,7 @@ class InputReader:
         return Inputs(self._from_items(array_rows(path, key)), count)
 
     def _inputs_key(self, path: Path, keys: list[str]) -> str:
-        named = self.dataset.arguments.get("inputs_key")
+        named = self.options.get("inputs_key")
         if named in keys or len(keys) == 1:
             return named if named in keys else keys[0]
         found = list(find_keys(path, keys, "inputs", named).values())
@@ -117,15 +121,6 @@ class InputReader:
             names = [str(x) if are_paths and isinstance(x, str | os.PathLike) else n for n, x in part]
             yield Chunk(names, [item for _, item in part])
 
-    def _from_frames(self, chunks: Iterable[pd.DataFrame], folder: Path) -> Iterator[Chunk]:
-        if self.format.kind != "table":
-            rows = (frames.as_items(frame, self.format, self.dataset, folder) for frame in chunks)
-            yield from self._from_items(item for items in rows for item in items)
-            return
-        done = 0
-        for frame in chunks:
-            yield Chunk(range(done, done := done + len(frame)), frame)
-
 
 def names_a_file(text: str) -> bool:
     """A prompt may happen to be the name of a folder, or of some other file."""
@@ -138,16 +133,6 @@ def explaining_folder() -> Iterator[None]:
         yield
     except OSError as error:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Make it readable.") from None
-
-
-@contextmanager
-def opened_npz(path: Path) -> Iterator[tuple[zipfile.ZipFile, list[str]]]:
-    """The archive, and the names of its arrays."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive, [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
-        raise RequestError(f"{path} is damaged: {first_line(error)}. Save it again.") from None
 
 
 def array_rows(path: Path, key: str) -> Iterator[np.ndarray]:

@@ -23,10 +23,11 @@ _REPORT_SECONDS = 0.1
 
 
 def answer(file: Path, job: str, chosen: dict[str, Any], options: dict[str, Any]) -> None:
-    trial, found, reported = ChosenTrial.model_validate(chosen), Answer(), time.monotonic()
+    trial, found, reported = ChosenTrial.model_validate(chosen), Answer(), 0.0
 
     def progress(done: int, total: int | None) -> None:
         nonlocal reported
+        reported = reported or time.monotonic()  # Quick work shows no bar.
         if time.monotonic() - reported > _REPORT_SECONDS:
             progress_file(file).write_text(json.dumps([done, total]))
             reported = time.monotonic()

@@ -1,19 +1,24 @@
 """A trained model with the preprocessing that it was trained with."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from runner.common.text import some_of
 from runner.data.sources.image_file import NotAnImageError, UnreadableError
+from runner.data.sources.mask_file import restore_mask
+from runner.devices.cpu import Cpu
 from runner.devices.torch_private import BatchNormBase, tree_map
 from runner.errors import RequestError, warn
 from runner.inference.generation import continue_text
 from runner.inference.inputs import Chunk, InputReader, Inputs
-from runner.inference.preparing import Preparer, UnfitError
+from runner.inference.preparing import Preparer, UnfitError, upright_size
 from runner.inference.restoring import Restored
 from runner.records.inference import Sampling
 from runner.records.preprocessing import Preprocessing
@@ -23,15 +28,26 @@ from runner.tasks import Task
 Answers = dict[str, Sequence[Any]]
 
 
+class Batch(NamedTuple):
+    names: Sequence[str | int]
+    # As they came, and as the model takes them, stacked on the CPU.
+    given: Sequence[Any]
+    inputs: Tensor
+
+
 class Predictor:
     """What `runner.load` returns."""
 
     def __init__(self, restored: Restored) -> None:
         self.restored = restored
-        self.prepare = Preparer(restored.record)
-        self.batch = 1 if _mixes_samples(restored) else restored.spec.batch
+        trial, result = restored.trial, restored.trial.folder.read_result()
+        is_batched = result is None or result.applied.speedups.get("batched_transforms", True)
+        self.prepare = Preparer(restored.record, Cpu(trial.spec, 0) if is_batched else None)
+        self.batch = 1 if _mixes_samples(restored) else trial.spec.batch
+        # New files are likely to name their contents as the trial's did, but to lie elsewhere.
+        names = {key: trial.spec.dataset.arguments.get(key) for key in ("inputs_key", "image_column")}
         self.read = InputReader(
-            restored.record.inputs, restored.spec.dataset, self.batch, self.prepare.is_single
+            restored.record.inputs, names | trial.reading, self.batch, self.prepare.is_single
         )
 
     @property
@@ -55,7 +71,9 @@ class Predictor:
         if unknown := sampling.keys() - Sampling.model_fields.keys():
             raise TypeError(f"predict() got an unexpected keyword argument '{min(unknown)}'")
         parts = self.answers(self.read(inputs), Sampling(**sampling), skip_unreadable)
-        frames = [pd.DataFrame(part) for part in parts]
+        frames = [
+            pd.DataFrame({name: list(map(_plain, column)) for name, column in part.items()}) for part in parts
+        ]
         return (
             pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=["input", "prediction"])
         )
@@ -67,35 +85,49 @@ class Predictor:
                 for name, prompt in zip(*chunk, strict=True):
                     yield {"input": [name], "prediction": [continue_text(self.restored, prompt, sampling)]}
             return
-        for names, batch in self.batches(inputs, skip_unreadable):
-            outputs = self.restored.run(self.model_inputs(batch))
+        for batch in self.batches(inputs, skip_unreadable):
+            outputs = self.restored.run(self.model_inputs(batch.inputs))
             outputs = tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, outputs)
-            yield {"input": names, **self.restored.task.answers(outputs)}
+            columns = self.restored.task.answers(outputs)
+            if self.preprocessing.has_masks:
+                columns["prediction"] = list(map(self._own_size, columns["prediction"], batch.given))
+            yield {"input": batch.names, **columns}
 
-    def batches(self, inputs: Inputs, skip_unreadable: bool = False) -> Iterator[Chunk]:
-        """The inputs as the model takes them, stacked on the CPU."""
+    def batches(self, inputs: Inputs, skip_unreadable: bool = False) -> Iterator[Batch]:
         left_out: dict[str, list[str]] = {"are not images": [], "cannot be read": []}
         for chunk in inputs.chunks:
-            names, samples = [], []
-            for name, given in zip(*chunk, strict=True):
-                try:
-                    samples.append(self.prepare(given))
-                    names.append(name)
-                except UnreadableError as error:
-                    is_other = inputs.is_folder and isinstance(error, NotAnImageError)
-                    if not (is_other or skip_unreadable):
-                        raise RequestError(f"Cannot read {name}: {error}. Repair or remove it.") from None
-                    left_out["are not images" if is_other else "cannot be read"].append(str(name))
-                except UnfitError as error:
-                    shown = name if isinstance(name, str) else f"input {name}"
-                    raise RequestError(f"Cannot use {shown}: {error}.") from None
-            if len({sample.shape for sample in samples}) == 1:
-                yield Chunk(names, torch.stack(samples))
-            else:
-                yield from (Chunk([name], sample[None]) for name, sample in zip(names, samples, strict=True))
+            if self.preprocessing.inputs.table:
+                for start in range(0, len(chunk.names), self.batch):
+                    names, rows = (each[start : start + self.batch] for each in chunk)
+                    yield Batch(names, rows, torch.from_numpy(rows))
+                continue
+            prepared = list(self._prepared(chunk, inputs.is_folder, skip_unreadable, left_out))
+            for _, alike in groupby(prepared, key=lambda each: each[2].shape):
+                names, given, samples = zip(*alike, strict=True)
+                yield Batch(names, given, torch.stack(samples))
         for why, files in left_out.items():
             if files:
                 warn(f"Left out, as they {why}: {some_of(files)}.")
+
+    def _prepared(
+        self, chunk: Chunk, is_folder: bool, skip_unreadable: bool, left_out: dict[str, list[str]]
+    ) -> Iterator[tuple[str | int, Any, Tensor]]:
+        for name, given in zip(*chunk, strict=True):
+            try:
+                yield name, given, self.prepare(given)
+            except UnreadableError as error:
+                is_other = is_folder and isinstance(error, NotAnImageError)
+                if not (is_other or skip_unreadable):
+                    raise RequestError(f"Cannot read {name}: {error}. Repair or remove it.") from None
+                left_out["are not images" if is_other else "cannot be read"].append(str(name))
+            except UnfitError as error:
+                shown = name if isinstance(name, str) else f"input {name}"
+                raise RequestError(f"Cannot use {shown}: {error}.") from None
+
+    def _own_size(self, classes: np.ndarray, image: Any) -> Image.Image:
+        info, decoding = self.preprocessing.targets, self.preprocessing.inputs.decoding
+        assert info
+        return restore_mask(classes, info, upright_size(image), decoding.fit if decoding else "stretch")
 
     def model_inputs(self, batch: Tensor) -> Any:
         """On the device, and through the task's `split`, which gets zeros for the unknown targets."""
@@ -112,3 +144,7 @@ def _mixes_samples(restored: Restored) -> bool:
     pads = restored.record.inputs.kind == "samples" and restored.task.collate is not Task.collate
     norms = (layer for layer in restored.model.modules() if isinstance(layer, BatchNormBase))
     return pads or any(layer.running_mean is None for layer in norms)
+
+
+def _plain(answer: Any) -> Any:
+    return np.array(answer) if isinstance(answer, Image.Image) else answer

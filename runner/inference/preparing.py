@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from runner.data.input_formats import build_transform
 from runner.data.loaders.samples import Converter
+from runner.data.loaders.transforms import BatchTransform
 from runner.data.sources.arrays import channels_first
 from runner.data.sources.bit_depth import BitDepth
-from runner.data.sources.image_file import read_image, to_pixels
+from runner.data.sources.image_file import inspect_upright, read_image, to_pixels
+from runner.devices import Device
 from runner.records.preprocessing import Decoding, Preprocessing
 
-_UNAUGMENTED = [0]
+# A sampler's row with no crop or flip.
+_UNAUGMENTED = torch.zeros(1, dtype=torch.int64)
 _MAX_CHANNELS = 4
 
 
@@ -25,9 +28,11 @@ class UnfitError(Exception):
 
 
 class Preparer:
-    def __init__(self, record: Preprocessing) -> None:
+    def __init__(self, record: Preprocessing, batching: Device | None) -> None:
+        """`batching` is the CPU if training transformed whole batches, which rounds differently."""
         self._format, self._shape = record.inputs, record.input_shape
         self._transform = record.inputs.transform and build_transform(record.inputs.transform)
+        self._batched = self._transform and batching and BatchTransform(self._transform, batching)
         self._dtype: torch.dtype = getattr(torch, record.inputs.dtype)
 
     def is_single(self, array: np.ndarray | Tensor) -> bool:
@@ -39,8 +44,10 @@ class Preparer:
 
     def __call__(self, given: Any) -> Tensor:
         sample = self._sample(given)
+        if self._batched:
+            return self._batched(sample[None].clone(), _UNAUGMENTED[None], torch.contiguous_format)[0]
         if self._transform:
-            return self._transform(sample, _UNAUGMENTED)
+            return self._transform(sample, _UNAUGMENTED.tolist())
         takes_any_size = self._format.conversion and sample.ndim == 3 and sample.shape[0] == self._shape[0]
         if self._shape in (sample.shape, (1, *sample.shape)):
             sample = sample.reshape(self._shape)
@@ -60,16 +67,16 @@ class Preparer:
                 )
             return torch.from_numpy(_decode(given, decoding).copy())
         values = _as_numbers(given)
-        if decoding and not (conversion and values.dtype == np.uint8 and len(self._shape) == 3):
+        if decoding and not (conversion and values.dtype == np.uint8):
             sample = torch.from_numpy(self._pixels(values, decoding).copy())
         elif self._format.kind == "images" and not decoding and values.ndim in (2, 3):
             sample = torch.from_numpy(channels_first(values[None])[0].copy())
-        elif conversion:
-            sample = given if isinstance(given, Tensor) else values
         else:
-            return torch.from_numpy(values.copy())
+            sample = torch.from_numpy(values.copy())
         if conversion:
-            sample = Converter(conversion.channels, conversion.side)(sample).cpu()
+            # It takes a tensor's channels to come first, but looks for those of an array.
+            is_array = self._format.kind == "arrays" and not isinstance(given, Tensor)
+            sample = Converter(conversion.channels, conversion.side)(values if is_array else sample)
         if self._transform and (sample.ndim != 3 or len(sample) not in (1, self._shape[0])):
             raise UnfitError(f"it has the shape {values.shape}, and the model takes images of {self._shape}")
         return sample
@@ -84,7 +91,7 @@ class Preparer:
                 f"0 to {white}. Give the image as it was before any normalisation"
             )
         depth = BitDepth(white, decoding.dtype)
-        pixels = channels_first(depth.cast(values * np.float64(255 / white))[None])[0]
+        pixels: np.ndarray = channels_first(depth.cast(values * np.float64(255 / white))[None])[0]
         if len(pixels) == decoding.channels and (
             not decoding.side or set(pixels.shape[1:]) == {decoding.side}
         ):
@@ -107,6 +114,16 @@ class Preparer:
         if values.dtype.kind == "f" and values.max() <= 1 and (values % 1).any():
             return 1
         return trained or (1 if values.dtype.kind in "fb" else 255)
+
+
+def upright_size(image: Any) -> tuple[int, int]:
+    """The width and height of an image in any form that `Preparer` takes."""
+    if isinstance(image, str | os.PathLike):
+        return inspect_upright(Path(image))[0]
+    if isinstance(image, Image.Image):
+        return ImageOps.exif_transpose(image).size
+    *_, height, width = channels_first(_as_numbers(image)[None]).shape
+    return width, height
 
 
 def _decode(image: str | os.PathLike[str] | Image.Image, decoding: Decoding) -> np.ndarray:

@@ -9,10 +9,13 @@ from runner.tasks.building import TaskChoice
 
 
 def describe(choice: TaskChoice, data: Data) -> Preprocessing:
+    inputs = data.input_format
+    if data.table_encoding:
+        inputs = inputs.model_copy(update={"kind": "table", "table": data.table_encoding})
     return Preprocessing(
         task=choice.name,
         task_target=f"{choice.kind.__module__}.{choice.kind.__qualname__}",
-        inputs=data.input_format,
+        inputs=inputs,
         input_shape=data.input_shape,
         classes=data.classes,
         targets=data.target_info,

@@ -31,14 +31,14 @@ from runner.records.outputs import OUTPUTS, read_record
 from runner.records.preprocessing import Preprocessing
 from runner.records.result import Confusion
 from runner.spec import Component, Spec, factories
-from runner.spec.components import TORCHVISION, ModelSpec
+from runner.spec.components import ModelSpec
 from runner.tasks import Task
 from runner.tasks.building import TaskChoice, build_task, load_task_data, named_task
 
 _SAME_CODE = "Use the code that it was trained with."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Restored:
     """The model and the task are on the device, in eval mode."""
 
@@ -47,6 +47,7 @@ class Restored:
     device: Device
     model: nn.Module
     task: Task
+    layout: torch.memory_format = torch.contiguous_format
 
     @property
     def spec(self) -> Spec:
@@ -75,10 +76,15 @@ def restore(trial: ChosenTrial) -> Restored:
         task = build_task(spec, _task_choice(spec, record), data, device.torch)
         if trial.task_file.exists():
             load_trained(task, trial.task_file)
-        _seed(spec.seed)
-        model = _untrained_model(spec.model, record.facts | task.model_arguments())
-        load_trained(model, trial.weights_file)
-        device.place(model)
+        if spec.trains_torch_module:
+            _seed(spec.seed)
+            model = _untrained_model(spec.model, record.facts | task.model_arguments())
+            load_trained(model, trial.weights_file)
+            device.place(model)
+        else:
+            from runner.inference.keras_model import KerasModel
+
+            model = KerasModel(trial, data, task, device)
     return Restored(trial, record, device, model.eval(), task.eval())
 
 
@@ -124,8 +130,8 @@ def _seed(seed: int) -> None:
 
 
 def _untrained_model(spec: ModelSpec, facts: dict[str, Any]) -> nn.Module:
-    # To torchvision's factory, `pretrained` only describes the architecture. Others would fetch weights.
-    pretrained = spec.pretrained if spec.target == TORCHVISION and spec.wants_published_weights else False
+    # To torchvision's factories, `pretrained` only describes the architecture. Others would fetch weights.
+    pretrained = spec.pretrained if spec.is_torchvision and spec.wants_published_weights else False
     model = factories.build(spec, **facts, pretrained=pretrained, freeze=spec.freeze)
     if not isinstance(model, nn.Module):
         raise factories.wrong_kind(spec, model, "a torch.nn.Module")

@@ -18,6 +18,8 @@ class ChosenTrial(Record):
     path: Path
     spec: Spec
     weights: Weights
+    # Keys of `dataset` that say how to read new inputs, such as `sheet`.
+    reading: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def folder(self) -> TrialFolder:

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from runner.records.outputs import replacing
 from runner.records.result import Record
 from runner.records.sample_format import SampleFormat
+from runner.records.table_encoding import TableEncoding
 from runner.records.targets import TargetInfo
 
 
@@ -56,8 +57,7 @@ class InputFormat(Record):
     decoding: Decoding | None = None
     conversion: Conversion | None = None
     transform: Transform | None = None
-    # How the columns of a table are encoded.
-    table: dict[str, Any] | None = None
+    table: TableEncoding | None = None
     dtype: str = "float32"
 
 
@@ -82,6 +82,11 @@ class Preprocessing(Record):
     @classmethod
     def _shapes_as_tuples(cls, facts: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if name.endswith("shape") else value for name, value in facts.items()}
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the answers are masks. A user's own task may learn something else from them."""
+        return bool(self.targets and self.targets.masks) and self.task_target.startswith("runner.")
 
     def write(self, path: Path) -> None:
         """Not `write_record`, which would mask a category that looks like a password."""
