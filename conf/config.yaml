@@ -129,7 +129,9 @@ hydra:
       python -m runner resume [SWEEP]          continue a sweep that was stopped
       python -m runner compare [SWEEP ...]     compare trials, also across machines
       python -m runner doctor [key=value ...]  check the devices, or a model's step
-      python -m runner export [key=value ...]  write a training program for a phone
+      python -m runner predict TRIAL INPUT     answer with a trained model, as CSV
+      python -m runner evaluate TRIAL          score it, on its own or on other data
+      python -m runner export TRIAL            write it for a phone, or as ONNX
       python -m runner ui [SWEEP]              open a sweep in MLflow
       python -m runner sync [SWEEP ...]        rebuild MLflow from the files
       python -m runner best [SWEEP]            show the winner, and the command that repeats it

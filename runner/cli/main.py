@@ -11,11 +11,12 @@ from pathlib import Path
 from runner.common.locks import is_held
 from runner.common.redaction import hide_secrets
 from runner.common.text import as_started, did_you_mean
-from runner.errors import RequestError, StorageError
+from runner.errors import JobError, RequestError, StorageError
 
 # Each command is a module in this package with a `main(arguments)`, and is imported only when it runs.
 COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "tune", "ui")}
 COMMANDS |= {"best": "best", "clean": "clean", "delete": "delete", "list": "listing"}
+COMMANDS |= {"evaluate": "evaluate", "predict": "predict"}
 
 STARTED = time.monotonic()
 
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     except RequestError as error:
         print(as_started(hide_secrets(f"Error: {error}")), file=sys.stderr)
         return 2
-    except StorageError as error:
+    except (JobError, StorageError) as error:
         print(f"Error: {error}", *getattr(error, "__notes__", []), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
