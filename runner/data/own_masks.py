@@ -163,7 +163,9 @@ def _describe(occurs: np.ndarray, dataset: Any, count: int | None) -> TargetInfo
     return TargetInfo(
         kind="masks",
         names=own if len(set(own)) == len(own) == len(values) else list(map(str, values)),
-        masks=MaskInfo(encoding="grey", values=values, colours=distinct_colours(len(values))),
+        masks=MaskInfo(
+            encoding="grey", values=values, ignored=[IGNORED], colours=distinct_colours(len(values))
+        ),
         reason="each image has a mask",
     )
 

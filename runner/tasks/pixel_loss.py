@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.common import targets
 from runner.data.sources.mask_file import IGNORED
 from runner.errors import RequestError
 
@@ -23,7 +24,8 @@ class PixelLoss(nn.Module):
 
     def __init__(self, function: Callable[..., Any], classes: int) -> None:
         super().__init__()
-        options = getattr(function, "keywords", None) or getattr(function, "__dict__", {})
+        options = {name: each.default for name, each in targets.parameters(function).items()}
+        options |= getattr(function, "__dict__", {})
         self._ignored = options.get("ignore_index", _TORCHS_IGNORED)
         if isinstance(self._ignored, int) and 0 <= self._ignored < classes:
             raise RequestError(
@@ -64,6 +66,8 @@ class PixelLoss(nn.Module):
     def _of_each_output(self, logits: Tensor, masks: Tensor) -> Tensor:
         outputs = logits.movedim(1, -1)  # `pos_weight` goes by the last dimension.
         is_single = outputs.shape[-1] == 1
-        numbers = torch.arange(outputs.shape[-1], device=masks.device) + is_single
+        if is_single:  # It is the second class's, which may have a `pos_weight` beside the first's.
+            outputs = outputs.expand(*masks.shape, 2)
+        numbers = torch.arange(outputs.shape[-1], device=masks.device)
         losses: Tensor = self.function(outputs, (masks[..., None] == numbers).float())
-        return losses.mean(-1)
+        return losses[..., 1] if is_single else losses.mean(-1)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from runner.common.text import some_of
-from runner.data.sources.mask_file import GREY, IGNORED, MaskSurvey
+from runner.data.sources.mask_file import GREY, IGNORED, MaskSurvey, spell_value
 from runner.errors import RequestError
 from runner.records.targets import MaskEncoding, MaskInfo, TargetInfo
 
@@ -37,7 +37,7 @@ def find_classes(
             "If it is a class, add dataset.ignore_value=null."
         )
     values = sorted(colours.keys() - ignored)
-    shown = [_spell(value, encoding) for value in values]
+    shown = [spell_value(value, encoding) for value in values]
     if len(values) >= IGNORED + 1 or (not names and len(set(values) - solid) >= _MIN_SMOOTHED_VALUES):
         raise RequestError(
             f"The masks have {len(values):,} values ({some_of(shown, 8)}), so their edges seem to have been "
@@ -56,6 +56,7 @@ def find_classes(
     masks = MaskInfo(
         encoding=encoding,
         values=values,
+        ignored=sorted(ignored),
         colours=own_colours if has_colours else distinct_colours(len(values)),
     )
     return TargetInfo(kind="masks", names=shown, masks=masks, reason="each image has a mask"), notes
@@ -99,8 +100,8 @@ def _named(
         return kept, [names[value] for value in kept]
     raise RequestError(
         f"There are {len(names)} names of classes ({some_of(names)}), but the masks have {len(values)} "
-        f"values: {some_of([_spell(value, encoding) for value in values], 30)}. Give a name for each, in "
-        "that order, or set dataset.ignore_value."
+        f"values: {some_of([spell_value(value, encoding) for value in values], 30)}. Give a name for "
+        "each, in that order, or set dataset.ignore_value."
     )
 
 
@@ -117,7 +118,3 @@ def _parse_values(given: object, encoding: MaskEncoding) -> set[int]:
             )
             raise RequestError(f"dataset.ignore_value={each} is no value of these masks. Give {kind}.")
     return values
-
-
-def _spell(value: int, encoding: MaskEncoding) -> str:
-    return f"#{value:06x}" if encoding == "colour" else str(value)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from runner.common.text import some_of
 from runner.data.sources.image_file import UnreadableError, padded_box, reading
 from runner.records.targets import MaskEncoding, MaskInfo, TargetInfo
 
@@ -41,20 +42,24 @@ def survey_mask(file: Path, threshold: int | None) -> MaskSurvey:
     )
 
 
-def read_mask(file: Path, encoding: MaskEncoding, threshold: int | None) -> np.ndarray:
-    """Each pixel's value in `encoding`, which is the whole dataset's and need not be this file's."""
+def read_classes(file: Path, masks: MaskInfo, threshold: int | None) -> np.ndarray:
+    """Each pixel's class number. The encoding is the whole dataset's, and need not be this file's."""
     values, own, palette = _read(file, threshold)
-    if encoding in (own, "palette"):
-        return values
-    colours = _as_colours(values, own, palette)
-    return colours if encoding == "colour" else colours // GREY
-
-
-def as_classes(values: np.ndarray, masks: MaskInfo) -> np.ndarray:
-    """Each pixel's class number. A value that is no class's is ignored."""
+    if masks.encoding != own and (masks.encoding, own) != ("palette", "grey"):
+        colours = _as_colours(values, own, palette)
+        if masks.encoding == "palette" or (masks.encoding == "grey" and (colours % GREY).any()):
+            raise UnreadableError(f"it is in colour, where the other masks are {masks.encoding} images")
+        values = colours if masks.encoding == "colour" else colours // GREY
+    if unknown := [value for value in _distinct(values) if value not in masks.values + masks.ignored]:
+        shown = some_of([spell_value(value, masks.encoding) for value in unknown])
+        raise UnreadableError(f"it has values that are no class of the model's: {shown}")
     known = np.array(masks.values)
     numbers = np.searchsorted(known, values).clip(max=len(known) - 1)
     return np.where(known[numbers] == values, numbers, IGNORED).astype(np.uint8)
+
+
+def spell_value(value: int, encoding: MaskEncoding) -> str:
+    return f"#{value:06x}" if encoding == "colour" else str(value)
 
 
 def fit_mask(classes: np.ndarray, side: int, fit: str) -> np.ndarray:

@@ -22,7 +22,7 @@ from runner.data.sources.image_file import UnreadableError
 from runner.data.sources.image_list import DEFAULT_SIDE, FILES_PER_CHUNK, Decoding, decoding_threads
 from runner.data.sources.labelled import Labelled
 from runner.data.sources.mask_classes import find_classes
-from runner.data.sources.mask_file import MaskSurvey, as_classes, fit_mask, read_mask, survey_mask
+from runner.data.sources.mask_file import MaskSurvey, fit_mask, read_classes, survey_mask
 from runner.data.sources.mask_pairs import Pair, find_pairs, read_lines
 from runner.errors import RequestError
 from runner.records.targets import MaskInfo, TargetInfo
@@ -127,8 +127,8 @@ class _Decoder:
 
     def _read(self, pair: Pair, side: int, depth: BitDepth, masks: MaskInfo) -> np.ndarray:
         pixels = self._naming(pair.image, image_file.read_image, side, self.how.channels, self.how.fit, depth)
-        values = self._naming(pair.mask, read_mask, masks.encoding, self.threshold)
-        return np.concatenate([pixels, fit_mask(as_classes(values, masks), side, self.how.fit)[None]])
+        classes = self._naming(pair.mask, read_classes, masks, self.threshold)
+        return np.concatenate([pixels, fit_mask(classes, side, self.how.fit)[None]])
 
     def _naming(self, file: Path, read: Callable[..., Read], *arguments: object) -> Read:
         try:
