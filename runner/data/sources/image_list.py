@@ -1,8 +1,9 @@
 """Decoding a list of image files into the cache, whether a folder or a table gave the list."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,9 @@ DEFAULT_SIDE = 224
 _MAX_THREADS = 8
 FILES_PER_CHUNK = 32
 _MAX_NAMED_FILES = 100
+
+# For images that lie within other files: those files, and what gives each entry a temporary file.
+Packed = tuple[Sequence[Path], Callable[[], AbstractContextManager[Sequence[Path]]]]
 
 
 class Entry(NamedTuple):
@@ -53,7 +57,13 @@ class Decoding:
 
 
 def decode_images(
-    path: Path, entries: Sequence[Entry], how: Decoding, cache: Cache, skip_unreadable: bool, in_table: bool
+    path: Path,
+    entries: Sequence[Entry],
+    how: Decoding,
+    cache: Cache,
+    skip_unreadable: bool,
+    in_table: bool,
+    packed: Packed | None = None,
 ) -> tuple[Samples, list[Entry]]:
     """Also returns the entries that were read.
 
@@ -61,7 +71,13 @@ def decode_images(
     """
     files = [entry.file for entry in entries]
     source = (str(path), how, PIL.__version__, image_file.formats())
-    samples = cache.get(source, files, lambda facts: _decode(files, how, cache, facts))
+    origins, unpack = packed or (files, lambda: nullcontext(files))
+
+    def decode(facts: dict[str, Any]) -> Iterator[np.ndarray]:
+        with unpack() as unpacked:
+            yield from _decode(unpacked, how, cache, facts)
+
+    samples = cache.get(source, [*origins, *files] if packed else files, decode)
 
     failed = {row: (why, is_other) for row, why, is_other in samples.facts["failed"]}
     others = [entries[row].shown for row, (_, is_other) in failed.items() if is_other and not in_table]
