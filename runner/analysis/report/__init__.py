@@ -1,1 +1,1 @@
-"""Writes report.html, a single file that opens offline. Only this package imports matplotlib and Jinja."""
+"""Writes the report, one HTML file that opens offline. Jinja fills in its text, and plotly.js its charts."""

@@ -1,117 +1,144 @@
-"""What all charts share: the style, the axes, and the conversion to inline SVG."""
+"""What all charts share. A chart is plain data in plotly's format, which templates/charts.js draws."""
 
-import io
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import html
+import math
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
 
-import matplotlib
-from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+# The first six are Okabe and Ito's, for colour-blind readers. All show on white and on black.
+PALETTE = ("#1f83c4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8f6fd6", "#999933")
+DASHES = ("solid", "dash", "dot")
+GREY = "#8b949e"
+RED = "#e5484d"
 
-# Okabe and Ito's palette, which stays distinct for colour-blind readers, without its yellow.
-PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
-LONG_PALETTE = (*PALETTE, "#6a3d9a", "#999933", "#882255")
-GREY = "#b8bec6"
+Options = dict[str, Any]  # A trace, an axis or a layout, as plotly.js takes it.
 
-_WIDTH = 5.2  # All lengths here are in inches.
-_STYLE: dict[Any, Any] = {
-    "axes.edgecolor": GREY,
-    "axes.axisbelow": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
-    "font.size": 9,
-    "grid.color": "#e8eaed",
-    "svg.fonttype": "none",  # Leave text to the browser, which has fonts for every script.
-    "svg.hashsalt": "runner",
-    "text.parse_math": False,  # A `$` in the user's text must not start a formula.
-    "xtick.major.size": 0,
-    "ytick.major.size": 0,
-}
+NUMBER: Options = {"tickformat": ",~g", "hoverformat": ",.7~g"}
+COUNT: Options = {"tickformat": "~s", "hoverformat": ",.5~r"}
+BYTES: Options = {"tickformat": "~s", "ticksuffix": "B", "hoverformat": ".3~s"}
+PERCENT: Options = {"tickformat": "~%", "hoverformat": ".1%"}
 
-Legend = list[tuple[str, str]]  # Pairs of a label and its colour.
+_HOVER_LINE_LENGTH = 40
+
+
+@dataclass(frozen=True)
+class Series:
+    """An entry of a legend. A click on it switches its traces off and on."""
+
+    label: str
+    colour: str
+    dash: str = "solid"
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    svg: Markup
+    traces: list[Options]
+    layout: Options
+    height: int = 280  # In pixels, as is the width.
+    min_width: int = 0  # A chart that needs a width gets a row of its own, and scrolls on a phone.
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Charts that share a legend. The legend is HTML, because SVG cannot wrap long labels."""
+    """Charts that share a legend. The legend is HTML, so that it wraps and takes the keyboard."""
 
     charts: list[Chart] = field(default_factory=list)
-    legend: Legend = field(default_factory=list)
-
-
-@contextmanager
-def styled() -> Iterator[None]:
-    """Applies the report's style, and ignores the user's matplotlibrc."""
-    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
-    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
-    with matplotlib.rc_context(defaults | _STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        yield
-
-
-def new_axes(height: float = 2.3, left: float = 0.65) -> Axes:
-    """The margins are fixed, because a layout engine would draw everything twice."""
-    bottom, top, right = 0.5, 0.12, 0.25
-    whole = height + bottom + top
-    box = (left / _WIDTH, bottom / whole, 1 - (left + right) / _WIDTH, height / whole)
-    return Figure(figsize=(_WIDTH, whole)).add_axes(box)
-
-
-def finish(title: str, axes: Axes) -> Chart:
-    figure, text = axes.get_figure(), io.StringIO()
-    assert isinstance(figure, Figure)
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = text.getvalue()
-    return Chart(title, Markup(svg[svg.index("<svg") :]))  # matplotlib has escaped the text inside.
+    legend: list[Series] = field(default_factory=list)
+    column_width: int = 340  # The least width of a chart, where several stand side by side.
 
 
 def colours(count: int) -> list[str]:
-    if count <= len(PALETTE):
-        return list(PALETTE[:count])
-    return [to_hex(matplotlib.colormaps["viridis"](0.92 * index / (count - 1))) for index in range(count)]
+    return list(islice(cycle(PALETTE), count))
+
+
+def distinct(labels: Sequence[str]) -> list[Series]:
+    """A series for each label. When the colours run out, the dashes change."""
+    dashes = (dash for dash in cycle(DASHES) for _ in PALETTE)
+    return list(map(Series, labels, colours(len(labels)), dashes))
+
+
+def trace(series: Series, x: Iterable[float], y: Iterable[float], mode: str, **options: Any) -> Options:
+    return {
+        "x": rounded(x),
+        "y": rounded(y),
+        "mode": mode,
+        "legendgroup": series.label,
+        "line": {"color": series.colour, "dash": series.dash, "width": 1 if series.colour == GREY else 2},
+        "marker": {"color": series.colour, "size": 6},
+        # The user's text never goes into the template, where plotly would expand `%{...}` in it.
+        "meta": hover_text(series.label),
+        "hovertemplate": "%{meta}<br><b>%{y}</b> at %{x}<extra></extra>",
+    } | options
+
+
+def captioned(texts: Iterable[str]) -> Options:
+    """The options of a trace whose points each show a text of their own under the pointer."""
+    return {"hovertext": list(map(hover_text, texts)), "hovertemplate": "%{hovertext}<extra></extra>"}
+
+
+def axis(title: str, *options: Options) -> Options:
+    return {"title": {"text": escaped(title), "standoff": 10}} | {
+        name: value for o in options for name, value in o.items()
+    }
+
+
+def labelled_ticks(labels: dict[float, str]) -> Options:
+    return {"tickvals": list(labels), "ticktext": list(map(escaped, labels.values()))}
+
+
+def fitted(values: Sequence[float], log_ratio: float) -> Options:
+    """An axis that reaches no further than these values need, so that any others run off it."""
+    low, high = min(values), max(values)
+    if not spans_decades(values, log_ratio):
+        margin = 0.07 * (high - low) or 0.1 * abs(high) or 1
+        return {"range": [low - margin, high + margin]}
+    low, high = math.log10(low), math.log10(high)
+    margin = 0.07 * (high - low)
+    # Plotly's own ticks on a log axis lie on one another.
+    decades = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 7))
+    ticks = [digit * 10.0**decade for decade in decades for digit in ((1, 2, 5) if high - low < 3 else (1,))]
+    return {"type": "log", "range": [low - margin, high + margin], "tickvals": rounded(ticks)}
+
+
+def widened(values: Sequence[float]) -> list[float]:
+    """For speeds and sizes, where a wobble of one per cent should not fill the chart."""
+    return [*values, 0.95 * max(values) or 1]
+
+
+def apart(
+    labels: dict[float, str], least_gap: float, place: Callable[[float], float] = float
+) -> dict[float, str]:
+    """The labels that have room, with both ends among them. The gap is a share of the axis."""
+    first, *others = sorted(labels)
+    kept = [first]
+    for position in [*others[-1:], *others[:-1]]:
+        gap = min(abs(place(position) - place(taken)) for taken in kept)
+        if gap >= least_gap * (place(others[-1]) - place(first)):
+            kept.append(position)
+    return {position: labels[position] for position in sorted(kept)}
 
 
 def spans_decades(values: Sequence[float], ratio: float) -> bool:
     return min(values) > 0 and max(values) / min(values) >= ratio
 
 
-def set_ticks(
-    axis: Axis, formatter: Callable[[float], str], integer: bool = False, max_ticks: int = 6
-) -> None:
-    """Call it after setting the scale and the limits."""
-    if axis.get_scale() == "log":
-        low, high = sorted(axis.get_view_interval())
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,), numticks=8))
-    else:
-        axis.set_major_locator(MaxNLocator(max_ticks, steps=[1, 2, 2.5, 5, 10], integer=integer))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: formatter(value)))
+def rounded(values: Iterable[float]) -> list[float | None]:
+    """Seven digits are all that a float32 holds, and they keep the page small."""
+    return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values]
 
 
-def short_number(value: float) -> str:
-    for suffix, size in (("M", 1e6), ("k", 1e3)):
-        if size <= abs(value) < 1e9:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value:.4g}"
+def escaped(text: str) -> str:
+    """Plotly reads tags such as <a href> in its labels, and decodes these entities."""
+    return html.escape(text, quote=False)
 
 
-def short_bytes(value: float) -> str:
-    return f"{value / 1e9:.4g} GB" if value >= 1e9 else f"{value / 1e6:.4g} MB"
+def hover_text(text: str) -> str:
+    wrapped = (textwrap.wrap(line, _HOVER_LINE_LENGTH, break_on_hyphens=False) for line in text.splitlines())
+    return "<br>".join(escaped(part) for parts in wrapped for part in parts)
 
 
 def shortened(text: str, max_length: int) -> str:

@@ -1,39 +1,47 @@
 """Speed against memory, for the settings that `tune` tried."""
 
-from runner.analysis.comparison import Comparison, Row
-from runner.analysis.report import drawing
-from runner.analysis.report.drawing import Panel
+from runner.analysis import columns
+from runner.analysis.comparison import Comparison
+from runner.analysis.report import drawing, standing
+from runner.analysis.report.drawing import Chart, Panel, Series
 from runner.records.tuning import Tuning
 
-_COLOURS = {"best": drawing.PALETTE[5], "front": drawing.PALETTE[0], None: drawing.GREY}
-_LEGEND = {"best": "recommended", "front": "on the front", None: "beaten, or run again"}
+_SERIES = {
+    "best": Series("recommended", drawing.PALETTE[5]),
+    "front": Series("on the front", drawing.PALETTE[0]),
+    None: Series("beaten, or run again", drawing.GREY),
+}
 
 
 def front_chart(comparison: Comparison, tuning: Tuning) -> Panel:
-    points: dict[int, tuple[float, float]] = {
-        row.trials[0].number: point for row in comparison.rows if (point := _point(row))
-    }
+    points, captions = {}, {}
+    for row in comparison.rows:
+        if row.speed and (memory := row.metric(columns.MEMORY.metric)):
+            number, figures = row.trials[0].number, f"{columns.SPEED.text(row)} in {columns.MEMORY.text(row)}"
+            points[number] = memory.mean, row.speed.mean
+            captions[number] = f"{standing.title(comparison, row)}\n{figures}"
     if not points:
         return Panel()
-    axes = drawing.new_axes()
-    if front := [points[number] for number in tuning.front if number in points]:
-        axes.step(*zip(*front, strict=True), where="post", color=_COLOURS["front"], lw=1)
-    for number, point in points.items():
-        place = tuning.place(number)
-        axes.plot(
-            *point, "o", color=_COLOURS[place], ms=7 if place == "best" else 4.5, zorder=3 if place else 2
+
+    def plot(series: Series, numbers: list[int], mode: str) -> drawing.Options:
+        sizes, speeds = ([points[number][axis] for number in numbers] for axis in (0, 1))
+        return drawing.trace(
+            series, sizes, speeds, mode, **drawing.captioned(map(captions.__getitem__, numbers))
         )
-        if place:
-            axes.annotate(f"#{number}", point, (0, 6), textcoords="offset points", ha="center")
-    sizes, speeds = zip(*points.values(), strict=True)
-    axes.set(xlim=(0, 1.1 * max(sizes) or 1), ylim=(0, 1.15 * max(speeds)), xlabel="peak memory")
-    axes.grid(axis="y")
-    drawing.set_ticks(axes.xaxis, drawing.short_bytes, max_ticks=5)
-    drawing.set_ticks(axes.yaxis, drawing.short_number)
-    legend = [(text, _COLOURS[place]) for place, text in _LEGEND.items()]
-    return Panel([drawing.finish("Samples per second against memory", axes)], legend)
 
-
-def _point(row: Row) -> tuple[float, float] | None:
-    memory = row.metric("peak_memory_bytes")
-    return (memory.mean, row.speed.mean) if memory and row.speed else None
+    steps = plot(_SERIES["front"], [number for number in tuning.front if number in points], "lines")
+    steps["line"] |= {"shape": "hv", "width": 1}
+    traces = [steps]
+    for place, series in reversed(_SERIES.items()):
+        numbers = [number for number in points if tuning.place(number) == place]
+        dots = plot(series, numbers, "markers+text" if place else "markers")
+        dots["marker"]["size"] = 11 if place == "best" else 7
+        traces.append(
+            dots | {"text": [f"#{n}" for n in numbers], "textposition": "top center", "cliponaxis": False}
+        )
+    from_zero = {"rangemode": "tozero"}
+    axes = {
+        "xaxis": drawing.axis("peak memory", drawing.BYTES, from_zero),
+        "yaxis": drawing.COUNT | from_zero,
+    }
+    return Panel([Chart("Samples per second against memory", traces, axes)], list(_SERIES.values()), 560)

@@ -1,93 +1,87 @@
 """Fills in templates/report.html. Each section has a template there, and gets its values from `render`."""
 
+import os
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jinja2
 
 from runner.analysis import columns, machines, notes, reproduction_tables
-from runner.analysis.classes import ClassScore, class_scores
-from runner.analysis.comparison import Comparison, Row
-from runner.analysis.findings import findings, shared_settings
-from runner.analysis.report import drawing
+from runner.analysis.comparison import Comparison, Row, letter
+from runner.analysis.findings import chosen_tasks, findings, shared_settings
+from runner.analysis.report import standing
+from runner.analysis.report.drawing import Panel
 from runner.analysis.report.front_chart import front_chart
+from runner.analysis.report.library import packed_plotly
+from runner.analysis.report.parallel_chart import parallel_chart
+from runner.analysis.report.predictions import predictions_by_task
+from runner.analysis.report.scores import score_groups
 from runner.analysis.report.setting_charts import setting_charts
-from runner.analysis.report.trial_charts import confusion_image, curve_charts
+from runner.analysis.report.trial_charts import curve_charts
+from runner.analysis.stored import StoredSweep, Trial
+from runner.common.locks import is_held
 from runner.common.text import format_bytes, format_command, format_number
 from runner.records.outputs import replacing
 from runner.records.profile import Layer, Profile
+from runner.records.result import RESUMABLE
 
-_MAX_CLASSES_IN_FULL = 20
-_MAX_ROWS_WITH_CLASSES = 6
 _SETTINGS = re.compile(r"((?:[\w.]+=\S*[^\s.,:;)] )*[\w.]+=\S*[^\s.,:;)])")
 
 
-@dataclass(frozen=True)
-class _Classes:
-    row: Row
-    scores: list[ClassScore]
-    matrix: list[list[int]] | None
-    image: drawing.Chart | None
-
-
 def write_report(comparison: Comparison, file: Path) -> None:
-    page = render(comparison)
+    page = render(comparison, file.parent)
     with replacing(file) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def render(comparison: Comparison) -> str:
-    """The page of one sweep."""
-    (stored,) = comparison.sweeps
-    sweep = stored.record
-    # Leave the output folder out of the command to run again, because it now holds this sweep.
-    arguments = [
-        word for word in sweep.arguments if not word.startswith(("hydra.sweep.dir=", "hydra.run.dir="))
-    ]
-    with drawing.styled():
-        charts = _charts(comparison)
-    return _template().render(
-        **charts,
+def render(comparison: Comparison, folder: Path | None = None) -> str:
+    """The page of one sweep or several. Its links to files start from `folder`, by default the sweep's."""
+    sweeps = comparison.sweeps
+    recipe = sweeps[0].record.recipe if len(sweeps) == 1 else None
+    return _template(comparison, folder or sweeps[0].folder.path).render(
+        **_learning(comparison),
+        plotly=packed_plotly(),
         comparison=comparison,
-        sweep=sweep,
-        started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(sweep.started)),
+        sweeps={letter(n) if sweeps[1:] else "": sweep for n, sweep in enumerate(sweeps)},
         shared_settings=shared_settings(comparison),
         findings=findings(comparison),
         sweep_warnings=notes.sweep_warnings(comparison),
-        recipe_headline=sweep.recipe and reproduction_tables.headline(sweep.recipe),
-        recipe_blocks=sweep.recipe and reproduction_tables.blocks(sweep.recipe, comparison),
+        recipe=recipe,
+        recipe_headline=recipe and reproduction_tables.headline(recipe),
+        recipe_blocks=recipe and reproduction_tables.blocks(recipe, comparison),
         labels=columns.row_labels(comparison),
         settings=columns.setting_columns(comparison),
         figures=columns.metric_columns(comparison),
         efficiency=columns.efficiency_columns(comparison),
         captions=columns.captions(comparison),
         failures=notes.by_sentence(comparison, lambda trial: filter(None, [trial.result.reason])),
-        profiles=list(_profiles(comparison)),
-        warnings=notes.trial_warnings(comparison),  # After `_charts`, which can find damaged files.
+        profiles=list(_profiled(comparison)),
+        warnings=notes.trial_warnings(comparison),  # After `_learning`, which can find damaged files.
         machine=machines.gather(comparison, lambda e: machines.hardware(e) | machines.software(e)),
         memory_methods=sorted({method for t in comparison.trials if (method := t.result.memory_method)}),
-        command=format_command(arguments),
     )
 
 
-def _charts(comparison: Comparison) -> dict[str, object]:
-    if tuning := comparison.tuning:  # Probes are too short to have learned anything.
-        return {
-            "setting_charts": front_chart(comparison, tuning),
-            "curve_charts": drawing.Panel(),
-            "classes": [],
-        }
+def _learning(comparison: Comparison) -> dict[str, object]:
+    """The parts that `tune` lacks, because its probes are too short to have learned anything."""
+    if tuning := comparison.tuning:
+        absent = dict.fromkeys(("parallel_chart", "curve_charts"), Panel())
+        empty = dict.fromkeys(("scores", "tasks", "predictions"), ())
+        return {"setting_charts": front_chart(comparison, tuning), **absent, **empty}
     return {
         "setting_charts": setting_charts(comparison),
+        "parallel_chart": parallel_chart(comparison),
         "curve_charts": curve_charts(comparison),
-        "classes": list(_classes(comparison)),
+        "scores": score_groups(comparison),
+        "tasks": chosen_tasks(comparison),
+        "predictions": predictions_by_task(comparison),
     }
 
 
-def _template() -> jinja2.Template:
+def _template(comparison: Comparison, folder: Path) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -95,36 +89,49 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "bytes": format_bytes,
         "number": lambda value: "-" if value is None else format_number(value),
         "percent": lambda share: "-" if share is None else f"{share:.1%}",
+        "date": lambda seconds: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds)),
         "split_at_settings": _SETTINGS.split,  # Every other part is a run of key=value.
+        "from_page": lambda file: os.path.relpath(file, folder.resolve()),
         "slowest_layers": _slowest_layers,
+        "mark": standing.mark,
+        "tier": standing.tier,
+        "row_title": partial(standing.title, comparison),
+        "score_text": _score_text,
+        "progress": partial(notes.progress, comparison),
+        "resume_command": _resume_command,
+        "repeat_command": _repeat_command,
     }
     return environment.get_template("report.html")
 
 
-def _classes(comparison: Comparison) -> Iterator[_Classes]:
-    """Per-class scores of the most accurate rows, or of the best row alone if there are many classes."""
-    rows = [row for row in comparison.rows if row.ok_trials]
-    rows.sort(key=lambda row: -found.mean if (found := row.metric("val_accuracy")) else 0)
-    for row in rows[:_MAX_ROWS_WITH_CLASSES]:
-        if (confusion := row.ok_trials[0].read_confusion()) is None:
-            continue
-        scores = class_scores(confusion)
-        if len(scores) > _MAX_CLASSES_IN_FULL:
-            scores.sort(key=lambda score: (score.f1 is None, score.f1))
-            yield _Classes(row, scores, None, confusion_image(confusion))
-            return
-        counts, indices = {(truth, guess): n for truth, guess, n in confusion.counts}, range(len(scores))
-        yield _Classes(row, scores, [[counts.get((i, j), 0) for j in indices] for i in indices], None)
+def _repeat_command(sweep: StoredSweep) -> str:
+    # Leave the output folder out, because it now holds this sweep.
+    folders = ("hydra.sweep.dir=", "hydra.run.dir=")
+    return format_command(word for word in sweep.record.arguments if not word.startswith(folders))
 
 
-def _profiles(comparison: Comparison) -> Iterator[tuple[Row, Profile]]:
+def _resume_command(sweep: StoredSweep) -> str | None:
+    if sweep.record.status == "running" and is_held(sweep.folder.marker):
+        return None
+    was_stopped = not sweep.tuning and any(trial.result.status in RESUMABLE for trial in sweep.trials)
+    return format_command(["resume", sweep.folder.argument]) if was_stopped or not sweep.is_complete else None
+
+
+def _score_text(row: Row) -> str:
+    if not (row.monitor and (text := columns.score_column(row.monitor.name).text(row))):
+        return ""
+    return f": {row.monitor.name} {text}"
+
+
+def _profiled(comparison: Comparison) -> Iterator[tuple[Row, Trial]]:
     for row in comparison.rows:
-        if profile := next((trial.profile for trial in row.trials if trial.profile), None):
-            yield row, profile
+        if trial := next((trial for trial in row.trials if trial.profile), None):
+            yield row, trial
 
 
 def _slowest_layers(profile: Profile) -> list[Layer]:

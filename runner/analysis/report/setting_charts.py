@@ -1,179 +1,178 @@
-"""Speed and memory against the swept keys, with their intervals."""
+"""Speed, memory and the score against the swept keys, with their intervals."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-
-from matplotlib.axes import Axes
+import math
+from collections.abc import Sequence
+from decimal import Decimal
 
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.report import drawing
-from runner.analysis.report.drawing import Chart, Panel
-from runner.analysis.report.layout import (
-    MAX_COLOURS,
-    Grid,
-    as_grid,
-    is_numeric,
-    plotted_keys,
-    values_of,
-)
+from runner.analysis.report import drawing, layout, standing
+from runner.analysis.report.drawing import Chart, Options, Panel, Series
+from runner.analysis.report.layout import MAX_COLOURS, MAX_TICKS, Grid
+from runner.analysis.report.measures import Measure, measures
 
 _MAX_BARS = 30
-_MAX_TICKS = 10
-_MAX_LABEL_LENGTH = 36
-
-
-@dataclass(frozen=True)
-class _Series:
-    """One metric over the rows that have it. All of its charts share a scale."""
-
-    title: str
-    formatter: Callable[[float], str]
-    means: dict[Row, float]
-    margins: dict[Row, float]
-
-    @property
-    def is_log(self) -> bool:
-        return drawing.spans_decades(list(self.means.values()), 50)
-
-    @property
-    def top(self) -> float:
-        # The interval from two runs can be so wide that it flattens the chart, so let it run off the top.
-        highest = max(mean + self.margins.get(row, 0) for row, mean in self.means.items())
-        return 1.08 * min(highest, 1.5 * max(self.means.values())) or 1
-
-    def errors(self, rows: Sequence[Row]) -> list[float] | None:
-        return [self.margins.get(row, float("nan")) for row in rows] if self.margins.keys() & rows else None
+_MAX_LABEL_LENGTH = 26
+_BAR_PIXELS = 24
+_CHARACTER_SHARE = 0.027  # Of the narrowest x axis.
+# Failures have no figure, so they get a hidden axis that keeps them at the foot of the chart.
+_FAILURE_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
 
 
 def setting_charts(comparison: Comparison) -> Panel:
-    keys, rows = plotted_keys(comparison), comparison.rows
-    measures = [
-        *_series("Samples per second", "samples_per_second", drawing.short_number, rows),
-        *_series("Peak memory", "peak_memory_bytes", drawing.short_bytes, rows),
-    ]
-    if not keys or not measures:
+    comparison = layout.with_sweep_as_key(comparison)
+    keys, rows, measured = layout.plotted_keys(comparison), comparison.rows, measures(comparison)
+    if not keys or not measured:
         return Panel()
-    if grid := as_grid(keys, rows):
-        return _lines(grid, rows, measures)
-    many_labels = any(not is_numeric(key, rows) and len(values_of(key, rows)) > _MAX_TICKS for key in keys)
-    if len(rows) <= _MAX_BARS or many_labels:  # Only horizontal bars have room for many text labels.
-        return _bars(keys, rows, measures)
-    return Panel([_scatter(key, rows, measure) for key in keys for measure in measures])
-
-
-def _series(title: str, metric: str, formatter: Callable[[float], str], rows: list[Row]) -> Iterator[_Series]:
-    if found := {row: estimate for row in rows if (estimate := row.metric(metric))}:
-        margins = {row: margin for row, estimate in found.items() if (margin := estimate.margin) is not None}
-        yield _Series(title, formatter, {row: estimate.mean for row, estimate in found.items()}, margins)
-
-
-def _colouring(key: str | None, rows: list[Row]) -> tuple[dict[Row, str], drawing.Legend]:
-    if key is None or len(values := values_of(key, rows)) > MAX_COLOURS:
-        return dict.fromkeys(rows, drawing.PALETTE[0]), []
-    colours = dict(zip(values, drawing.colours(len(values)), strict=True))
-    legend = [(f"{key}={value}", colour) for value, colour in colours.items()]
-    return {row: colours[row.value(key)] for row in rows}, legend
-
-
-def _lines(grid: Grid, rows: list[Row], measures: list[_Series]) -> Panel:
-    colours, legend = _colouring(grid.colour_key, rows)
-    cases: dict[str, dict[str, list[Row]]] = {}
-    for row in rows:
-        cases.setdefault(row.describe(grid.facet_keys), {}).setdefault(colours[row], []).append(row)
-    charts = []
-    for case, lines in cases.items():
-        for measure in measures:
-            axes = drawing.new_axes()
-            positions = _key_axis(axes, grid.x_key, rows)
-            for colour, line in lines.items():
-                if shown := sorted((row for row in line if row in measure.means), key=positions.__getitem__):
-                    x, y = [positions[row] for row in shown], [measure.means[row] for row in shown]
-                    axes.errorbar(x, y, measure.errors(shown), fmt="o-", color=colour, ms=4, capsize=3)
-                _mark_failures(axes, [positions[row] for row in line if row.status != "ok"], colour)
-            _metric_axis(axes, measure)
-            charts.append(drawing.finish(f"{measure.title}, {case}" if case else measure.title, axes))
-    return Panel(charts, legend)
-
-
-def _scatter(key: str, rows: list[Row], measure: _Series) -> Chart:
-    """Plots every row against one key. This suits a search, or a grid that is too large for lines."""
-    axes, shown = drawing.new_axes(), list(measure.means)
-    positions = _key_axis(axes, key, rows)
-    x, y = [positions[row] for row in shown], list(measure.means.values())
-    axes.errorbar(x, y, measure.errors(shown), fmt="o", color=drawing.PALETTE[0], ms=3.5, alpha=0.6, lw=0.8)
-    _mark_failures(axes, [positions[row] for row in rows if row.status != "ok"], drawing.PALETTE[0])
-    _metric_axis(axes, measure)
-    return drawing.finish(f"{measure.title} by {key}", axes)
-
-
-def _bars(keys: list[str], rows: list[Row], measures: list[_Series]) -> Panel:
-    colours, legend = _colouring(keys[-1] if len(keys) > 1 else None, rows)
-    labels = [drawing.shortened(", ".join(map(row.value, keys)), _MAX_LABEL_LENGTH) for row in rows]
-    positions, charts = {row: position for position, row in enumerate(rows)}, []
-    for measure in measures:
-        axes = drawing.new_axes(0.3 + 0.24 * len(rows), left=0.3 + 0.075 * max(map(len, labels)))
-        shown = list(measure.means)
-        axes.barh(
-            [positions[row] for row in shown],
-            list(measure.means.values()),
-            height=0.65,
-            xerr=measure.errors(shown),
-            color=[colours[row] for row in shown],
-            capsize=3,
-        )
-        for row in rows:
-            if row.status != "ok":
-                axes.text(0, positions[row], f" {row.status}", va="center", color="#b3261e")
-        axes.set_yticks(range(len(rows)), labels)
-        axes.set(xlim=(0, measure.top), ylim=(len(rows) - 0.4, -0.6))
-        axes.grid(axis="x")
-        drawing.set_ticks(axes.xaxis, measure.formatter, max_ticks=4)
-        charts.append(drawing.finish(f"{measure.title} by {', '.join(keys)}", axes))
-    return Panel(charts, legend)
-
-
-def _key_axis(axes: Axes, key: str, rows: list[Row]) -> dict[Row, float]:
-    """Sets up the x axis for this key, and returns each row's x position."""
-    values = values_of(key, rows)
-    positions: dict[Row, float]
-    if is_numeric(key, rows):
-        positions = {row: row.settings[key] for row in rows}
-        if drawing.spans_decades(list(positions.values()), 4) and not _evenly_spaced(set(positions.values())):
-            axes.set_xscale("log")
-    else:
-        order = {value: position for position, value in enumerate(values)}
-        positions = {row: order[row.value(key)] for row in rows}
-    ticks = {position: row.value(key) for row, position in positions.items()}
-    axes.update_datalim([(min(ticks), 1), (max(ticks), 1)], updatey=False)
-    axes.autoscale_view()
-    drawing.set_ticks(
-        axes.xaxis, drawing.short_number, integer=all(type(position) is int for position in ticks)
+    is_search = any(sweep.record.search for sweep in comparison.sweeps)
+    if not is_search and (grid := layout.as_grid(keys, rows)):
+        return _lines(comparison, grid, measured)
+    words = [key for key in keys if not layout.is_numeric(key, rows)]
+    # Only horizontal bars have room for many text labels.
+    many_labels = any(len(layout.values_of(key, rows)) > MAX_TICKS for key in words)
+    if many_labels or words == keys or (len(rows) <= _MAX_BARS and not is_search):
+        groups = _groups(keys[-1] if len(keys) > 1 else None, rows)
+        return Panel([_bars(comparison, keys, groups, measure) for measure in measured], list(groups), 480)
+    # A search, or a grid that is too large for lines, has every row plotted against one key at a time.
+    groups = _groups(None, rows)
+    return Panel(
+        [
+            _against(comparison, f"{measure.title} by {key}", key, groups, measure, "markers")
+            for key in keys
+            for measure in measured
+        ]
     )
-    if not is_numeric(key, rows) or (len(ticks) <= _MAX_TICKS and max(map(len, values)) <= 7):
-        room = max(3, 60 // len(ticks))
-        axes.set_xticks(list(ticks), [drawing.shortened(text, room) for text in ticks.values()])
-    axes.set_xlabel(key)
-    return positions
 
 
-def _evenly_spaced(positions: set[float]) -> bool:
-    ordered = sorted(positions)
-    gaps = [after - before for before, after in pairwise(ordered)]
-    return max(gaps) < 1.5 * min(gaps)
+def _groups(key: str | None, rows: list[Row]) -> dict[Series, list[Row]]:
+    """The rows of each colour."""
+    if key is None or len(values := layout.values_of(key, rows)) > MAX_COLOURS:
+        return {Series("", drawing.PALETTE[0]): rows}
+    legend = drawing.distinct([f"{key}={value}" for value in values])
+    return {
+        series: [row for row in rows if row.value(key) == value]
+        for series, value in zip(legend, values, strict=True)
+    }
 
 
-def _metric_axis(axes: Axes, measure: _Series) -> None:
-    if measure.is_log:
-        axes.set_yscale("log")
-        axes.set_ylim(min(measure.means.values()) / 1.5, measure.top * 1.3)
+def _lines(comparison: Comparison, grid: Grid, measured: list[Measure]) -> Panel:
+    groups, charts = _groups(grid.colour_key, comparison.rows), []
+    for case in dict.fromkeys(row.describe(grid.facet_keys) for row in comparison.rows):
+        lines = {
+            series: [row for row in rows if row.describe(grid.facet_keys) == case]
+            for series, rows in groups.items()
+        }
+        for measure in measured:
+            title = f"{measure.title}, {case}" if case else measure.title
+            if any(row in measure.estimates for rows in lines.values() for row in rows):
+                charts.append(_against(comparison, title, grid.x_key, lines, measure, "lines+markers"))
+    return Panel(charts, list(groups))
+
+
+def _against(
+    comparison: Comparison, title: str, key: str, groups: dict[Series, list[Row]], measure: Measure, mode: str
+) -> Chart:
+    scale, traces = layout.scale_of(key, comparison.rows), []
+    place = scale.positions.__getitem__
+    for series, rows in groups.items():
+        if shown := sorted((row for row in rows if row in measure.estimates), key=place):
+            means = [measure.estimates[row].mean for row in shown]
+            points = _points(comparison, series, shown, measure, "error_y")
+            traces.append(drawing.trace(series, map(place, shown), means, mode, **points))
+        if failed := [row for row in rows if row.status != "ok"]:
+            cross = {"symbol": "x-thin", "size": 8, "line": {"color": series.colour, "width": 2}}
+            options = drawing.captioned(standing.title(comparison, row) for row in failed)
+            options |= {"marker": cross, "yaxis": "y2"}
+            traces.append(
+                drawing.trace(series, map(place, failed), [0.03] * len(failed), "markers", **options)
+            )
+    axes = {"xaxis": _key_axis(key, scale), "yaxis": _measure_axis(measure)}
+    return Chart(title, traces, axes | {"yaxis2": _FAILURE_AXIS})
+
+
+def _bars(
+    comparison: Comparison, keys: list[str], groups: dict[Series, list[Row]], measure: Measure
+) -> Chart:
+    """Scores are dots, because bars from 0 would hide their differences."""
+    places, traces = {row: float(place) for place, row in enumerate(comparison.rows)}, []
+    for series, rows in groups.items():
+        shown = [row for row in rows if row in measure.estimates]
+        options = _points(comparison, series, shown, measure, "error_x")
+        if not measure.column.is_score:
+            fading = [0.35 if standing.mark(row) else 1 for row in shown]
+            options |= {"type": "bar", "orientation": "h", "width": 0.65, "textposition": "none"}
+            options["marker"] = {"color": series.colour, "opacity": fading}
+            options["error_x"]["color"] = drawing.GREY
+        means = [measure.estimates[row].mean for row in shown]
+        traces.append(drawing.trace(series, means, map(places.__getitem__, shown), "markers", **options))
+    labels = {y: _bar_label(row, keys) for row, y in places.items()}
+    note = {"xref": "paper", "x": 1, "showarrow": False, "font": {"color": drawing.RED}}
+    notes = [note | {"y": y, "text": text} for row, y in places.items() if (text := standing.mark(row))]
+    x_axis = _measure_axis(measure)
+    if not measure.column.is_score:
+        x_axis = measure.ticks | {"range": [0, 1.05 * max(_reach(measure))]}
+    axes = {
+        "xaxis": x_axis
+        | {"showgrid": True, "nticks": 4, "side": "top" if len(places) > _MAX_BARS else "bottom"},
+        "yaxis": drawing.labelled_ticks(labels) | {"range": [len(places) - 0.4, -0.6], "showgrid": False},
+    }
+    title = f"{measure.title} by {', '.join(keys)}"
+    return Chart(title, traces, axes | {"annotations": notes}, height=50 + _BAR_PIXELS * len(places))
+
+
+def _bar_label(row: Row, keys: list[str]) -> str:
+    room = max(8, _MAX_LABEL_LENGTH // len(keys))
+    values = ", ".join(drawing.shortened(row.value(key), room) for key in keys)
+    return f"#{row.label} {drawing.shortened(values, _MAX_LABEL_LENGTH)}"
+
+
+def _points(
+    comparison: Comparison, series: Series, rows: Sequence[Row], measure: Measure, whiskers: str
+) -> Options:
+    """The rows' markers, whiskers and captions. A marked row's marker is hollow."""
+    symbols = ["circle-open" if standing.mark(row) else "circle" for row in rows]
+    means = [measure.estimates[row].mean for row in rows]
+    intervals = [measure.interval(row) or (mean, mean) for row, mean in zip(rows, means, strict=True)]
+    above = [high - mean or None for mean, (_, high) in zip(means, intervals, strict=True)]
+    below = [mean - low or None for mean, (low, _) in zip(means, intervals, strict=True)]
+    line = {"visible": any(above), "color": series.colour, "thickness": 1.2, "width": 3}
+    return drawing.captioned(f"{standing.title(comparison, row)}\n{measure.caption(row)}" for row in rows) | {
+        "marker": {"color": series.colour, "size": 7, "symbol": symbols},
+        whiskers: {"array": above, "arrayminus": below} | line,
+    }
+
+
+def _key_axis(key: str, scale: layout.Scale) -> Options:
+    labels = {position: row.value(key) for row, position in scale.positions.items()}
+    place = math.log if scale.is_log else float
+    if scale.is_ordinal:
+        room = max(7, 60 // len(labels))
+        ticks = drawing.labelled_ticks({x: drawing.shortened(text, room) for x, text in labels.items()})
+    elif len(labels) <= MAX_TICKS and (length := max(map(len, labels.values()))) <= 7:
+        ticks = drawing.labelled_ticks(drawing.apart(labels, _CHARACTER_SHARE * (length + 1), place))
+    elif scale.is_log:
+        decades = range(math.floor(math.log10(min(labels))), math.ceil(math.log10(max(labels))) + 1)
+        digits = (1, 3) if len(decades) <= 4 else (1,)
+        numbers = (float(f"{digit}e{decade}") for decade in decades for digit in digits)
+        ticks = drawing.labelled_ticks(drawing.apart({x: _round_text(x) for x in numbers}, 0.15, place))
     else:
-        axes.set_ylim(0, measure.top)
-    axes.grid(axis="y")
-    drawing.set_ticks(axes.yaxis, measure.formatter)
+        ticks = drawing.NUMBER
+    return drawing.axis(key, ticks, {"type": "log" if scale.is_log else "linear"})
 
 
-def _mark_failures(axes: Axes, positions: list[float], colour: str) -> None:
-    if positions:
-        heights, on_axis = [0.04] * len(positions), axes.get_xaxis_transform()
-        axes.plot(positions, heights, "x", color=colour, transform=on_axis, markeredgewidth=1.5)
+def _round_text(number: float) -> str:
+    return f"{number:g}" if 1e-3 <= number <= 1e4 else f"{Decimal(str(number)):.0e}".replace("+", "")
+
+
+def _measure_axis(measure: Measure) -> Options:
+    """All charts of a measure share this axis."""
+    values = _reach(measure)
+    return measure.ticks | drawing.fitted(values if measure.column.is_score else drawing.widened(values), 50)
+
+
+def _reach(measure: Measure) -> list[float]:
+    """The values that the axis has to show."""
+    means = measure.usual_means
+    low, high = min(means), max(means)
+    # The interval from two runs can be so wide that it flattens the chart, so let it run off the edge.
+    ends = [end for row in measure.estimates for end in measure.interval(row) or ()]
+    return means + [min(max(end, low - abs(low) / 2), high + abs(high) / 2) for end in ends]

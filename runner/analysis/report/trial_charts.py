@@ -1,126 +1,148 @@
 """Charts of the trials' curves and of the confusion matrix."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator
 
-import numpy as np
-from matplotlib.collections import LineCollection
-
+from runner.analysis import columns
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.report import drawing
-from runner.analysis.report.drawing import Chart, Panel
-from runner.analysis.stored import Curve, downsample
+from runner.analysis.report import drawing, standing
+from runner.analysis.report.drawing import Chart, Options, Panel, Series
+from runner.analysis.report.measures import score_ticks
+from runner.analysis.stored import Curve, Trial, downsample
 from runner.records.result import Confusion
 
-_SHARED_POINTS = 40  # Curves that share a chart are smoothed, or they would hide one another.
+_MAX_DISTINCT = len(drawing.PALETTE) * len(drawing.DASHES)
+_NOTABLE_BY_SCORE = 5
+# Curves that share a chart are averaged to this many points in all, within these bounds for each.
+_CHART_POINTS, _MIN_POINTS, _MAX_POINTS = 600, 30, 200
 _MAX_MARKERS = 25
-_MAX_PIXELS = 500
-_STEPS = "optimizer steps"
+_MAX_PIXELS = 200
 
-# Each entry has the curve's name, its title, the label of its x axis and the formatter of its values.
-_CurveChart = tuple[str, str, str, Callable[[float], str]]
-_LEARNING_CURVES: tuple[_CurveChart, ...] = (
-    ("train/loss", "Training loss", _STEPS, drawing.short_number),
-    ("val/loss", "Validation loss", _STEPS, drawing.short_number),
-    ("val/accuracy", "Validation accuracy", _STEPS, lambda share: f"{100 * share:.4g}%"),
-)
-_COST_CURVES: tuple[_CurveChart, ...] = (
-    ("speed", "Samples per second over time", "seconds", drawing.short_number),
-    ("memory", "Memory over time", "seconds", drawing.short_bytes),
-)
+Curves = dict[Row, Curve]
 
 
 def curve_charts(comparison: Comparison) -> Panel:
-    """Draws one trial per row. With more rows than colours, only the notable rows get a colour."""
-    trials = {row: trial for row in comparison.rows if (trial := (row.ok_trials or row.trials)[0]).curves}
-    if len(trials) <= len(drawing.LONG_PALETTE):
-        named = {row: comparison.name(row) + f" ({row.status})" * (row.status != "ok") for row in trials}
-    else:
-        named = _notable(comparison)
-    colours = dict(zip(named, drawing.LONG_PALETTE, strict=False))
-    legend = [(named[row], colour) for row, colour in colours.items()]
-    if others := len(trials.keys() - named.keys()):
-        legend.append((f"{others} others", drawing.GREY))
+    """Draws one trial per row. With more rows than styles of line, only the notable rows get a colour."""
+    trials = {row: trial for row in comparison.rows if (trial := standing.shown_trial(row)).curves}
+    coloured = list(trials) if len(trials) <= _MAX_DISTINCT else _notable(comparison, list(trials))
+    titles = {row: standing.title(comparison, row) for row in trials}
+    legend = dict(zip(coloured, drawing.distinct([titles[row] for row in coloured]), strict=True))
+    legend |= {row: Series(titles[row], drawing.GREY) for row in trials if row not in legend}
+    charts = [*_learning_charts(comparison, trials, legend), *_cost_charts(trials, legend)]
+    return Panel(charts, list(legend.values()))
+
+
+def _notable(comparison: Comparison, rows: list[Row]) -> list[Row]:
+    speeds = {row: row.speed.mean for row in rows if row.speed and not standing.mark(row)}
+    fastest = max(speeds, key=speeds.__getitem__, default=None)
+    found = [*standing.best_first(comparison, rows)[:_NOTABLE_BY_SCORE], fastest, comparison.baseline]
+    return [row for row in dict.fromkeys(found) if row and row in rows]
+
+
+def _learning_charts(
+    comparison: Comparison, trials: dict[Row, Trial], legend: dict[Row, Series]
+) -> Iterator[Chart]:
     # Plot against epochs if their lengths differ, or the curves of large batches would crowd at the left.
     epochs = {row: trial.epoch_steps for row, trial in trials.items() if trial.epoch_steps}
     by_epoch = len(epochs) == len(trials) and len(set(epochs.values())) > 1
-    scores: list[_CurveChart] = [
-        (f"val/{name}", f"Validation {name}", _STEPS, drawing.short_number)
-        for name in comparison.main_scores
-        if name != "accuracy"
-    ]
-    charts = []
-    for name, title, x_label, formatter in (*_LEARNING_CURVES, *scores, *_COST_CURVES):
-        curves = {row: trial.curves[name] for row, trial in trials.items() if name in trial.curves}
-        if by_epoch and x_label == _STEPS:
-            x_label = "epochs"
-            curves = {row: [(step / epochs[row], y) for step, y in curve] for row, curve in curves.items()}
-        if curves:
-            charts.append(
-                _curve_chart(title, x_label, formatter, curves, colours, is_loss=name.endswith("loss"))
-            )
-    return Panel(charts, legend if len(trials) > 1 else [])
+    units = epochs if by_epoch else dict.fromkeys(trials, 1.0)
+    x_axis = drawing.axis(
+        "epochs" if by_epoch else "optimizer steps", drawing.NUMBER, {"rangemode": "tozero"}
+    )
+    scores = dict.fromkeys(["loss", *(comparison.main_scores or ["accuracy"])])
+    for part, name in [("train", "loss"), *(("val", name) for name in scores)]:
+        curves = {
+            row: [(step / units[row], value) for step, value in curve]
+            for row, curve in _curves(trials, f"{part}/{name}").items()
+        }
+        if not curves:
+            continue
+        kept = standing.without_runaways({row: [y for _, y in c] for row, c in curves.items()})
+        traces = _traces(curves, legend)
+        if part == "val":
+            stars = {row: _best_step(trials[row], name, units[row], legend[row]) for row in curves}
+            traces += filter(None, stars.values())
+        y_axis = score_ticks(name) | drawing.fitted(kept, 10 if name == "loss" else 30)
+        title = f"{'Training' if part == 'train' else 'Validation'} {name}"
+        yield Chart(title, traces, {"xaxis": x_axis, "yaxis": y_axis})
 
 
-def _notable(comparison: Comparison) -> dict[Row, str]:
-    titles: dict[Row, list[str]] = {comparison.baseline: ["baseline"]} if comparison.baseline else {}
-    for title, metric, sign in (
-        ("fastest", "samples_per_second", 1),
-        ("most accurate", "val_accuracy", 1),
-        ("lowest loss", "val_loss", -1),
+def _best_step(trial: Trial, name: str, unit: float, series: Series) -> Options | None:
+    """A star on the monitored score's curve, where best.pt was saved."""
+    best, monitor = trial.result.best, trial.result.monitor
+    if not (best and monitor and monitor.name == name) or series.colour == drawing.GREY:
+        return None
+    if (value := best.scores.get("val", {}).get(name)) is None:
+        return None
+    figure = columns.score_column(name).format(value)
+    caption = drawing.captioned([f"{series.label}\nbest: {figure} at step {best.steps:,}"])
+    star = {"symbol": "star", "size": 13, "color": series.colour}
+    return drawing.trace(series, [best.steps / unit], [value], "markers", marker=star, **caption)
+
+
+def _cost_charts(trials: dict[Row, Trial], legend: dict[Row, Series]) -> Iterator[Chart]:
+    peaks = _curves(trials, "peak_memory")
+    for row, curve in peaks.items():
+        # The last evaluation comes after the last sample, and may raise the peak to the table's figure.
+        if (peak := trials[row].result.metrics.peak_memory_bytes) is not None:
+            peaks[row] = [*curve, (curve[-1][0], peak)]
+    # Other trials logged only the whole process's memory. Its level cannot be compared with the table's.
+    growth = {
+        row: [(seconds, held - curve[0][1]) for seconds, held in curve]
+        for row, curve in _curves(trials, "memory").items()
+        if row not in peaks
+    }
+    x_axis = drawing.axis("seconds", drawing.NUMBER, {"rangemode": "tozero"})
+    for title, curves, ticks in (
+        ("Samples per second over time", _curves(trials, "speed"), drawing.COUNT),
+        ("Peak memory so far", peaks, drawing.BYTES),
+        ("Growth of memory after the first step", growth, drawing.BYTES),
     ):
-        scores = {row: sign * found.mean for row in comparison.eligible_rows if (found := row.metric(metric))}
-        if scores:
-            titles.setdefault(max(scores, key=scores.__getitem__), []).append(title)
-    return {row: f"{comparison.name(row)} ({', '.join(found)})" for row, found in titles.items()}
+        if values := [value for curve in curves.values() for _, value in curve]:
+            y_axis = ticks | drawing.fitted(drawing.widened(values), 50)
+            yield Chart(title, _traces(curves, legend), {"xaxis": x_axis, "yaxis": y_axis})
 
 
-def _curve_chart(
-    title: str,
-    x_label: str,
-    formatter: Callable[[float], str],
-    curves: dict[Row, Curve],
-    colours: dict[Row, str],
-    is_loss: bool,
-) -> Chart:
-    axes = drawing.new_axes()
-    if len(curves) > 1:
-        curves = {row: downsample(curve, _SHARED_POINTS) for row, curve in curves.items()}
-    # Scale to the trials that finished, because a diverged loss would flatten their curves.
-    finished = [curve for row, curve in curves.items() if row.status == "ok"] or curves.values()
-    values = [min(y, 1e30) for curve in finished for _, y in curve]
-    if is_loss and drawing.spans_decades(values, 10):
-        axes.set_yscale("log")
-        axes.set_ylim(min(values) / 1.3, max(values) * 1.3)
-    else:
-        axes.set_ylim(min(0, *values), 1.04 * max(0, *values) or 1)
-    axes.set_xlim(0, 1.03 * max(curve[-1][0] for curve in curves.values()) or 1)
+def _curves(trials: dict[Row, Trial], name: str) -> Curves:
+    return {row: trial.curves[name] for row, trial in trials.items() if trial.curves.get(name)}
 
-    background = [curve for row, curve in curves.items() if row not in colours]
-    axes.add_collection(LineCollection(background, colors=drawing.GREY, linewidths=0.6), autolim=False)
-    if lone_points := [curve[0] for curve in background if len(curve) == 1]:
-        axes.plot(*zip(*lone_points, strict=True), ".", color=drawing.GREY)
-    for row, colour in colours.items():
-        if curve := curves.get(row):
-            marker = "o" if len(curve) <= _MAX_MARKERS else ""
-            axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.4, marker=marker, markersize=3)
-    axes.grid(axis="y")
-    axes.set_xlabel(x_label)
-    drawing.set_ticks(axes.xaxis, drawing.short_number, integer=x_label == _STEPS)
-    drawing.set_ticks(axes.yaxis, formatter)
-    return drawing.finish(title, axes)
+
+def _traces(curves: Curves, legend: dict[Row, Series]) -> list[Options]:
+    points, traces = min(_MAX_POINTS, max(_MIN_POINTS, _CHART_POINTS // len(curves))), []
+    for row in sorted(curves, key=lambda row: legend[row].colour != drawing.GREY):  # Colours lie on top.
+        series, curve = legend[row], curves[row]
+        if len(curve) > points:  # The last point is the result, so it stays as it is.
+            curve = [*downsample(curve[:-1], points - 1), curve[-1]]
+        is_grey = series.colour == drawing.GREY
+        mode = "lines+markers" if len(curve) <= (1 if is_grey else _MAX_MARKERS) else "lines"
+        x, y = zip(*curve, strict=True)
+        traces.append(drawing.trace(series, x, y, mode, opacity=0.4 if is_grey else 1))
+        traces[-1]["marker"]["size"] = 5
+    return traces
 
 
 def confusion_image(confusion: Confusion) -> Chart:
     """The matrix as an image, for many classes. Beyond `_MAX_PIXELS`, neighbours share a pixel."""
-    classes = len(confusion.classes)
-    side = min(classes, _MAX_PIXELS)
-    counts = np.zeros((side, side))
+    width = math.ceil(len(confusion.classes) / _MAX_PIXELS)
+    side = math.ceil(len(confusion.classes) / width)
+    counts = [[0] * side for _ in range(side)]
     for truth, guess, count in confusion.counts:
-        counts[truth * side // classes, guess * side // classes] += count
-    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
-    axes = drawing.new_axes(height=4.3)
-    edges = (-0.5, classes - 0.5, classes - 0.5, -0.5)
-    # The square root makes small shares visible, and those are the mistakes.
-    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none", extent=edges)
-    axes.set(xlabel="predicted class", ylabel="true class")
-    return drawing.finish("Confusion matrix: darker is more of the true class", axes)
+        counts[truth // width][guess // width] += count
+    names = [drawing.escaped(name) + " …" * (width > 1) for name in confusion.classes[::width]]
+    image = {
+        "type": "heatmap",
+        "z": [[round(n / total, 3) if n else 0 for n in row] for row in counts for total in [sum(row)]],
+        "zmin": 0,
+        "zmax": 1,
+        # The steep start makes small shares visible, and those are the mistakes.
+        "colorscale": [[share, f"rgba(31,131,196,{share**0.5:.2f})"] for share in (0, 0.04, 0.25, 1)],
+        "showscale": False,
+        "hovertemplate": "%{z:.1%} of %{y} taken for %{x}<extra></extra>",
+    }
+    # The aliases put the classes' names in place of their numbers.
+    named = {"labelalias": dict(enumerate(names)), "showticklabels": False, "showgrid": False}
+    axes = {
+        "xaxis": drawing.axis("predicted class", named),
+        "yaxis": drawing.axis("true class", named, {"autorange": "reversed"}),
+    }
+    return Chart("Confusion matrix: stronger is more of the true class", [image], axes, height=480)

@@ -1,0 +1,56 @@
+"""The figures that the charts plot against the settings."""
+
+from dataclasses import dataclass
+
+from runner.analysis import columns
+from runner.analysis.columns import MetricColumn
+from runner.analysis.comparison import Comparison, Row
+from runner.analysis.report import drawing, standing
+from runner.analysis.report.drawing import Options
+from runner.analysis.statistics import Estimate
+
+_LATENCY = MetricColumn("median ms", "latency_ms_p50", columns.STEP.format, shows_margin=True)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One figure over the rows that have it."""
+
+    title: str
+    column: MetricColumn
+    ticks: Options
+    estimates: dict[Row, Estimate]
+
+    @classmethod
+    def of(cls, rows: list[Row], title: str, column: MetricColumn, ticks: Options) -> "Measure":
+        return cls(title, column, ticks, {row: found for row in rows if (found := row.metric(column.metric))})
+
+    @property
+    def usual_means(self) -> list[float]:
+        """The means, without the scores that ran away."""
+        if self.column.is_score:
+            return standing.without_runaways({row: [found.mean] for row, found in self.estimates.items()})
+        return [found.mean for found in self.estimates.values()]
+
+    def interval(self, row: Row) -> tuple[float, float] | None:
+        # Repeats share their seed, so their spread would understate how much a score varies.
+        return None if self.column.is_score and row.planned_draws == 1 else self.estimates[row].interval
+
+    def caption(self, row: Row) -> str:
+        return f"{self.column.heading}: {self.column.text(row)}"
+
+
+def measures(comparison: Comparison) -> list[Measure]:
+    rows = comparison.rows
+    found = [
+        Measure.of(rows, "Samples per second", columns.SPEED, drawing.COUNT),
+        Measure.of(rows, "Median latency, in ms", _LATENCY, drawing.NUMBER),
+        Measure.of(rows, "Peak memory", columns.MEMORY, drawing.BYTES),
+    ]
+    for name in dict.fromkeys(row.monitor.name for row in rows if row.monitor):
+        found.append(Measure.of(rows, f"Validation {name}", columns.score_column(name), score_ticks(name)))
+    return [measure for measure in found if measure.estimates]
+
+
+def score_ticks(name: str) -> Options:
+    return drawing.PERCENT if columns.score_column(name).format(1).endswith("%") else drawing.NUMBER
