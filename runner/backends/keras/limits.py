@@ -24,6 +24,7 @@ def _unsupported(spec: Spec) -> Iterator[str]:
     yield from unless("activations", spec.activations, "keep")
     yield from unless("balance", spec.balance, "none")
     yield from unless("ema", spec.ema, None, 0)
+    yield from (key for key in spec.augmentations if key != "augment")
     yield from unless("memory_limit", spec.memory_limit, None)
     yield from unless("offload.release_memory", spec.offload.release_memory, None, False)
     yield from unless("processes", spec.processes, 1)
