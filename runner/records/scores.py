@@ -6,7 +6,9 @@ its best, since it then trains on until it is past them.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
+from runner.records.outputs import TrialFolder
 from runner.records.result import Monitor, Result, Scores
 
 # What the first release stored in `metrics`, in the order in which it is used to rank.
@@ -28,6 +30,11 @@ class RankingScore:
 def is_judged_by_best(result: Result) -> bool:
     """Whether `best.pt` is the trial's model, and not `checkpoint.pt`."""
     return result.best is not None and result.config.get("patience") is not None
+
+
+def judged_weights(trial: TrialFolder) -> Literal["best", "last"]:
+    result = trial.read_result()
+    return "best" if result and is_judged_by_best(result) else "last"
 
 
 def judged_scores(result: Result) -> Scores:

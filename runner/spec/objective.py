@@ -23,6 +23,7 @@ OBJECTIVES: dict[ObjectiveName, Objective] = {
     "loss": Objective("val_loss"),
     "accuracy": Objective("val_accuracy", maximises=True),
     "speed": Objective("samples_per_second", maximises=True),
+    "latency": Objective("latency_ms_p50"),
     "time_to_target": Objective("time_to_target_seconds"),
     "memory": Objective("peak_memory_bytes"),
 }

@@ -162,7 +162,7 @@ def test_numbers_are_scored_in_their_own_units(train, device, tmp_path):
     np.savez(tmp_path / "data.npz", **parts, y_val=values[TRAIN:])
     data = ("dataset=npz", f"dataset.path={tmp_path / 'data.npz'}", f"data_dir={tmp_path}", "model.hidden=[]")
     listed = "metrics=[explained_variance,{name:own,_target_:torchmetrics.MeanSquaredError,squared:false}]"
-    scores = train(*data, listed, "monitor=mse", "loss=mae", f"device={device}").result.scores["val"]
+    scores = train(*data, listed, "monitor=mse", f"device={device}").result.scores["val"]
     each = [value for name, value in scores.items() if name.startswith("rmse_")]
     assert scores["mse"] == pytest.approx(np.mean(np.square(each)))
     assert scores["own"] == pytest.approx(scores["rmse"])

@@ -24,6 +24,7 @@ from runner.devices.cpu import Cpu
 from runner.devices.speedups import SpeedupFlags
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import UnsupportedError, warn
+from runner.optim.decay import with_decay_for
 from runner.optim.optimizers import build_optimizer, load_optimizer_state, set_rate
 from runner.optim.schedulers import build_schedule
 from runner.records.outputs import TrialFolder
@@ -111,7 +112,8 @@ class KerasBackend(Backend):
 
         # torch's schedulers need an optimizer to set the rate on. This one is never stepped.
         flags = SpeedupFlags(spec.model_copy(update={"engine": "plain"}), cpu)
-        self._rates = build_optimizer(spec, nn.Linear(1, 1, bias=False), self.task, cpu, flags)
+        settings = with_decay_for(spec, data.train.sampler.samples)
+        self._rates = build_optimizer(settings, nn.Linear(1, 1, bias=False), self.task, cpu, flags)
         self.total_steps = spec.total_steps(data.train.sampler.steps)
         self.scoring = Scoring(spec, self.task)
         self.schedule = build_schedule(
