@@ -77,8 +77,7 @@ def build_step(
     has_batch_norm = any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules())
     if has_batch_norm:
         avoid_single_sample(data.train)
-    if all(parameter.dtype == torch.float64 for parameter in model.parameters()):
-        _keep_float64(data, spec.precision)
+    keep_float64(model, data, spec.precision)
     if hasattr(model, "training_step") and type(task).run_model is Task.run_model:
         warn(
             "The model's training_step was not used: the task called forward and computed its own loss. "
@@ -94,7 +93,7 @@ def build_step(
     if process_group.size > 1:
         flags.leave_out("cuda_graph", "the step is shared among processes")
     limit_speedups(spec, flags)
-    layout = _choose_layout(model, data, flags)
+    layout = choose_layout(model, data, flags)
     activations = manage_activations(model, spec, device, flags, spec.stop_after)
     optimizer = build_optimizer(with_decay_for(spec, data.train.sampler.samples), model, task, device, flags)
     if has_modes(optimizer) and has_batch_norm:
@@ -119,7 +118,10 @@ def _seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def _keep_float64(data: Data, precision: str) -> None:
+def keep_float64(model: nn.Module, data: Data, precision: str) -> None:
+    """A model that is all float64 gets its data in float64."""
+    if any(parameter.dtype != torch.float64 for parameter in model.parameters()):
+        return
     if precision != "fp32":
         raise UnsupportedError(f"precision={precision} has no effect on a float64 model. Leave it out.")
     for loader in (data.train, data.val, data.test):
@@ -127,7 +129,7 @@ def _keep_float64(data: Data, precision: str) -> None:
             loader.float_type = torch.float64
 
 
-def _choose_layout(model: nn.Module, data: Data, flags: SpeedupFlags) -> torch.memory_format:
+def choose_layout(model: nn.Module, data: Data, flags: SpeedupFlags) -> torch.memory_format:
     """Also converts the model to it."""
     filters = [len(parameter) for parameter in model.parameters() if parameter.ndim == 4]
     has_3d_filters = any(tensor.ndim == 5 for tensor in (*model.parameters(), *model.buffers()))
