@@ -5,8 +5,11 @@ import json
 import math
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 
 import runner
@@ -19,7 +22,7 @@ from runner.analysis.report.trial_charts import curve_charts
 from runner.cli.compare import main
 from runner.errors import RequestError
 from runner.records.outputs import write_record
-from runner.records.result import Event
+from runner.records.result import Event, Monitor, SearchRecord
 from runner.sweep import execute, trial_runner
 from tests.analysis import shown_sweeps as sweeps
 from tests.support import small, stored_results, sweep_folder
@@ -153,6 +156,36 @@ def test_a_loss_that_ran_away_flattens_no_other(tmp_path):
         low, high = shown_range(chart)
         assert 0.1 < low < 0.2 < 2.3 < high < 4
         assert max(drawn["y"][-1] for drawn in chart.traces) == 1.5e26
+
+
+def test_a_score_that_grows_a_thousandfold_stays_in_its_charts(tmp_path):
+    def learner(lr, bleu):
+        events = [Event(kind="val", step=n, time=n, values={"bleu": y}) for n, y in enumerate((0.03, bleu))]
+        monitor = Monitor(name="bleu", higher_is_better=True)
+        return scored({"loss": 1, "bleu": bleu}, {"lr": lr}, monitor=monitor, events=events)
+
+    comparison = sweeps.in_memory(tmp_path, [learner(1, 0.03), learner(2, 0.04), learner(3, 30)], ["lr"])
+    for panel in (curve_charts(comparison), setting_charts(comparison)):
+        assert shown_range(by_title(panel)["Validation bleu"])[1] > 30
+
+
+FLOAT32 = st.floats(allow_nan=False, allow_infinity=False, width=32)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.dictionaries(FLOAT32.map(abs), st.lists(FLOAT32, min_size=1, max_size=3), min_size=1, max_size=3))
+def test_any_losses_give_charts_that_show_the_best_rows_result(losses_by_lr):
+    trials = [
+        scored({"loss": curve[-1]}, {"lr": lr}, events=sweeps.losses(*curve))
+        for lr, curve in losses_by_lr.items()
+    ]
+    comparison = sweeps.in_memory(Path("s"), trials, ["lr"], search=SearchRecord(objective="loss"))
+    best = min(curve[-1] for curve in losses_by_lr.values())
+    for panel in (curve_charts(comparison), setting_charts(comparison), parallel_chart(comparison)):
+        json.dumps([(chart.traces, chart.layout) for chart in panel.charts], allow_nan=False)
+        for chart in (chart for chart in panel.charts if "loss" in chart.title):
+            low, high = shown_range(chart)
+            assert low <= best <= high
 
 
 def test_the_memory_chart_ends_at_the_tables_figure(tmp_path):

@@ -9,8 +9,6 @@ from tests.analysis.shown_sweeps import LABEL, SCRIPT, SWEEPS
 from tests.support.browser import new_page, open_browser
 from tests.support.stored import HOSTILE
 
-pytestmark = pytest.mark.slow
-
 ALL_DRAWN = """() => [...document.querySelectorAll(".chart")]
     .every(chart => !chart.checkVisibility() || chart.layout?.width === chart.clientWidth)"""
 
@@ -94,8 +92,13 @@ def column(page, number=2):
     return page.locator(f"#results td:nth-child({number})").all_inner_texts()
 
 
-# A phone is the harder case, so a desktop is tried only where its charts are laid out differently.
-SIZES = [(name, 390) for name in SWEEPS] + [("several sweeps", 1200)]
+# CI tries these on a phone, which is the harder case.
+IN_CI = ("repeats", "diverged", "interrupted", "a GPU", "format 1", "several sweeps", "200 trials")
+SIZES = [
+    pytest.param(name, width, marks=pytest.mark.slow if name in IN_CI and width == 390 else pytest.mark.long)
+    for name in SWEEPS
+    for width in (390, 1200)
+]
 
 
 @pytest.mark.parametrize(("name", "width"), SIZES)
@@ -110,6 +113,7 @@ def test_it_opens_offline_and_is_readable(show, report, name, width):
     assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
 
 
+@pytest.mark.slow
 def test_tables_sort_by_value_and_marked_rows_never_lead(show):
     page = show("diverged")
     heading = page.locator("#results").get_by_role
@@ -126,6 +130,7 @@ def test_tables_sort_by_value_and_marked_rows_never_lead(show):
     assert column(page) == ["1e-8", "0.001", "0.01", "0.1", "1000.0", "1e9"]
 
 
+@pytest.mark.slow
 def test_curves_are_hovered_and_switched_off_and_follow_the_theme(show):
     page = show("diverged")
     chart, legend = drawn(page, "Training loss"), page.locator("#curves .legend")
@@ -152,6 +157,7 @@ def test_curves_are_hovered_and_switched_off_and_follow_the_theme(show):
     assert brightness(page.locator("body"), "backgroundColor") < 60 < 200 < brightness(label, "fill")
 
 
+@pytest.mark.slow
 def test_a_search_draws_only_what_is_in_view_and_its_lines_can_be_picked(show, report):
     page = show("200 trials")
     chart = drawn(page, None)
@@ -168,6 +174,7 @@ def test_a_search_draws_only_what_is_in_view_and_its_lines_can_be_picked(show, r
     assert chart.locator(".left-out").count() == len(others)
 
 
+@pytest.mark.slow
 def test_the_users_text_is_shown_and_not_run(show):
     page = show("the user's text")
     chart = drawn(page, "Samples per second by model")
@@ -177,6 +184,7 @@ def test_the_users_text_is_shown_and_not_run(show):
     assert HOSTILE + SCRIPT in column(page)
 
 
+@pytest.mark.slow
 def test_it_works_in_a_sandboxed_frame_as_mlflow_shows_it(show, report, tmp_path):
     page, outer = show("a GPU"), tmp_path / "outer.html"
     inner = html.escape(report("a GPU")[1].read_text())

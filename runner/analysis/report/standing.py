@@ -47,14 +47,24 @@ def best_first(comparison: Comparison, rows: Iterable[Row]) -> list[Row]:
 def without_runaways(values: Mapping[Row, Sequence[float]]) -> list[float]:
     """The values that an axis should show. It leaves out those of a divergence, which would flatten the rest.
 
-    The usual size is that of the first values of the soundest rows, for each task and dataset.
+    The usual size, for each task and dataset, is that of the soundest rows' first values or the best's last.
     """
     kinds: dict[object, list[Row]] = {}
     for row in [row for row in values if row.status != "diverged"] or values:
         kinds.setdefault((shown_trial(row).result.task, data_name(row)), []).append(row)
     kept = []
     for rows in kinds.values():
-        soundest = min(map(tier, rows))
-        usual = median_low(abs(values[row][0]) for row in rows if tier(row) == soundest)
+        least = min(map(tier, rows))
+        soundest = [row for row in rows if tier(row) == least]
+        usual = median_low(abs(values[row][0]) for row in soundest)
+        if gains := {row: gain for row in soundest if (gain := _gain(row)) is not None}:
+            # A score such as BLEU may rightly grow a hundredfold.
+            usual = max(usual, abs(values[max(gains, key=gains.__getitem__)][-1]))
         kept += [value for row in rows for value in values[row] if abs(value) <= max(1, _RUNAWAY * usual)]
     return kept
+
+
+def _gain(row: Row) -> float | None:
+    if not (row.monitor and row.score):
+        return None
+    return row.score.mean if row.monitor.higher_is_better else -row.score.mean
