@@ -53,6 +53,10 @@ def choose(trial: TrialFolder, weights: Weights | None, changes: Mapping[str, An
     if weights not in (None, "best", "last"):
         raise RequestError(f"weights={weights!r} is unknown. Use 'best' or 'last'.")
     result = trial.read_result()
+    if result and result.config.get("mode") == "inference":
+        raise RequestError(
+            f"{trial.path} only timed a model, with mode=inference. Give a trial that trained."
+        )
     spec = stored_spec(trial, {**_ON_THIS_MACHINE, **changes})
     if spec.keras.backend and not any(key.startswith("keras.") for key in changes):
         spec = stored_spec(trial, {**_ON_THIS_MACHINE, **_keras_here(spec.keras), **changes})

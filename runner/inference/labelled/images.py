@@ -11,7 +11,7 @@ from runner.data.loaders.loaders import Loader
 from runner.data.sources import folder, image_table
 from runner.data.sources.image_file import ENDINGS, NotAnImageError, UnreadableError, inspect_upright
 from runner.data.sources.image_list import Entry
-from runner.data.sources.mask_file import as_classes, fit_mask, read_mask
+from runner.data.sources.mask_file import fit_mask, read_classes
 from runner.data.sources.mask_pairs import Pair, find_pairs
 from runner.data.sources.targets import Columns
 from runner.errors import RequestError, warn
@@ -73,7 +73,7 @@ def from_masks(predictor: Predictor, path: Path, dataset: DatasetSpec) -> Parts:
     def targets(listed: list[Pair]) -> Iterator[Tensor]:
         for pair in listed:
             try:
-                classes = as_classes(read_mask(pair.mask, masks.encoding, options["threshold"]), masks)
+                classes = read_classes(pair.mask, masks, options["threshold"])
             except UnreadableError as error:
                 raise RequestError(f"Cannot use {pair.mask}: {error}.") from None
             if classes.shape[::-1] != inspect_upright(pair.image)[0]:
