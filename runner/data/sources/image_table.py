@@ -1,6 +1,5 @@
 """dataset=csv: a table of image paths and their labels. Every cell is text, so `NA` and `007` stay."""
 
-import csv
 import io
 import os
 import re
@@ -20,22 +19,19 @@ from runner.data.sources.cache import Cache
 from runner.data.sources.image_file import ENDINGS
 from runner.data.sources.image_list import Decoding, Entry, decode_images, rows_by_part
 from runner.data.sources.labelled import PARTS, Labelled
+from runner.data.sources.tables.headings import MAX_TITLE_ROWS, simplified
+from runner.data.sources.tables.rows import DELIMITERS, Row, read_rows
 from runner.data.sources.targets import Columns, read_targets
 from runner.errors import RequestError, warn
 from runner.spec.task_traits import Wanted
 
 MAX_BYTES = 10**9
-_DELIMITERS = ",;\t|"
-_MAX_TITLE_ROWS = 50
-# Each column's usual headings, as `_simplified` spells them.
+# Each column's usual headings, as `simplified` spells them.
 _HEADINGS = {
     "image": r"(image|img|photo|picture|file|imagefile)s?(path|name|id)?s?|paths?",
     "label": r"(label|class|category|target|tag)(e?s|name|id)?|y",
     "split": r"split|set|subset|partition",
 }
-
-# A line's number, and its cells.
-Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -112,7 +108,7 @@ def _list_entries(path: Path, table: _Table, image_dir: Path, may_lack_label: bo
     entries: dict[Path, Entry] = {}
     repeats = []
     for line, cells in table.rows:
-        if list(map(_simplified, cells)) == list(map(_simplified, table.headings)):
+        if list(map(simplified, cells)) == list(map(simplified, table.headings)):
             continue  # The headings come again where two files were joined.
         entry = _entry(f"{path}, line {line}", table, cells, image_dir, may_lack_label)
         entry = entry._replace(shown=f"{entry.shown} (line {line})")
@@ -170,7 +166,7 @@ def _read_text(path: Path) -> str:
     # An Excel workbook is a zip archive.
     if content.startswith(b"PK\x03\x04") or "\0" in (text := decode_text(content, path.name)):
         raise RequestError(f"{path} is not text in UTF-8. From a spreadsheet, save it as 'CSV UTF-8'.")
-    return text.replace("\ufeff", "")  # Files that were joined have a byte order mark each.
+    return text
 
 
 def _find_headings(
@@ -182,10 +178,10 @@ def _find_headings(
     test_the_sniffer_cannot_find_these_separators.
     """
     widest: list[str] = []
-    for delimiter in _DELIMITERS:
-        rows = _rows(path, text, delimiter)
+    for delimiter in DELIMITERS:
+        rows = read_rows(path, io.StringIO(text, newline=""), delimiter)
         with suppress(RequestError):  # Under the wrong separator, quotes may look unclosed.
-            for _, cells in islice(rows, _MAX_TITLE_ROWS):
+            for _, cells in islice(rows, MAX_TITLE_ROWS):
                 if all(matching_columns(cells, role, chosen[role]) for role in ("image", "label")):
                     return delimiter, cells, rows
                 widest = max(widest, cells, key=len)
@@ -215,31 +211,11 @@ def _find_table(
     )
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not empty, without their trailing empty cells."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise RequestError(f"{path}, line {line}: {error}. Look for a quote that is not closed.") from None
-
-
 def matching_columns(cells: list[str], role: str, name: str | None) -> list[int]:
     if name in cells:
         return [column for column, cell in enumerate(cells) if cell == name]
-    pattern = _HEADINGS[role] if name is None else re.escape(_simplified(name))
-    return [column for column, cell in enumerate(cells) if cell and re.fullmatch(pattern, _simplified(cell))]
-
-
-def _simplified(heading: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", heading).casefold())
+    pattern = _HEADINGS[role] if name is None else re.escape(simplified(name))
+    return [column for column, cell in enumerate(cells) if cell and re.fullmatch(pattern, simplified(cell))]
 
 
 def _no_headings(path: Path, cells: list[str], chosen: Mapping[str, str | None]) -> RequestError:

@@ -23,6 +23,7 @@ _CLASS_HEADING = re.compile(
     r"(.*[\W_])?(label|class|category|digit|species|type)(e?s|[\W_]?id)?", re.IGNORECASE
 )
 _SEPARATORS = ";|,"
+_MARKS = {**dict.fromkeys(("true", "yes", "y"), 1.0), **dict.fromkeys(("false", "no", "n"), 0.0)}
 
 
 def read_targets(
@@ -32,6 +33,8 @@ def read_targets(
 
     `prefers_classes` is for sources in which whole numbers usually name classes.
     """
+    if len(columns) > 1:
+        columns = {name: as_marks(column) for name, column in columns.items()}
     kind, reason = wanted, None
     if kind is None or kind == "auto":
         kind, reason = guess_kind(columns, prefers_classes, may_ask=wanted == "auto")
@@ -103,6 +106,13 @@ def as_names(column: np.ndarray) -> list[str]:
     if column.dtype.kind == "f":
         return [str(int(value) if value.is_integer() else value) for value in column.tolist()]
     return list(map(str, column.tolist()))
+
+
+def as_marks(column: np.ndarray) -> np.ndarray:
+    """Yes and no, or true and false, as 1 and 0. Any other column stays as it is."""
+    if column.dtype.kind not in "OU" or not all(cell.lower() in _MARKS for cell in set(column.tolist())):
+        return column
+    return np.array([_MARKS[cell.lower()] for cell in column.tolist()])
 
 
 def split_labels(column: np.ndarray) -> list[list[str]]:
