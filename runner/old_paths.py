@@ -166,6 +166,10 @@ _RENAMED = {
 
 # Internals that have no direct successor, with what does their work now. Importing one says so.
 _REMOVED = {
+    "analysis.report.drawing": {
+        **dict.fromkeys(["finish", "new_axes", "styled"], "analysis.report.drawing.Chart"),
+        **dict.fromkeys(["set_ticks", "short_bytes", "short_number"], "analysis.report.drawing.axis"),
+    },
     "backends.keras.backend": dict.fromkeys(
         ["RemoteCurve", "RemoteDevice", "RemoteEngine", "RemoteModel", "RemoteStep"],
         "backends.keras.backend.KerasBackend",

@@ -1,6 +1,6 @@
 """Runs the command in a fork of a process that has already imported its libraries.
 
-A new process spends about 15 seconds importing torch, MLflow and matplotlib and creating MLflow's database.
+A new process spends about 15 seconds importing torch and MLflow, and creating MLflow's database.
 A fork skips all that, and is still a real process with its own folder, environment, signals and children.
 """
 
