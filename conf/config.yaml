@@ -11,6 +11,9 @@ defaults:
   - override hydra/hydra_logging: none
   - _self_
 
+mode: train         # train, inference
+trial: null         # for inference: the trial whose model, data and weights to use
+
 device: auto        # auto, mps, cuda, cuda:N, gpu (either), cpu
 precision: fp32     # fp32, bf16, fp16
 tf32: false         # let CUDA round fp32 products to TF32
@@ -79,7 +82,7 @@ repeats: 1          # separate processes per setting
 folds: null         # k of a k-fold cross-validation
 experiment: null    # an overlay of settings from conf/experiment/, such as debug
 name: null          # of the sweep, and of its folder in outputs/
-objective: loss     # of a search: loss, any other score, speed, time_to_target, memory
+objective: loss     # of a search: loss, any other score, speed, latency, time_to_target, memory
 profile: false      # profile a few steps apart from the timed ones
 profiler:
   steps: 5

@@ -12,7 +12,7 @@ class SpeedupFlags:
             asked["batched_transforms"] = True
         asked["compile"] = spec.compile
         defaults = device.fast_defaults() if spec.engine == "fast" else set()
-        self.asked = asked
+        self.asked, self._verb = asked, "Trained" if spec.mode == "train" else "Ran"
         self.on = {name: name in defaults if wish is None else wish for name, wish in asked.items()}
         self.left_out: dict[str, str] = {}
         # For each reason against a speed-up, the other speed-up that would remove that reason, if any.
@@ -34,4 +34,4 @@ class SpeedupFlags:
         self.on[name] = False
         self.left_out[name] = reason
         if self.asked[name]:
-            warn(f"Trained without {name}: {reason}.")
+            warn(f"{self._verb} without {name}: {reason}.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from runner.spec.inference import InferenceSpec
 from runner.spec.memory import MemorySpec
 from runner.spec.values import NUMBER, Count, Settings, usual_spelling
 
@@ -39,7 +40,7 @@ class ProfilerSpec(Settings):
     metal_capture: bool
 
 
-class DeviceSpec(MemorySpec):
+class DeviceSpec(MemorySpec, InferenceSpec):
     device: str
     precision: Annotated[
         Precision,

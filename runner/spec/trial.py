@@ -101,3 +101,26 @@ class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
                     f"Write objective=max:{score.name} or objective=min:{score.name}."
                 )
         return self
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> Self:
+        if self.mode == "train":
+            if self.trial is not None or self.objective == "latency":
+                key = "objective=latency" if self.trial is None else "trial="
+                raise ValueError(f"{key} is for mode=inference. Add that, or leave it out.")
+            return self
+        for_training = {
+            f"framework={self.framework}": not self.trains_torch_module,
+            f"processes={self.processes}": self.processes > 1,
+            f"folds={self.folds}": self.folds,
+            "hooks": self.hooks,
+            "profile=true": self.profile,
+            "verify=true": self.verify,
+            "tracking.log_model=true": self.tracking.log_model,
+        }
+        for setting, is_set in for_training.items():
+            if is_set:
+                raise ValueError(
+                    f"mode=inference times a PyTorch model in one process, and cannot honour {setting}."
+                )
+        return self

@@ -25,6 +25,7 @@ from runner.spec import Spec
 from runner.tools.profiler.profiler import write_profile
 from runner.trial import checkpoint, summary
 from runner.trial.hooks import Hooks, TrialView
+from runner.trial.inference import InferenceTrial
 from runner.trial.loop import Loop
 from runner.trial.state import TrainState
 from runner.trial.stopwatch import DistributedStopwatch, Stopwatch
@@ -48,7 +49,10 @@ class Trial:
         with _collecting_warnings(result), ExitStack() as cleanup:
             try:
                 with suspension.watching():
-                    self._train(self._build_loop(cleanup))
+                    if self.spec.mode == "inference":
+                        InferenceTrial(self.spec, self._select_device(), self.folder, result).run()
+                    else:
+                        self._train(self._build_loop(cleanup))
                 result.status = "ok"
             except (StoppedError, StorageError) as error:
                 result.status, result.reason = "interrupted", str(error)
@@ -65,7 +69,7 @@ class Trial:
         write_record(self.folder.draft_file, result)
         return result
 
-    def _build_loop(self, cleanup: ExitStack) -> Loop:
+    def _select_device(self) -> Device:
         spec, result, group = self.spec, self.result, self.process_group
         device = self.device = devices.select(
             spec.model_copy(update={"device": group.own_device(spec.device)})
@@ -73,7 +77,10 @@ class Trial:
         device.describe(result.environment)
         result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
+        return device
 
+    def _build_loop(self, cleanup: ExitStack) -> Loop:
+        spec, result, group, device = self.spec, self.result, self.process_group, self._select_device()
         # Read before the backend is built, or it would count as the model's memory.
         saved = group.broadcast(checkpoint.read(self.folder.resume_file))
         log = MetricsLog(self.folder.metrics_file)
