@@ -131,17 +131,3 @@ def grid(path, axes, repeats=1):
         metrics = {"peak_memory_bytes": memory, "val_accuracy": 0.8 + index % 7 / 40, "val_loss": 0.3}
         trials.append(trial(setting, speed, metrics=metrics, events=events, confusion=PETS))
     return store(path, trials, axes)
-
-
-def hostile(path):
-    """A sweep with `HOSTILE` wherever the user's text can go."""
-    rest = {
-        "events": training(),
-        "confusion": Confusion(classes=[HOSTILE, "猫"], counts=[(0, 0, 1), (1, 0, 1)]),
-        "profile": profile(HOSTILE, [HOSTILE], HOSTILE),
-        "machine": {"cpu": HOSTILE},
-        "warnings": [HOSTILE],
-    }
-    trials = [trial({"model": HOSTILE}, **rest), trial({"model": "猫"}, 5, **rest)]
-    trials.append(trial({"model": "</svg><script>x</script>"}, status="error", reason=HOSTILE))
-    return store(path, trials, ["model"], arguments=[HOSTILE])
