@@ -35,6 +35,8 @@ from tests.support import (
     wait_until,
 )
 from tests.support.gated import gate
+from tests.support.masks import make_masks
+from tests.support.pictures import settings
 from tests.support.servers import HOST, free_port
 from tests.support.tasks import TAGGING
 from tests.support.together import model
@@ -74,6 +76,12 @@ CASES = {
     "scored": (["dataset.limit=130", "dataset.holdout=0.1", *SCORED], TWO, ONE),
     "scored_idle": (["dataset.limit=130", "dataset.val_limit=20", *SCORED], TWO, ONE),
     "weighted": (["dataset.limit=130", WEIGHTS], TWO, ONE),
+    "mixed": (
+        ["dataset.limit=131", "mixup=1", "cutmix=1", "resized_crop=0.5", "randaugment=9", WEIGHTS],
+        TWO,
+        ONE,
+    ),
+    "balanced": (["dataset.limit=130", "balance=sampling"], TWO, ONE),
     "summed": (["dataset.limit=130", "+loss.reduction=sum", "lr=0.001"], TWO, ONE),
     "recomputed": (["dataset.limit=130", "activations=both", "offload.blocks=[layers]"], TWO, ONE),
 }
@@ -142,6 +150,9 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
     tagging = (*TAGGING, "optimizer=sgd", "lr=0.05")
     configs["own_task"] = spec_of(*small(*tagging, "processes=2", "batch=5")).as_config()
     supervised = {kind: (*targets.use(kind), "optimizer=sgd") for kind in ("numbers", "labels", "binary")}
+    scenes = settings("masks", make_masks(tmp_path / "scenes", 25, ignores=True))
+    pointwise = ("model=lenet", "model._target_=tests.support.masks.Pointwise")
+    supervised["masks"] = (*scenes, *pointwise, "optimizer=sgd", "balance=weights", "augment=crop_flip")
     for kind, overrides in supervised.items():
         configs[kind] = spec_of(*small(*overrides, "processes=2", "batch=8")).as_config()
     (tmp_path / "cases.json").write_text(json.dumps(configs))

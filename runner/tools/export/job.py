@@ -99,7 +99,7 @@ def _build(spec: Spec, weights: str | None) -> tuple[Objective, Task, Data]:
     if spec.threads:
         torch.set_num_threads(spec.threads)
     plain = {"device": "cpu", "accumulation": 1, "drop_last": False, "workers": 0, "memory_limit": None}
-    spec = spec.model_copy(update=plain)
+    spec = spec.model_copy(update=plain | {"mixup": 0, "cutmix": 0})  # A program takes plain targets.
     device = devices.select(spec)
     flags = SpeedupFlags(spec, device)
     choice, data = load_task_data(spec, device, flags)
