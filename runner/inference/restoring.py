@@ -160,13 +160,16 @@ def _from_data(trial: ChosenTrial, device: Device) -> Preprocessing:
     """The first release stored no preprocessing, so it is worked out again as training did."""
     cause = f"{trial.path} has no preprocessing.json, so it needs the data that it was trained on"
     try:
-        record = recording.describe(*load_own_data(trial, device))
+        choice, data = load_own_data(trial, device)
     except (RequestError, OSError) as error:
         raise RequestError(f"{cause}: {error} Say where it is with dataset.path= or data_dir=.") from None
     scored = read_record(trial.folder.confusion_file, Confusion)
-    if scored and scored.classes != record.classes:
+    if scored and scored.classes != data.classes:
         raise RequestError(
             f"{cause}. It learned the classes {some_of(scored.classes)}, but the data now has "
-            f"{some_of(record.classes)}."
+            f"{some_of(data.classes)}."
         )
-    return record
+    result, samples = trial.folder.read_result(), data.train.sampler.samples
+    if result and (trained := result.metrics.train_samples) not in (None, samples):
+        raise RequestError(f"{cause}. That had {trained:,} training samples, and this has {samples:,}.")
+    return recording.describe(choice, data)
