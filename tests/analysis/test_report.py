@@ -257,7 +257,8 @@ def test_folds_show_their_means_and_the_scores_of_both_weights(tmp_path):
     margin = stats.t.ppf(0.975, 2) * math.sqrt(1 / 3 + 1 / 2)  # Nadeau and Bengio's, for a deviation of 1.
     assert f"21.0 ±{margin:.1f}" in report["results"]
     assert "task=auto chose regression: price holds numbers." in report["scores"]
-    assert "validation, last weights test, last weights validation, best.pt" in report["scores"]
+    assert "The last weights validation test # lr loss rmse r2 loss rmse r2" in report["scores"]
+    assert "in best.pt validation # lr step loss rmse r2 0 0.01 30" in report["scores"]
     assert all(f"{rmse} ±" in report["scores"] for rmse in ("21.0", "25.0", "19.0"))
     whiskers = by_title(setting_charts(comparison))["Validation rmse"].traces[0]["error_y"]
     assert whiskers["array"] == pytest.approx([margin] * 2)

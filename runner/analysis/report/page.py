@@ -18,7 +18,7 @@ from runner.analysis.report.front_chart import front_chart
 from runner.analysis.report.library import packed_plotly
 from runner.analysis.report.parallel_chart import parallel_chart
 from runner.analysis.report.predictions import predictions_by_task
-from runner.analysis.report.scores import score_groups
+from runner.analysis.report.scores import score_tables
 from runner.analysis.report.setting_charts import setting_charts
 from runner.analysis.report.trial_charts import curve_charts
 from runner.analysis.stored import StoredSweep, Trial
@@ -75,7 +75,7 @@ def _learning(comparison: Comparison) -> dict[str, object]:
         "setting_charts": setting_charts(comparison),
         "parallel_chart": parallel_chart(comparison),
         "curve_charts": curve_charts(comparison),
-        "scores": score_groups(comparison),
+        "scores": list(score_tables(comparison)),
         "tasks": chosen_tasks(comparison),
         "predictions": predictions_by_task(comparison),
     }

@@ -45,10 +45,7 @@ class Predictions:
 
 
 def predictions_by_task(comparison: Comparison) -> dict[str, list[Predictions]]:
-    tasks: dict[str, list[Row]] = {}
-    for row in standing.best_first(comparison, (row for row in comparison.rows if row.ok_trials)):
-        # Only classification stored predictions before results named their task.
-        tasks.setdefault(standing.shown_trial(row).result.task or "classification", []).append(row)
+    tasks = standing.by_task(standing.best_first(comparison, comparison.rows))
     return {task: found for task, rows in tasks.items() if (found := list(_predictions(rows)))}
 
 

@@ -1,27 +1,36 @@
 """Every score of every row, by the data and the weights that it was measured on."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from runner.analysis.columns import Cell, Columns, score_column
 from runner.analysis.comparison import Comparison, Row
+from runner.analysis.report import standing
 from runner.records.result import Metrics, Result, Scores
 from runner.records.scores import judged_scores
 
 _PARTS = {"val": "validation", "test": "test"}
 
 
-def score_groups(comparison: Comparison) -> dict[str, Columns]:
-    """Groups of columns, under headings such as "test". The best weights appear if any are not the last."""
-    rows = comparison.rows
-    results = [trial.result for row in rows for trial in row.ok_trials]
-    if not any(result.best and result.best.steps != result.metrics.steps for result in results):
-        return _groups(rows, _last, "")
-    return (
-        _groups(rows, _last, ", last weights")
-        | _groups(rows, _best, ", best.pt")
-        | {"best.pt": {"step": list(map(_best_step, rows))}}
-    )
+@dataclass(frozen=True)
+class ScoreTable:
+    title: str
+    rows: list[Row]
+    groups: dict[str, Columns]  # Under headings such as "test". Each column has a cell for each of `rows`.
+
+
+def score_tables(comparison: Comparison) -> Iterator[ScoreTable]:
+    """A table for each task, and a second one if the best weights of any trial are not its last."""
+    tasks = standing.by_task(comparison.rows)
+    for task, rows in tasks.items():
+        of_task = f" ({task})" * (len(tasks) > 1)
+        results = [trial.result for row in rows for trial in row.ok_trials]
+        has_best = any(result.best and result.best.steps != result.metrics.steps for result in results)
+        if last := _groups(rows, _last):
+            yield ScoreTable(f"The last weights{of_task}" * bool(has_best or of_task), rows, last)
+        if has_best:
+            steps = {"": {"step": list(map(_best_step, rows))}}
+            yield ScoreTable(f"The best weights, in best.pt{of_task}", rows, steps | _groups(rows, _best))
 
 
 def _last(result: Result) -> Scores:
@@ -39,12 +48,12 @@ def _best_step(row: Row) -> str:
     return Cell.of(f"{steps[0]:,} to {steps[-1]:,}" if steps[1:] else f"{steps[0]:,}", steps[0])
 
 
-def _groups(rows: list[Row], scores_of: Callable[[Result], Scores], suffix: str) -> dict[str, Columns]:
+def _groups(rows: list[Row], scores_of: Callable[[Result], Scores]) -> dict[str, Columns]:
     rows = [_judged_by(scores_of, row) for row in rows]
     trials, groups = [trial for row in rows for trial in row.ok_trials], {}
     for part, heading in _PARTS.items():
         if names := dict.fromkeys(name for trial in trials for name in trial.result.scores.get(part, {})):
-            groups[heading + suffix] = {
+            groups[heading] = {
                 name: [score_column(name, part).text(row) or "-" for row in rows] for name in names
             }
     return groups

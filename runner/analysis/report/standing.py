@@ -38,6 +38,18 @@ def shown_trial(row: Row) -> Trial:
     return (row.ok_trials or row.trials)[0]
 
 
+def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """The rows that finished, by their task."""
+    tasks: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.ok_trials:
+            result = row.ok_trials[0].result
+            # The first release stored no task, and had these two.
+            task = result.task or ("language_model" if result.metrics.val_perplexity else "classification")
+            tasks.setdefault(task, []).append(row)
+    return tasks
+
+
 def best_first(comparison: Comparison, rows: Iterable[Row]) -> list[Row]:
     """Where there are several rankings, as for different data, their winners come first."""
     places = {row: place for ranking in rankings(comparison) for place, row in enumerate(ranking.rows)}
