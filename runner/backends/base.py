@@ -87,6 +87,9 @@ class Backend(ABC):
         """A closer look at the last validation."""
         return None
 
+    def score_untrained(self, spec: Spec, last: Score) -> None:  # noqa: B027
+        """Give a task without a baseline the untrained model's loss. Called once all is measured."""
+
     def after_first_step(self, metrics_log: MetricsLog) -> None:  # noqa: B027
         """Warn of anything that the first step has shown, while stopping is still cheap."""
 

@@ -1,7 +1,8 @@
-"""Splitting a user's Datasets whose samples may be anything, because the task knows how to read them."""
+"""A user's Datasets whose samples may be anything, because they go to a collate function as they are."""
 
 import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,39 @@ from torch.utils.data import Subset
 
 from runner.data.custom import OVERLAP_ADVICE, by_part, split_pooled
 from runner.data.dataset_hashes import as_bytes, hash_dataset
+from runner.data.loaders.collating_loader import CollatingLoader
+from runner.data.loaders.collation import Collate, as_array, members
+from runner.data.loaders.loaders import Loader, LoaderOptions
+from runner.data.loaders.model_inputs import model_facts
+from runner.data.loaders.sampler import Sampler
 from runner.data.loaders.samples import seed_generators
+from runner.data.loaders.stream_loader import Stream, StreamLoader
 from runner.data.sources.labelled import probes
 from runner.data.sources.overlap import warn_of_overlap
+from runner.records.sample_format import TARGET_NAMES
 from runner.spec.components import DatasetSpec
+
+
+@dataclass(frozen=True)
+class Collated:
+    """One part's samples, and how they become batches."""
+
+    samples: Subset[Any]
+    collate: Collate
+    # Known only if a built-in task reads the targets.
+    labels: Tensor | None = None
+    # With a stream, `samples` are only its first, and training takes `steps` steps unless it has a length.
+    stream: Stream | None = None
+    steps: int = 0
+
+    def count(self, step_samples: int) -> int:
+        """The samples of an epoch."""
+        return (self.stream.length or self.steps * step_samples) if self.stream else len(self.samples)
+
+    def loader(self, sampler: Sampler, options: LoaderOptions) -> Loader:
+        if self.stream:
+            return StreamLoader(self.stream, sampler, self.collate, options.workers)
+        return CollatingLoader(self.samples, sampler, self.collate, options)
 
 
 def split_datasets(made: Any, spec: DatasetSpec) -> dict[str, Subset[Any]]:
@@ -26,12 +56,20 @@ def split_datasets(made: Any, spec: DatasetSpec) -> dict[str, Subset[Any]]:
     return splits
 
 
-def input_shape(split: Subset[Any]) -> tuple[int, ...]:
-    """The shape of the samples, or of their first members, if those are arrays that all have one shape."""
-    samples = (split[row] for row in probes(len(split)))
-    firsts = [sample[0] if isinstance(sample, tuple | list) else sample for sample in samples]
-    shapes = {tuple(first.shape) if isinstance(first, Tensor | np.ndarray) else () for first in firsts}
-    return shapes.pop() if len(shapes) == 1 else ()
+def describe_inputs(split: Subset[Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The shape of the samples' first arrays if they all have one, and what a model is told of them."""
+    arrays = [_first_array(split[row]) for row in probes(len(split))]
+    shapes = {() if array is None else tuple(array.shape) for array in arrays}
+    longest = max(shapes)
+    if len(shapes) == 1 and longest:
+        return longest, model_facts(longest, 0)
+    are_sequences = len(longest) == 2 and all(shape[1:] == longest[1:] for shape in shapes)
+    return (), {"input_shape": longest} if are_sequences else {}
+
+
+def _first_array(sample: Any) -> Tensor | np.ndarray | None:
+    inputs = [value for key, value in members(sample).items() if key not in TARGET_NAMES]
+    return _first_array(inputs[0]) if inputs else as_array(sample)
 
 
 def fingerprint(splits: Iterable[Subset[Any]]) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data import any_samples, fingerprint, input_formats
+from runner.data.any_samples import Collated
 from runner.data.images import DiskSplit, Split
 from runner.data.loaded import Data, Examples
 from runner.data.loaders.choices import (
@@ -18,7 +19,6 @@ from runner.data.loaders.choices import (
     choose_transform,
     training_sampler,
 )
-from runner.data.loaders.collating_loader import Collate, CollatingLoader
 from runner.data.loaders.dataset_loader import DatasetLoader, LabelledSplit, SampleLayout, why_no_workers
 from runner.data.loaders.loaders import (
     Loader,
@@ -133,32 +133,39 @@ class DataBuilder:
         examples = Examples(lambda n: str(val.rows[n]), pixels)
         return replace(data, examples=examples, input_format=input_formats.of_layout(layout))
 
-    def from_any_samples(self, splits: Mapping[str, Any], collate: Collate) -> Data:
-        dataset = self.spec.dataset
-        if self.spec.augmentations or dataset.mean or dataset.std:
+    def from_any_samples(self, splits: Mapping[str, Collated], info: TargetInfo | None = None) -> Data:
+        """`info` is given if the batches are pairs of inputs and the targets of a built-in task."""
+        spec, dataset = self.spec, self.spec.dataset
+        if spec.augmentations or dataset.mean or dataset.std:
             raise RequestError(
-                "With a task of your own, your Dataset's samples are used as they are. "
-                f"Leave out {', '.join(self.spec.augmentations or ['augment'])}, dataset.mean and "
-                "dataset.std, and transform them in the Dataset."
+                "Your Dataset's samples are used as they are here. "
+                f"Leave out {', '.join(spec.augmentations or ['augment'])}, dataset.mean and dataset.std, "
+                "and transform them in the Dataset."
             )
-        options = self._options_for_samples([*splits.values(), collate])
-        loaders = {
-            part: CollatingLoader(split, self._sampler(part, len(split)), collate, options)
-            for part, split in splits.items()
-        }
-        shape = any_samples.input_shape(splits["train"])
-        facts = model_facts(shape, 0) if shape else {}
-        facts["num_classes"] = dataset.num_classes
+        options = self._options_for_samples(list(splits.values()))
+        step_samples = spec.batch * spec.accumulation * self.shard.count
+        samplers = {part: self._sampler(part, split.count(step_samples)) for part, split in splits.items()}
+        labels, val_labels = splits["train"].labels, splits["val"].labels
+        shares = _shares(labels, info) if info and labels is not None else None
+        if spec.balance == "sampling" and labels is not None and shares is not None:
+            samplers["train"].chances = balancing_chances(labels)
+        loaders = {part: split.loader(samplers[part], options) for part, split in splits.items()}
+        shape, facts = any_samples.describe_inputs(splits["train"].samples)
+        facts["num_classes"] = len(info.names) if info else dataset.num_classes
+        classes = info.classes if info else [str(number) for number in range(dataset.num_classes or 0)]
         return Data(
             train=loaders["train"],
             val=loaders["val"],
             test=loaders.get("test"),
-            classes=[str(number) for number in range(dataset.num_classes or 0)],
+            classes=classes,
             input_shape=shape,
             facts={name: value for name, value in facts.items() if value is not None},
             workers=options.workers,
-            label_counts=None,
-            fingerprint=any_samples.fingerprint(splits.values()),
+            label_counts=val_labels.bincount() if classes and val_labels is not None else None,
+            fingerprint=any_samples.fingerprint(split.samples for split in splits.values()),
+            target_info=info,
+            train_shares=shares,
+            examples=Examples(lambda n: str(splits["val"].samples.indices[n])),
         )
 
     def from_text(self, text: TextData) -> Data:

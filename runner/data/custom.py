@@ -1,6 +1,6 @@
 """Turning the Datasets that a user's factory returns into training, validation and test sets."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -144,9 +144,10 @@ def by_part(made: Any, spec: DatasetSpec) -> dict[str, Any]:
         raise factories.wrong_kind(spec, made, "a mapping with the key 'train'")
     for part, dataset in datasets.items():
         if isinstance(dataset, IterableDataset):
-            raise RequestError(
-                f"'{spec.target}' gives an IterableDataset, but shuffling needs samples by number. "
-                "Give it __len__ and __getitem__ as a Dataset or, if it is small, return list(dataset)."
+            continue
+        if isinstance(dataset, Iterator):
+            raise factories.wrong_kind(
+                spec, dataset, "a Dataset. It can be read only once: yield from an IterableDataset's __iter__"
             )
         if isinstance(dataset, DataLoader):
             raise factories.wrong_kind(spec, dataset, "a Dataset. Return the loader's .dataset")

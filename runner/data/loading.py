@@ -8,7 +8,7 @@ import torch
 
 from runner.data import own_datasets
 from runner.data.building import DataBuilder
-from runner.data.factory import call_factory
+from runner.data.factory import call_factory, resolve_factory
 from runner.data.images import ImageData, Split
 from runner.data.loaded import Data
 from runner.data.loaders.collating_loader import Collate
@@ -71,7 +71,7 @@ def make_dataset(spec: DataSpec) -> Any:
         "download": None if dataset.published else dataset.download,
         **dataset.model_dump(include={"limit", "val_limit", "val_share", "num_classes", "context"}),
     }
-    return call_factory(dataset, factories.resolve(dataset), offered)
+    return call_factory(dataset, resolve_factory(dataset), offered)
 
 
 def avoid_single_sample(loader: Loader) -> None:

@@ -36,7 +36,8 @@ def make_model(spec: ModelSpec, facts: Mapping[str, Any], run: Run) -> nn.Module
     if unknown := [name for name in factories.lacking(factory) if name in _FACTS and name not in facts]:
         raise RequestError(
             f"{spec.name} needs {', '.join(unknown)}, which this data does not show. "
-            f"Add +model.{unknown[0]}=..., or have the task's model_arguments() return it."
+            + "Its inputs are not arrays of one shape. " * (unknown != ["num_classes"])
+            + f"Add +model.{unknown[0]}=..., or have the task's model_arguments() return it."
         )
     pretrained = False if spec.weights_file else spec.pretrained
     model = factories.call(spec, factory, **facts, pretrained=pretrained, freeze=spec.freeze)

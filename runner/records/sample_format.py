@@ -35,6 +35,11 @@ class SampleFormat(Record):
     target_dtype: str | None = None
 
     @property
+    def is_split(self) -> bool:
+        """Whether the loader's batches are pairs of inputs and targets already."""
+        return self.target_dtype is not None
+
+    @property
     def only_key(self) -> str | None:
         """The name of the one input, which `split` takes out of its dict."""
         return self.inputs[0] if len(self.inputs) == 1 and isinstance(self.inputs[0], str) else None

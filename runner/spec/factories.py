@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
 from runner.common import targets
 from runner.common.text import did_you_mean, first_line
@@ -42,6 +43,26 @@ def resolve(component: Component, without: tuple[str, ...] = ()) -> partial[Any]
         f"Cannot load '{component.target}' for {component.name}: {first_line(cause).rstrip('.')}. "
         "Check the _target_ and its arguments."
     ) from cause
+
+
+def runners_arguments(component: Component, keys: tuple[str, ...]) -> dict[str, Any]:
+    """The values of those `keys` that the factory does not take, and which are then the runner's."""
+    given = {key: value for key, value in component.arguments.items() if key in keys}
+    with suppress(ImportError):  # `resolve` will say why.
+        known = targets.parameters(get_object(component.target)) if given else {}
+        takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in known.values())
+        return {key: value for key, value in given.items() if not (takes_any or key in known)}
+    return given
+
+
+def named_function(setting: str, given: Any) -> Callable[..., Any]:
+    """What a setting names as `file.name`, or as a `_target_` with arguments. A class is built."""
+    settings = given if isinstance(given, dict) else {"_target_": given}
+    if not isinstance(settings.get("_target_"), str):
+        raise RequestError(f"{setting} must name a function, as file.name or under _target_.")
+    component = Component.model_validate({"name": setting, **settings})
+    function = resolve(component)
+    return call(component, function) if isinstance(function.func, type) else function
 
 
 def takes(factory: Callable[..., Any], argument: str) -> bool:

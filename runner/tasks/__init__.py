@@ -1,4 +1,4 @@
-"""What is learned: a file per task. docs/architecture.md shows how to add one."""
+"""What is learned: a file per task. docs/own-task.md shows how to add one."""
 
 from runner.tasks.base import Score, Task
 

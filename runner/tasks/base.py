@@ -3,20 +3,23 @@
 import math
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
-from runner.common.text import first_line
 from runner.data.loaded import Examples
+from runner.data.loaders.collation import stack
 from runner.errors import RequestError
 from runner.records.diagnostics import Diagnostics
 from runner.records.result import Confusion
+from runner.records.sample_format import SampleFormat
 from runner.spec.task_traits import TargetKind
+from runner.tasks.calling import call_model
+from runner.tasks.outputs import as_columns
 
 # What `Task.observe` kept of an evaluation: tensors by name, each with one row per sample.
 Observed = dict[str, Tensor]
@@ -57,6 +60,18 @@ class Score:
         return matrix
 
 
+@dataclass(frozen=True)
+class Untrained:
+    """The validation loss before training, and by how much its fall could be chance."""
+
+    loss: float
+    standard_error: float
+
+
+def _ignore(remark: str) -> None:
+    pass
+
+
 class Task(nn.Module, ABC):
     """A subclass must define `loss`. Everything else has a default.
 
@@ -82,9 +97,15 @@ class Task(nn.Module, ABC):
     sums_gradients = False
     # The `loss` option that it was given, for the result.
     loss_name: str | None = None
+    # Where the samples of a user's Dataset have their inputs and their target.
+    sample_format: SampleFormat | None = None
+    # Set when training is over, if the task has no `baseline`.
+    untrained: Untrained | None = None
 
     def __init__(self) -> None:
         super().__init__()
+        # Tells the result of something that was chosen for the user.
+        self.remark: Callable[[str], None] = _ignore
 
     def __init_subclass__(cls) -> None:
         # A subclass changes what is computed, so it cannot inherit these promises.
@@ -93,23 +114,18 @@ class Task(nn.Module, ABC):
 
     # From samples to a loss
 
-    @staticmethod
-    def collate(samples: list[Any]) -> Any:
-        """Make a batch, which may be any nest of tensors. This runs on the CPU, possibly in a worker."""
-        try:
-            return default_collate(samples)
-        except (TypeError, RuntimeError) as error:
-            raise RequestError(
-                f"The samples cannot be stacked into a batch: {first_line(error)[:120]}. Return tensors of "
-                "one shape, or give the task a static method collate(samples) that pads them."
-            ) from error
+    # Makes a batch, which may be any nest of tensors. It runs on the CPU, possibly in a worker.
+    collate = staticmethod(stack)
 
     def split(self, batch: Any) -> tuple[Any, Any]:
         """The inputs and the targets of a batch that is on the device."""
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
+        format = self.sample_format
+        if format and not format.is_split and format.target is not None:
+            return format.split_batch(batch)
+        if not isinstance(batch, tuple | list) or len(batch) != 2 or (format and not format.is_split):
             raise RequestError(
-                f"The dataset's samples are not pairs of an input and a target. "
-                f"Give {type(self).__name__} a method split(self, batch) that returns the two."
+                "It is not clear which of a sample's members is its target. Add +dataset.target=, or give "
+                f"{type(self).__name__} a method split(self, batch) that returns the inputs and the targets."
             )
         return batch[0], batch[1]
 
@@ -119,7 +135,7 @@ class Task(nn.Module, ABC):
 
     def run_model(self, model: nn.Module, inputs: Any) -> Any:
         """The model's outputs. Only this method runs under autocast."""
-        return model(inputs)
+        return call_model(model, inputs, self.sample_format)
 
     @abstractmethod
     def loss(self, outputs: Any, targets: Any) -> Tensor:
@@ -147,7 +163,7 @@ class Task(nn.Module, ABC):
 
     def answers(self, outputs: Any) -> dict[str, list[Any]]:
         """The columns that `runner predict` writes for a batch, from outputs on the CPU."""
-        return {"prediction": self.predict(outputs).tolist()}
+        return as_columns(self.predict(outputs))
 
     # From an evaluation to scores
 
@@ -155,13 +171,21 @@ class Task(nn.Module, ABC):
         """What `scores` needs of a batch. It stays on the device until the evaluation ends."""
         return {}
 
+    def observe_batch(self, outputs: Any, targets: Any, samples: int) -> Observed:
+        """As `observe`, for a task that needs to be told how many samples the batch has."""
+        return self.observe(outputs, targets)
+
     def scores(self, observed: Observed) -> dict[str, float]:
         """Scores besides the loss, from the rows of the whole evaluation, on the CPU."""
         return {}
 
     def baseline(self, observed: Observed) -> float | None:
-        """The leading score of a model that knows nothing."""
+        """The leading score of a model that knows nothing. Without it, the untrained model's loss is used."""
         return None
+
+    @property
+    def has_baseline(self) -> bool:
+        return type(self).baseline is not Task.baseline
 
     def metric_inputs(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
         """What the `metrics` are updated with: predictions and targets, as torchmetrics takes them."""
@@ -200,12 +224,19 @@ class Task(nn.Module, ABC):
 
     def has_learned(self, score: Score) -> bool | None:
         """Whether the leading score beats the baseline by two standard errors."""
+        if self.untrained:
+            return self.untrained.loss - score.loss > 2 * self.untrained.standard_error
         if score.baseline is None:
             return None
         gap = score.values[self.monitor] - score.baseline
         return (gap if self.higher_is_better else -gap) > 2 * score.standard_error
 
     def describe_failure_to_learn(self, score: Score) -> str:
+        if self.untrained:
+            return (
+                f"The model is not clearly better than before training: the validation loss is "
+                f"{score.loss:.3g}, against {self.untrained.loss:.3g}."
+            )
         return (
             f"The model is not clearly better than knowing nothing: {self.monitor} is "
             f"{score.values[self.monitor]:.3g}, against {score.baseline:.3g}."

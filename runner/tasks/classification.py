@@ -17,9 +17,10 @@ from runner.errors import RequestError, warn
 from runner.records.diagnostics import Diagnostics
 from runner.records.result import Confusion
 from runner.spec.task_traits import TargetKind
-from runner.tasks.base import Observed, Score, Task
+from runner.tasks.base import Observed, Score
 from runner.tasks.mistakes import MAX_CURVES, worst_mistakes
 from runner.tasks.ranking import Ranking
+from runner.tasks.supervised import Supervised
 
 # These compare each output with a target of its own, so they are given the labels one-hot.
 _ELEMENTWISE = (
@@ -39,7 +40,7 @@ _TAKE_LOGITS = (nn.CrossEntropyLoss, functional.cross_entropy)
 _LOWEST_PLAUSIBLE_LOSS = -10
 
 
-class Classification(Task):
+class Classification(Supervised):
     monitor = "accuracy"
     higher_is_better = True
     modality = "images"
@@ -73,8 +74,14 @@ class Classification(Task):
         self._is_weighted = class_weights is not None
         self._takes_one_hot = isinstance(loss_function, _ELEMENTWISE)
 
+    def fits(self, tensor: Tensor) -> bool:
+        return tensor.shape[1:] == (len(self.classes),) or self._is_single_logit(tensor)
+
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        outputs = self.predictions_in(outputs)
         is_single = self._is_single_logit(outputs)
+        if not self._has_checked_outputs and not torch.compiler.is_compiling():
+            self._check_last_layer(outputs)
         outputs = self._per_class(outputs)
         are_mixed = targets.is_floating_point()  # A row of the classes' shares for each sample.
         self._check_shape(outputs, targets[:, 0] if are_mixed else targets)
@@ -232,8 +239,8 @@ class Classification(Task):
             "If it takes log-probabilities, end the model with log_softmax."
         ]
 
-    def _is_single_logit(self, outputs: object) -> bool:
-        return len(self.classes) == 2 and isinstance(outputs, Tensor) and outputs.shape[1:] in ((), (1,))
+    def _is_single_logit(self, outputs: Tensor) -> bool:
+        return len(self.classes) == 2 and outputs.shape[1:] in ((), (1,))
 
     def _per_class(self, outputs: Any) -> Any:
         """A single output is the second class's. A 0 beside it makes cross-entropy the binary one."""
@@ -246,7 +253,7 @@ class Classification(Task):
         )
 
     def _of_known_classes(self, outputs: Tensor) -> Tensor:
-        scores: Tensor = self._per_class(outputs)
+        scores: Tensor = self._per_class(self.predictions_in(outputs))
         return scores[..., : len(self.classes)]  # A model may have spare outputs.
 
     def _count_targets(self, observed: Observed) -> int:
@@ -266,18 +273,18 @@ class Classification(Task):
             weights[self.ignored_label] = 0
         return weights
 
-    def _check_shape(self, outputs: object, targets: Tensor) -> None:
+    def _check_shape(self, outputs: Tensor, targets: Tensor) -> None:
         classes = len(self.classes)
-        if not isinstance(outputs, Tensor):
-            raise RequestError(
-                f"The model returned {type(outputs).__name__}, not one tensor of scores. "
-                "Have forward() return the logits alone, or wrap the model in one that does."
-            )
         if outputs.shape[:-1] != targets.shape or outputs.shape[-1] < classes:
             raise RequestError(
                 f"The model returned shape {tuple(outputs.shape)}, but a score for each of {classes} "
                 f"classes needs {(*targets.shape, classes)}. Size its last layer by num_classes."
             )
+
+    def _check_last_layer(self, outputs: Tensor) -> None:
+        takes_logits = self._loss_kind in (*_TAKE_LOGITS, nn.BCEWithLogitsLoss)
+        if takes_logits and outputs.grad_fn and outputs.grad_fn.name().startswith("Sigmoid"):
+            warn("The model ends in a sigmoid, but the loss takes logits. Take it out, or use nn.BCELoss.")
 
     def _check_values(self, scores: Tensor) -> None:
         """Catch a model whose outputs are not what the loss takes. It waits for the device, so runs once."""

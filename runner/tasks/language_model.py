@@ -36,11 +36,14 @@ class LanguageModel(Classification):
         """A batch holds windows of one token more than the context."""
         return batch[:, :-1].long(), batch[:, 1:].long()
 
+    def fits(self, tensor: Tensor) -> bool:
+        return tensor.ndim == 3 and tensor.shape[-1] >= len(self.classes)
+
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(-1)
+        return self.predictions_in(outputs).argmax(-1)
 
     def metric_inputs(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return super().metric_inputs(outputs.flatten(0, 1), targets.flatten())
+        return super().metric_inputs(self.predictions_in(outputs).flatten(0, 1), targets.flatten())
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Observed:
         counts = targets != self.ignored_label

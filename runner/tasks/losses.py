@@ -16,20 +16,23 @@ _PER_CLASS_ARGUMENTS = ("weight", "pos_weight")
 _DEFAULTS = {"mse": "torch.nn.MSELoss", "bce": "torch.nn.BCEWithLogitsLoss"}
 
 
+def is_untouched(loss: Component) -> bool:
+    return loss.target == DEFAULT_LOSS["_target_"] and not any(loss.arguments.values())
+
+
 def choose_loss(spec: Spec, task_name: str, task: type[Task], data: Data) -> Component | None:
     """None if the task computes its own."""
     loss = spec.loss
-    is_untouched = loss.target == DEFAULT_LOSS["_target_"] and not any(loss.arguments.values())
     if not factories.takes(task, "loss_function"):
-        if not is_untouched or spec.balance == "weights":
-            setting = "balance=weights" if is_untouched else f"the settings of loss={loss.name}"
+        if not is_untouched(loss) or spec.balance == "weights":
+            setting = "balance=weights" if is_untouched(loss) else f"the settings of loss={loss.name}"
             raise RequestError(
                 f"task={task_name} computes its own loss, so {setting} would do nothing. "
                 "Leave that out, or give the task an argument loss_function."
             )
         return None
     if task.default_loss in _DEFAULTS and loss.target == DEFAULT_LOSS["_target_"]:
-        if not is_untouched:
+        if not is_untouched(loss):
             raise RequestError(
                 f"Cross-entropy and its settings are for classes, not for task={task_name}. "
                 f"Leave them out, or use loss={task.default_loss}."

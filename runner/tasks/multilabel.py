@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from runner.data.loaded import Examples
 from runner.records.diagnostics import Diagnostics
 from runner.records.targets import TargetInfo
-from runner.tasks.base import Observed, Task
+from runner.tasks.base import Observed
 from runner.tasks.losses import mean_loss
 from runner.tasks.mistakes import MAX_CURVES, worst_mistakes
 from runner.tasks.outputs import as_rows
 from runner.tasks.ranking import Ranking
+from runner.tasks.supervised import Supervised
 
 _THRESHOLD = 0.5
 
 
-class Multilabel(Task):
+class Multilabel(Supervised):
     """AUROC leads, since a model that ranks rare labels well may still put none above the threshold."""
 
     monitor = "auroc"
@@ -33,6 +34,9 @@ class Multilabel(Task):
         super().__init__()
         self.loss_function, self.labels = loss_function, target_info.names
         self.sums_gradients = getattr(loss_function, "reduction", None) == "sum"
+
+    def fits(self, tensor: Tensor) -> bool:
+        return (tensor.shape[1:] or (1,)) == (len(self.labels),)
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         return mean_loss(self.loss_function, self._rows(outputs), targets, self.sums_gradients)
@@ -103,7 +107,7 @@ class Multilabel(Task):
         )
 
     def _rows(self, outputs: Any) -> Tensor:
-        return as_rows(outputs, len(self.labels), "labels")
+        return as_rows(self.predictions_in(outputs), len(self.labels), "labels")
 
     def _listed(self, marks: Tensor) -> str:
         return ";".join(self.labels[n] for n in marks.nonzero().flatten().tolist())

@@ -11,15 +11,16 @@ from runner.common.text import format_number
 from runner.data.loaded import Examples
 from runner.records.diagnostics import Diagnostics, Scatter
 from runner.records.targets import TargetInfo
-from runner.tasks.base import Observed, Task
+from runner.tasks.base import Observed
 from runner.tasks.losses import mean_loss
 from runner.tasks.mistakes import MAX_CURVES, worst_mistakes
 from runner.tasks.outputs import as_rows
+from runner.tasks.supervised import Supervised
 
 _SCATTER_POINTS = 1000
 
 
-class Regression(Task):
+class Regression(Supervised):
     """The loss is computed on the targets as the data gives them, and the scores in their own units."""
 
     monitor = "rmse"
@@ -35,6 +36,9 @@ class Regression(Task):
         # Not buffers: MPS has no float64, and float32 would round a large mean.
         self._mean = torch.tensor(target_info.mean or 0, dtype=torch.float64)
         self._std = torch.tensor(target_info.std or 1, dtype=torch.float64)
+
+    def fits(self, tensor: Tensor) -> bool:
+        return (tensor.shape[1:] or (1,)) == (len(self.names),)
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         return mean_loss(self.loss_function, self._rows(outputs), targets, self.sums_gradients)
@@ -105,7 +109,7 @@ class Regression(Task):
         return Diagnostics(scatters=scatters, mistakes=worst_mistakes(badness, examples, describe))
 
     def _rows(self, outputs: Any) -> Tensor:
-        return as_rows(outputs, len(self.names), "targets")
+        return as_rows(self.predictions_in(outputs), len(self.names), "targets")
 
     def _in_own_units(self, rows: Tensor) -> Tensor:
         return rows.cpu().double() * self._std + self._mean

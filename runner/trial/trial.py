@@ -128,6 +128,9 @@ class Trial:
     def _record_last_weights(self, loop: Loop) -> None:
         result, backend, state = self.result, loop.backend, loop.state
         self._measure()
+        if state.score and not (backend.task.has_baseline or self.spec.stop_after):
+            with _only_warning("The untrained model could not be scored"):
+                backend.score_untrained(self.spec, state.score)
         judged = state.best.score if state.best and self.spec.patience else state.score
         result.learned = backend.task.has_learned(judged) if judged else None
         result.stopped_early = loop.stopped_early

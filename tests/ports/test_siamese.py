@@ -81,7 +81,7 @@ def test_a_loss_that_compares_every_output_with_every_target_is_named(train):
     assert warned(trained, "outputs of shape [8, 1] with targets of shape [8]")
 
 
-def test_without_a_task_the_message_says_to_write_one(train):
-    result = train(*port(model=Twins, dataset=pairs)).result
-    assert (result.status, result.metrics.steps) == ("error", None)
-    assert "a task of your own" in result.reason
+def test_without_a_task_its_sigmoid_is_named(train):
+    trained = train(*port(model=Twins, dataset=pairs))
+    assert (trained.result.status, trained.result.task) == ("ok", "classification")
+    assert warned(trained, "ends in a sigmoid")

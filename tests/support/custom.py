@@ -51,7 +51,7 @@ class Odd(nn.Linear):
 
     def forward(self, inputs):
         logits = super().forward(inputs.flatten(1))
-        return {"tuple": (logits, inputs), "dict": {"logits": logits}, "narrow": logits[:, :1]}[self.fault]
+        return {"narrow": logits[:, :1]}[self.fault]
 
 
 def two_rates(model, lr):
@@ -146,7 +146,6 @@ def shaped(how):
         "loader": DataLoader(pairs),
         "arrays": (X, Y),
         "empty": [],
-        "records": [{"x": x, "y": y} for x, y in pairs],
         "regression": TensorDataset(X, X[:, 0].abs()),
         "ragged": [(x[: 1 + number % 4], y) for number, (x, y) in enumerate(pairs)],
         "texts": [("text", y) for y in Y],

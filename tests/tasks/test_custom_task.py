@@ -89,7 +89,7 @@ def test_a_task_can_take_the_loss_setting_and_size_a_built_in_model(train):
     assert (trained.metrics.train_samples, trained.metrics.val_samples, trained.result.learned) == (
         32,
         8,
-        None,
+        True,
     )
 
 
@@ -173,7 +173,7 @@ def test_a_mistake_in_a_task_gets_one_sentence(train, overrides, message):
 
 
 @pytest.mark.parametrize(
-    ("same_length", "message"), [(False, "static method collate(samples)"), (True, "split(self, batch)")]
+    ("same_length", "message"), [(False, "+dataset.collate="), (True, "split(self, batch)")]
 )
 def test_samples_that_the_defaults_cannot_read_name_the_method_to_write(train, same_length, message):
     data = use("dataset", "sentences", f"same_length={same_length}")

@@ -10,9 +10,9 @@ from torch import nn
 
 from runner.backends.base import Backend, Heartbeat, State, chosen_threads
 from runner.backends.loss_sum import LossSum
-from runner.backends.torch import flops, model_state, weight_files
+from runner.backends.torch import flops, model_state, untrained, weight_files
 from runner.backends.torch.averaging import AveragedWeights
-from runner.backends.torch.building import build_step
+from runner.backends.torch.building import build_model_and_task, build_step
 from runner.backends.torch.engine import Engine
 from runner.backends.torch.evaluation import Evaluator
 from runner.backends.torch.mutated_state import MutatedState
@@ -140,6 +140,13 @@ class TorchBackend(Backend):
             if self.process_group.size > 1:
                 self._take_the_leaders_buffers()
             yield
+
+    def score_untrained(self, spec: Spec, last: Score) -> None:
+        process_memory.release_free_memory()
+        model, task = build_model_and_task(spec, self.task_choice, self.data, self.device)
+        with self._scored_weights():
+            found = untrained.compare(self.step, self.data.val, last.loss, model, task, self.heartbeat)
+        self.task.untrained = found
 
     def _take_the_leaders_buffers(self) -> None:
         """So that all processes score one model, with the same BatchNorm statistics."""

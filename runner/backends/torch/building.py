@@ -1,6 +1,7 @@
 """Building the data, the task, the model and the step of a PyTorch trial."""
 
 import random
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,43 +15,31 @@ from runner.backends.torch.evaluation import eval_mode
 from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
 from runner.data.loaded import Data
-from runner.data.loaders.collating_loader import CollatingLoader
+from runner.data.loaders.collating_loader import NestLoader
 from runner.data.loaders.samples import keeping_generators, seed_generators
+from runner.data.loaders.stream_loader import StreamLoader
 from runner.data.loading import avoid_single_sample
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import BatchNormBase, tree_map
 from runner.distributed.process_group import ProcessGroup
-from runner.errors import UnsupportedError, warn
+from runner.errors import RequestError, UnsupportedError, warn
 from runner.models.building import make_model
 from runner.optim.decay import with_decay_for
 from runner.optim.optimizers import build_optimizer, has_modes, limit_speedups
 from runner.spec import Spec
 from runner.spec.components import ModelSpec
 from runner.tasks import Task
-from runner.tasks.building import TaskChoice, build_task
+from runner.tasks.building import TaskChoice, build_task, let_model_decide
+from runner.tasks.own_loss import OwnLoss
 
 _MIN_FILTERS_FOR_CHANNELS_LAST = 32
 
 
 def build_model(settings: ModelSpec, seed: int, data: Data, task: Task, device: Device) -> nn.Module:
     """On the CPU, so that a seed gives the same first weights on every device."""
-
-    def run_on_samples(model: nn.Module) -> Any:
-        with keeping_generators():
-            batch = device.receive_batch(data.train.head(next(data.train.batches(0)), 2))
-        before = Snapshot(task)
-        try:
-            with eval_mode(task):
-                inputs, _ = task.split(data.train.prepare(batch, torch.contiguous_format))
-                return task.run_model(
-                    model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs)
-                )
-        finally:
-            before.restore()
-
     _seed(seed)
-    return make_model(settings, data.facts | task.model_arguments(), run_on_samples)
+    return make_model(settings, data.facts | task.model_arguments(), partial(_dry_run, data, device, task))
 
 
 def build_model_and_task(
@@ -59,10 +48,33 @@ def build_model_and_task(
     _seed(spec.seed)
     task = build_task(spec, choice, data, device.torch)
     model = build_model(spec.model, spec.seed, data, task, device)
-    if list(task.parameters()):
+
+    def run_without_a_trace(candidate: Task) -> Any:
+        before = Snapshot(model)
+        try:
+            with torch.no_grad(), keeping_generators(), eval_mode(model):
+                return _dry_run(data, device, candidate, model)
+        finally:
+            before.restore()
+
+    has_changed = let_model_decide(spec, choice, data, model, run_without_a_trace)
+    if has_changed or list(task.parameters()):
         # The model needed the task, but the task's weights are drawn second, as a script's loss's are.
         task = build_task(spec, choice, data, device.torch)
     return model, task
+
+
+def _dry_run(data: Data, device: Device, task: Task, model: nn.Module) -> Any:
+    """The outputs of a model on the CPU, for two samples."""
+    with keeping_generators():
+        batch = device.receive_batch(data.train.head(next(data.train.batches(0)), 2))
+    before = Snapshot(task)
+    try:
+        with eval_mode(task):
+            inputs, _ = task.split(data.train.prepare(batch, torch.contiguous_format))
+            return task.run_model(model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs))
+    finally:
+        before.restore()
 
 
 def build_step(
@@ -82,6 +94,17 @@ def build_step(
         warn(
             "The model's training_step was not used: the task called forward and computed its own loss. "
             "To use it, write a task whose run_model calls it."
+        )
+    if isinstance(task, OwnLoss) and task.denominator is None and data.train.sampler.accumulation > 1:
+        warn(
+            "The loss is taken to be a mean over samples. If it is one over tokens or boxes, a step's parts "
+            "do not add up to one large batch. Say which with +task.denominator=samples, or name a function "
+            "that counts what the loss divides by."
+        )
+    if isinstance(data.train, StreamLoader) and len(set(process_group.all_gather(data.fingerprint))) > 1:
+        raise RequestError(
+            "The stream gives each process other samples, but the runner deals out the batches itself. "
+            "Give all the same: seed it, and do not split it by rank."
         )
     device.place(model)
 
@@ -125,7 +148,7 @@ def keep_float64(model: nn.Module, data: Data, precision: str) -> None:
     if precision != "fp32":
         raise UnsupportedError(f"precision={precision} has no effect on a float64 model. Leave it out.")
     for loader in (data.train, data.val, data.test):
-        if isinstance(loader, CollatingLoader):
+        if isinstance(loader, NestLoader):
             loader.float_type = torch.float64
 
 

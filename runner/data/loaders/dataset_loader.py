@@ -100,7 +100,7 @@ class _LabelledBatches(SeededBatches):
             raise RequestError(
                 f"The dataset's sample {number} is {inputs.dtype} {tuple(inputs.shape)}, where "
                 f"others are {expected.dtype} {expected.shape}. Make them alike; for images, "
-                "set dataset.size."
+                "set dataset.size, and for sequences, +dataset.collate=pad."
             )
         if isinstance(label, int) and not 0 <= label < expected.classes:
             raise RequestError(

@@ -63,7 +63,8 @@ def pair(sample: object, index: int) -> tuple[Any, int | str]:
     shown = f"of shape {tuple(label.shape)}" if hasattr(label, "shape") else repr(label)[:40]
     raise RequestError(
         f"The dataset's sample {index} has the label {shown}. "
-        "Return one class: a number from 0, or a name. For amounts, use task=regression."
+        "Return one class: a number from 0, or a name. "
+        "For amounts, use task=regression, and for a 0 or 1 for each label, task=multilabel."
     )
 
 

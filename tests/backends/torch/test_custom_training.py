@@ -174,8 +174,6 @@ def test_a_schedule_and_a_loss_go_on_from_their_saved_state(name, arguments, oth
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (use("model", "Odd", "fault=tuple"), "returned tuple, not one tensor"),
-        (use("model", "Odd", "fault=dict"), "returned dict, not one tensor"),
         (use("model", "Odd", "fault=narrow"), "shape (10, 1), but a score for each of 3 classes"),
         (use("model", "Odd"), "needs a value for fault"),
         (use("model", "Odd", "falt=1"), "Did you mean 'fault'?"),

@@ -129,9 +129,8 @@ def test_an_error_in_a_sample_shows_the_users_frames(train, workers):
         ("loader", "Return the loader's .dataset"),
         ("arrays", "returned Tensor, not a Dataset"),
         ("empty", "is empty"),
-        ("records", "is a dict. Return a pair"),
-        ("ragged", "Make them alike"),
-        ("texts", "input is a str"),
+        ("ragged", "not arrays of one shape"),
+        ("texts", "not arrays of one shape"),
     ],
 )
 def test_a_dataset_that_cannot_be_used_is_explained(train, how, message):
