@@ -1,7 +1,7 @@
 """`compare --check`: whether any trial of a later sweep is worse than its twin in the first.
 
 A figure fails if it is worse by more than the margin, and by more than noise explains. All the tests of one
-check share a risk of 5% (Bonferroni), so that a large sweep raises no more false alarms than a small one.
+check share one risk (Bonferroni), so that a large sweep raises no more false alarms than a small one.
 """
 
 from collections import defaultdict
@@ -12,10 +12,12 @@ from functools import partial
 from runner.analysis.columns import MEMORY, SPEED, MetricColumn, score_column
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.ranking import score_kind
-from runner.analysis.statistics import CONFIDENCE, Estimate, excludes_zero, verdict
+from runner.analysis.statistics import Estimate, excludes_zero, verdict
 from runner.analysis.twin_findings import labels
 
 DEFAULT_MARGIN = 0.05
+# Equal sweeps may fail 5% of the time at most. The rest is room for noise that is not quite normal.
+_RISK = 0.04
 
 # Whether a difference is more than noise, at a confidence.
 _Test = Callable[[float], bool]
@@ -90,17 +92,15 @@ def check(comparison: Comparison, margin: float = DEFAULT_MARGIN) -> Check:
             figures += _score(row, twin, found)
 
     # Only a worsening fails, so each test is one-sided, and `confidence` is that of a two-sided one.
-    confidence = 1 - 2 * (1 - CONFIDENCE) / max(1, len(figures))
-    for figure in figures:
+    confidence = 1 - 2 * _RISK / max(1, len(figures))
+    found.judged = len(figures)
+    for figure in (figure for figure in figures if figure.worsening > margin):
         sentence = f"{comparison.name(figure.row)} {figure.describe()}."
-        if figure.worsening <= margin:
-            found.judged += 1
-        elif figure.is_clear(confidence):
-            found.judged += 1
+        if figure.is_clear(confidence):
             found.failures.append(sentence)
         else:
             more = "seeds" if figure.column.is_score else "repeats"
-            found.doubts.append(f"Not judged, since noise could explain it: {sentence} Run more {more}.")
+            found.doubts.append(f"Unclear, since noise could explain it: {sentence} Run more {more}.")
     return found
 
 

@@ -192,7 +192,7 @@ def captions(comparison: Comparison, with_ratios: bool = True) -> list[str]:
     found = list(_interval_captions(comparison))
     if with_ratios and len(comparison.sweeps) > 1:
         found.append("Each ratio is against the row's twin in A.")
-    if any(is_judged_by_best(trial.result) for trial in comparison.trials):
+    if not comparison.tuning and any(is_judged_by_best(trial.result) for trial in comparison.trials):
         found.append("With patience, the scores are those of the best evaluation.")
     if comparison.tuning and comparison.tuning.front:
         found.append("front: no other setting was both faster and smaller.")

@@ -70,6 +70,7 @@ def weights_of(trial: TrialFolder) -> list[Path]:
     models = (trial.checkpoint_file, trial.best_file)
     files = [*models, trial.task_file, trial.best_task_file, trial.resume_file]
     files += [file.with_suffix(".weights.h5") for file in models]  # Those of Keras.
+    files += [file for file in trial.path.glob("stash-*.pt") if file.stem.removeprefix("stash-").isdecimal()]
     return [] if trial.path.is_symlink() else _plain(files)
 
 
