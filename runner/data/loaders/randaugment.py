@@ -6,7 +6,7 @@ A choice is a number: twice the operation's, plus 1 for the negative direction. 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import torch
@@ -15,15 +15,14 @@ from torch.nn import functional
 
 from runner.data.sources.mask_file import IGNORED
 
-MAX_MAGNITUDE = 30
+_MAGNITUDES = 31
 _MOVES = 6  # None, two shears, two shifts and a rotation.
 CHOICES = 2 * (_MOVES + 8)
 
 
 @dataclass(frozen=True)
 class RandAugment:
-    # The magnitude, from 0 to 1.
-    strength: float
+    magnitude: int
     # For each choice of a move and each pixel, where that pixel comes from, counted from 1. 0 is outside.
     sources: Tensor
 
@@ -32,24 +31,24 @@ class RandAugment:
         """The moves are torchvision's own, applied once to an image of the pixels' numbers."""
         from torchvision.transforms.v2 import functional as vision
 
-        strength = magnitude / MAX_MAGNITUDE
         numbers = torch.arange(1.0, size**2 + 1, dtype=torch.float32 if size <= 4096 else torch.float64)
         image = numbers.view(1, size, size)
         affine = partial(vision.affine, image, angle=0.0, translate=[0, 0], scale=1.0, shear=[0.0, 0.0])
 
-        def moves(amount: float) -> list[Tensor]:
-            shear, shift = math.degrees(math.atan(0.3 * amount)), int(150 / 331 * size * amount)
+        def moves(sign: int) -> list[Tensor]:
+            shear = sign * math.degrees(math.atan(_between(0, 0.3, magnitude)))
+            shift = sign * int(_between(0, 150 / 331 * size, magnitude))
             return [
                 image,
                 affine(shear=[shear, 0.0], center=[0, 0]),
                 affine(shear=[0.0, shear], center=[0, 0]),
                 affine(translate=[shift, 0]),
                 affine(translate=[0, shift]),
-                vision.rotate(image, 30 * amount),
+                vision.rotate(image, sign * _between(0, 30, magnitude)),
             ]
 
-        both_ways = zip(moves(strength), moves(-strength), strict=True)
-        return cls(strength, torch.cat([moved for pair in both_ways for moved in pair]).flatten(1).long())
+        both_ways = zip(moves(1), moves(-1), strict=True)
+        return cls(magnitude, torch.cat([moved for pair in both_ways for moved in pair]).flatten(1).long())
 
     def to(self, device: torch.device) -> Self:
         return replace(self, sources=self.sources.to(device))
@@ -66,9 +65,9 @@ class RandAugment:
         return images, masks
 
     def _recolour(self, images: Tensor, chosen: Tensor, are_bytes: bool) -> Tensor:
-        strength, operations = self.strength, chosen // 2 - _MOVES
-        factors = (1 + 0.9 * strength * (1 - 2 * (chosen % 2))).view(-1, 1, 1, 1)
-        step = 2 ** round(4 * strength)
+        magnitude, operations = self.magnitude, chosen // 2 - _MOVES
+        factors = (1 + _between(0, 0.9, magnitude) * (1 - 2 * (chosen % 2))).view(-1, 1, 1, 1)
+        step, threshold = 2 ** round(_between(0, 4, magnitude)), 255 * _between(1, 0, magnitude)
 
         def grey(images: Tensor) -> Tensor:
             return _grey(images).floor() if are_bytes else _grey(images)
@@ -83,7 +82,7 @@ class RandAugment:
             lambda images, factors: _blend(images, grey(images).mean((2, 3), keepdim=True), factors),
             lambda images, factors: _blend(images, blurred(images), factors),
             lambda images, _: (images / step).floor() * step,
-            lambda images, _: images.where(images < 255 * (1 - strength), 255 - images),
+            lambda images, _: images.where(images < threshold, 255 - images),
             lambda images, _: _autocontrast(images),
             lambda images, _: _equalize(images),
         ]
@@ -94,6 +93,12 @@ class RandAugment:
             elif applies.any():
                 images[applies] = change(images[applies], factors[applies])
         return images
+
+
+@cache
+def _between(weakest: float, strongest: float, magnitude: int) -> float:
+    """In float32, as torchvision has it, since the last bit can decide which pixel is the nearest."""
+    return float(torch.linspace(weakest, strongest, _MAGNITUDES)[magnitude])
 
 
 def _move(images: Tensor, sources: Tensor, outside: int) -> Tensor:

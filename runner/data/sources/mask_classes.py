@@ -82,9 +82,12 @@ def _common_encoding(surveys: Sequence[MaskSurvey]) -> MaskEncoding:
     }
     is_one_palette = len(entries) == len(dict(entries))
     is_grey = all(colour % GREY == 0 for survey in surveys for colour in survey.colours.values())
-    if is_one_palette and (encodings == {"palette"} or (encodings == {"palette", "grey"} and not is_grey)):
-        return "palette"
-    return "grey" if is_grey else "colour"
+    colours = [colour for _, colour in sorted(entries)]
+    # Such a tool may also list white before black.
+    is_reordered = colours != sorted(colours) and len(set(colours)) == len(colours)
+    if is_grey:
+        return "palette" if encodings == {"palette"} and is_one_palette and not is_reordered else "grey"
+    return "palette" if is_one_palette and "colour" not in encodings else "colour"
 
 
 def _named(
