@@ -88,19 +88,19 @@ def load(made: Any, build: DataBuilder) -> Data:
     datasets = by_part(made, spec.dataset)
     surveys = {part: _survey(dataset) for part, dataset in datasets.items()}
     counts = np.concatenate([counts for counts, _ in surveys.values()])
-    info = _describe(counts.any(0), datasets["train"], spec.dataset.num_classes)
+    info = _describe(np.flatnonzero(counts.sum(0)).tolist(), datasets["train"], spec.dataset.num_classes)
     assert info.masks is not None
     chosen = split_pooled(datasets, counts[:, info.masks.values], [], spec.dataset)
     hashes = {part: hash_dataset(dataset, surveys[part][1]) for part, dataset in datasets.items()}
     warn_of_overlap({part: hashes[each.source][each.rows] for part, each in chosen.items()}, OVERLAP_ADVICE)
 
     convert = Converter.like([datasets["train"][row][0] for row in probes(len(datasets["train"]))])
-    splits = {
+    splits: dict[str, Any] = {
         part: MaskSplit(datasets[source], rows, torch.from_numpy(pixels), info.masks.values, convert)
         for part, (source, rows, pixels) in chosen.items()
     }
     layout = _choose_layout(splits["train"], spec)
-    resize = layout.transform and layout.transform.resized
+    resize = layout.transform.resized if layout.transform else None
     splits = {part: replace(split, resize=resize) for part, split in splits.items()}
     of_image = replace(layout, convert=convert, shape=(layout.shape[0] - 1, *layout.shape[1:]))
     data = build.from_labelled_samples(splits, info, layout)
@@ -147,8 +147,7 @@ def _survey(dataset: Any) -> tuple[np.ndarray, list[int]]:
     return counts, hashes
 
 
-def _describe(occurs: np.ndarray, dataset: Any, count: int | None) -> TargetInfo:
-    found = np.flatnonzero(occurs).tolist()
+def _describe(found: list[int], dataset: Any, count: int | None) -> TargetInfo:
     highest = max((value for value in found if value != IGNORED), default=0)
     own = [str(name) for name in getattr(dataset, "classes", ())]
     if count is not None and not highest < count <= IGNORED:

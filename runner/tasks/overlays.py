@@ -34,7 +34,7 @@ def overlays(
             true=present(true[row]),
             predicted=present(predicted[row]),
             detail=f"IoU {ious[row]:.2f}",
-            image=image and as_png(image),
+            image=as_png(image) if image else None,
             true_mask=files[0],
             predicted_mask=files[1],
         )

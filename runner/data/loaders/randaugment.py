@@ -79,7 +79,7 @@ class RandAugment:
         changes: list[Callable[[Tensor, Tensor], Tensor]] = [
             lambda images, factors: images * factors,
             lambda images, factors: _blend(images, grey(images), factors),
-            lambda images, factors: _blend(images, grey(images).mean((2, 3), keepdim=True), factors),
+            lambda images, factors: _blend(images, _mean(grey(images)), factors),
             lambda images, factors: _blend(images, blurred(images), factors),
             lambda images, _: (images / step).floor() * step,
             lambda images, _: images.where(images < threshold, 255 - images),
@@ -113,8 +113,13 @@ def _blend(images: Tensor, dull: Tensor, factors: Tensor) -> Tensor:
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
-    red, green, blue = images.split(1, dim=1)
+    red, green, blue = images.chunk(3, dim=1)
     return 0.2989 * red + 0.587 * green + 0.114 * blue
+
+
+def _mean(images: Tensor) -> Tensor:
+    """Devices divide by a constant in different ways, but multiply alike."""
+    return images.sum((2, 3), keepdim=True) * (1 / math.prod(images.shape[2:]))
 
 
 def _blurred(images: Tensor) -> Tensor:

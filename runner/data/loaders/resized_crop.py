@@ -39,13 +39,13 @@ def crop_masks(masks: Tensor, boxes: Tensor, size: int) -> Tensor:
 
 def _resample(images: Tensor, dim: int, start: Tensor, length: Tensor, size: int) -> Tensor:
     """Each new pixel is a mean of its neighbours in the box, weighted by a triangle around its centre."""
-    scale = length / size
-    reach = scale.clamp_min(1)
-    centres = (torch.arange(size, device=images.device) + 0.5) * scale - 0.5
+    # Distances are whole numbers, of 2 * size to a pixel, so that every device gets the very same weights.
+    pixel, reach = 2 * size, 2 * length.clamp_min(size)
+    centres = (2 * torch.arange(size, device=images.device) + 1) * length - size
     neighbours = torch.arange(math.ceil(2 * max(1, images.shape[dim] / size)), device=images.device)
-    places = (centres - reach).floor().long() + 1 + neighbours[:, None, None]
-    weights = (1 - (places - centres).abs() / reach).clamp_min(0) * ((places >= 0) & (places < length))
-    weights /= weights.sum(0)
+    places = (centres - reach) // pixel + 1 + neighbours[:, None, None]
+    nearness = (reach - (places * pixel - centres).abs()).clamp_min(0) * ((places >= 0) & (places < length))
+    weights = nearness / nearness.sum(0)
     places = (start + places).clamp(0, images.shape[dim] - 1)
     parts = (
         _pick(images, dim, at).mul_(_along(share, dim)) for at, share in zip(places, weights, strict=True)

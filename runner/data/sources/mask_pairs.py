@@ -21,8 +21,11 @@ _TELLING_FOLDER = re.compile(
 )
 _MASK_NAME = re.compile(rf"^({_MASK_WORDS})[\W_]|[\W_]({_MASK_WORDS})$|^masks?\d*$")
 # CamVid ends its masks' names with `_L`.
-_AFFIX = re.compile(rf"^({_IMAGE_WORDS}|{_MASK_WORDS})(?![a-z])[\W_]?|[\W_]({_IMAGE_WORDS}|{_MASK_WORDS}|l)$")
+_AFFIX = re.compile(
+    rf"^({_IMAGE_WORDS}|{_MASK_WORDS})(?![a-z])[\W_]?|[\W_]({_IMAGE_WORDS}|{_MASK_WORDS}|l)$", re.IGNORECASE
+)
 _VOC_IMAGES, _VOC_MASKS, _VOC_LISTS = "JPEGImages", "SegmentationClass", "ImageSets/Segmentation"
+_ENDINGS = (*ENDINGS, *map(str.upper, ENDINGS))
 _MAX_NAMED_FILES = 20
 
 
@@ -94,7 +97,7 @@ def _classify(path: Path, root: Path, image_folder: str | None, mask_folder: str
     is_mask = role == "mask" if role else bool(_MASK_NAME.search(path.stem.casefold()))
     # A folder called `images` may hold both: 1.png, and 1_mask.png beside it.
     if role == "image" and not (mask_folder or is_mask) and _MASK_NAME.search(path.stem.casefold()):
-        is_mask = any(path.with_name(_AFFIX.sub("", path.stem) + ending).exists() for ending in ENDINGS)
+        is_mask = any(path.with_name(_AFFIX.sub("", path.stem) + ending).exists() for ending in _ENDINGS)
     if (mask_folder if is_mask else image_folder) and not is_in_named_folder:
         return None
     return _File(path, is_mask, part, tuple(place))
