@@ -26,6 +26,8 @@ class Loader(ABC):
     prefetched = 0
     # Whether batches of as many samples always have the same shapes.
     has_fixed_shapes = True
+    # Whether the data has no length, so that the sampler counts the samples of the whole training.
+    is_endless = False
     # The widest floats that a batch holds. Losses are summed in this type.
     float_type = torch.float32
 
