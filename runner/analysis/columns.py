@@ -95,6 +95,10 @@ STEP = MetricColumn("ms/step", "step_ms", format_number)
 MEMORY = MetricColumn("memory", "peak_memory_bytes", format_bytes, shows_margin=True)
 ACCURACY, PERPLEXITY, LOSS = map(score_column, ("accuracy", "perplexity", "loss"))
 TO_TARGET = MetricColumn("to target", "time_to_target_seconds", _seconds, shows_margin=True)
+LATENCY = MetricColumn("p50 ms", "latency_ms_p50", format_number, shows_margin=True)
+LATENCY_95, LATENCY_99 = (MetricColumn(f"p{n} ms", f"latency_ms_p{n}", format_number) for n in (95, 99))
+ERROR = MetricColumn("vs fp32", "relative_error", lambda error: f"{error:.1e}" if error else "0")
+SAME = MetricColumn("same answers", "same_predictions", "{:.1%}".format)
 COMPILING = MetricColumn("compiling", "compile_seconds", _seconds)
 FLOPS = MetricColumn("FLOP/s", "flops_per_second", _with_prefix)
 CEILING = MetricColumn("of ceiling", "ceiling_share", "{:.1%}".format)
@@ -129,6 +133,7 @@ def metric_columns(comparison: Comparison, brief: bool = False) -> Columns:
         if any(len(row.trials) > row.planned_draws for row in rows):
             columns["runs"] = [f"{len(row.ok_trials)}/{len(row.trials)}" for row in rows]
         columns |= measured(TOKENS, STEP)
+    columns |= measured(LATENCY, LATENCY_99) if brief else measured(LATENCY, LATENCY_95, LATENCY_99)
     columns[MEMORY.heading] = [MEMORY.text(row, not brief) or "-" for row in rows]
     columns |= score_table(comparison, brief)
     if any(row.reached_target is not None for row in rows):
@@ -143,7 +148,8 @@ def score_table(comparison: Comparison, brief: bool = False) -> Columns:
         return {}
     shown = [score_column(name, part) for name in names for part in ("val", "test")]
     counts = {"n": list(map(_draws, rows))} if any(row.planned_draws > 1 for row in rows) else {}
-    return counts | _measured(rows, shown if brief and names else [*shown, LOSS])
+    deviations = [ERROR] if brief else [ERROR, SAME]
+    return counts | _measured(rows, [*shown, *deviations] if brief and names else [*shown, LOSS, *deviations])
 
 
 def _draws(row: Row) -> str:
@@ -198,6 +204,8 @@ def captions(comparison: Comparison, with_ratios: bool = True) -> list[str]:
         found.append("front: no other setting was both faster and smaller.")
     if not comparison.tuning and any(row.metric(TO_TARGET.metric) for row in comparison.rows):
         found.append("Time to target includes warm-up and compiling, but not evaluation.")
+    if any(row.metric(ERROR.metric) for row in comparison.rows):
+        found.append("vs fp32: the outputs' relative distance from those of plain fp32.")
     if any(row.failed_check for row in comparison.rows):
         found.append("! marks a row that failed the check against the CPU.")
     if any(map(_is_at_chance, comparison.rows)):

@@ -56,7 +56,7 @@ class Comparison:
         before, *later = map(self.rows_of, self.sweeps)
         found: dict[Row, Row] = {}
         for after in later:
-            if before and after and self.twins.keys().isdisjoint(after):
+            if before and after and before[0].mode == after[0].mode and self.twins.keys().isdisjoint(after):
                 changed = changed_throughout(before, after, self.keys)
                 found |= find_twins(before, after, [key for key in self.keys if key not in changed])
         return found
@@ -82,6 +82,11 @@ class Comparison:
         valid = [row for row in self.rows if row.status == "ok" and not row.failed_check]
         any_learned = any(row.learned for row in valid)
         return [row for row in valid if not (any_learned and row.learned is False)]
+
+    @cached_property
+    def eligible_by_mode(self) -> list[list[Row]]:
+        modes = dict.fromkeys(row.mode for row in self.eligible_rows)
+        return [[row for row in self.eligible_rows if row.mode == mode] for mode in modes]
 
     @cached_property
     def main_scores(self) -> list[str]:

@@ -1,9 +1,10 @@
 """The findings of a comparison, as plain sentences."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from runner.analysis.columns import ACCURACY, MEMORY, SPEED, TO_TARGET, MetricColumn, score_column
+from runner.analysis.columns import ACCURACY, LATENCY, MEMORY, SPEED, TO_TARGET, MetricColumn, score_column
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
 from runner.analysis.notes import first_and_more
@@ -13,6 +14,8 @@ from runner.analysis.statistics import verdict
 from runner.analysis.tune_findings import conclusions
 from runner.analysis.twin_findings import against_twins
 from runner.common.text import format_number
+
+_MEDIAN = replace(LATENCY, format=lambda ms: f"{format_number(ms)} ms")
 
 
 def shared_settings(comparison: Comparison) -> str:
@@ -55,7 +58,8 @@ def key_findings(comparison: Comparison) -> list[str]:
         *best_scores(comparison),
         *against_twins(comparison),
         *_times_to_target(comparison),
-        *([] if ranks_by_target else _fastest(comparison)),
+        *([] if ranks_by_target else _in_each_mode(comparison, _fastest)),
+        *_best_by(comparison, rows, _MEDIAN, "the lowest median latency", "has the lowest median latency"),
         *crossovers(comparison),
     ]
 
@@ -64,15 +68,25 @@ def findings(comparison: Comparison) -> list[str]:
     """The key findings, followed by a short summary of the rest of the table."""
     if comparison.tuning:
         return key_findings(comparison)
-    rows = comparison.eligible_rows
     return [
         *_only_row(comparison),
         *key_findings(comparison),
         *([] if _any_learned(comparison) else _at_chance(comparison)),
-        *_best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory"),
+        *_in_each_mode(comparison, _smallest),
         *_bottlenecks(comparison),
         *_problems(comparison),
     ]
+
+
+def _in_each_mode(
+    comparison: Comparison, find: Callable[[Comparison, Sequence[Row]], Iterator[str]]
+) -> Iterator[str]:
+    for rows in comparison.eligible_by_mode:
+        yield from find(comparison, rows)
+
+
+def _smallest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
+    return _best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory")
 
 
 def _names(comparison: Comparison, rows: Sequence[Row]) -> str:
@@ -112,7 +126,7 @@ def _only_row(comparison: Comparison) -> Iterator[str]:
         parts = [phrase.format(text) for column, phrase in phrases.items() if (text := column.text(row))]
         if row.monitor and (score := (column := score_column(row.monitor.name)).text(row)):
             parts.append(f" to {column.heading} {score}")
-        yield f"{comparison.name(row)} trained{','.join(parts)}."
+        yield f"{comparison.name(row)} {'trained' if row.mode == 'train' else 'ran'}{','.join(parts)}."
 
 
 def _unfinished_folds(comparison: Comparison) -> Iterator[str]:
@@ -149,8 +163,8 @@ def _best_score(comparison: Comparison, ranking: Ranking) -> Iterator[str]:
         yield f"{name} has {noun}: {figures}."
 
 
-def _fastest(comparison: Comparison) -> Iterator[str]:
-    speeds = {row: row.speed.mean for row in comparison.eligible_rows if row.speed and row.speed.mean > 0}
+def _fastest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
+    speeds = {row: row.speed.mean for row in rows if row.speed and row.speed.mean > 0}
     # Where every sweep has one row, the sentence on twins has said it all.
     if len(speeds) < 2 or len(comparison.rows) == len(comparison.twins) + 1:
         return

@@ -83,6 +83,8 @@ def stored_rankings(folder: SweepFolder) -> tuple[Comparison, list[Ranking]]:
         return comparison, found
     if comparison.tuning:
         why = "is a search of `tune`, which trains no model"
+    elif any(row.mode == "inference" for row in comparison.rows):
+        why = "timed inference, and trained no model"
     else:
         why = "has no setting that finished with a score"
     raise RequestError(

@@ -58,6 +58,11 @@ class Row:
         return "ok" if self.ok_trials else self.trials[0].result.status
 
     @property
+    def mode(self) -> str:
+        """Training and inference are different work, so rows are compared only within a mode."""
+        return str(self.settings.get("mode", "train"))
+
+    @property
     def seeds(self) -> list[int]:
         return sorted({_draw(trial)[0] for trial in self.trials})
 
@@ -154,12 +159,12 @@ class Row:
         return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.settings)
 
     def ratio_to(self, other: "Row | None") -> float | None:
-        if other and self.speed and other.speed and other.speed.mean:
+        if other and other.mode == self.mode and self.speed and other.speed and other.speed.mean:
             return self.speed.mean / other.speed.mean
         return None
 
     def verdict_against(self, other: "Row | None") -> Verdict | None:
-        if other and other is not self and self.speed and other.speed:
+        if other and other is not self and other.mode == self.mode and self.speed and other.speed:
             return verdict(self.speed, other.speed)
         return None
 

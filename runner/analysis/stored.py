@@ -116,7 +116,8 @@ def read_sweep(folder: SweepFolder, with_curves: bool = True) -> StoredSweep:
 
 
 def comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Makes flat settings from before the key `task` existed equal to today's with `task=auto`."""
+    """Makes flat settings from before the keys `task` and `mode` existed equal to today's defaults."""
+    settings = settings | {"mode": settings.get("mode", "train")}
     if settings.get("task", "auto") != "auto":
         return settings
     return {key: value for key, value in settings.items() if not key.startswith("task.")} | {"task": "auto"}

@@ -21,6 +21,7 @@ from pydantic import ValidationError
 
 from runner.common.text import did_you_mean
 from runner.config import messages
+from runner.config.inference import complete_inference
 from runner.config.loader import ConfigLoader
 from runner.config.locations import BUILT_IN, is_built_in, recipe_files, search_folders, yaml_files
 from runner.config.messages import SettingError
@@ -168,6 +169,8 @@ def to_spec(config: DictConfig) -> Spec:
         settings[EXPERIMENT] = choices.get(EXPERIMENT)
         if isinstance(tracking := settings.get("tracking"), dict) and tracking.get("experiment") is None:
             tracking["experiment"] = _default_experiment()
+        if str(settings.get("mode")).lower() == "inference":
+            complete_inference(settings, OmegaConf.to_container(HydraConfig.get().overrides.task))  # type: ignore[arg-type]
         return Spec.model_validate(settings)
 
 

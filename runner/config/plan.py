@@ -22,7 +22,7 @@ from runner.spec.dataset_traits import dataset_traits
 MAX_TRIALS = 10_000
 
 # These apply to a sweep as a whole, so they cannot be swept.
-_SWEEP_WIDE = ("name", "objective", "parallel", "launcher", "slurm")
+_SWEEP_WIDE = ("name", "mode", "objective", "parallel", "launcher", "slurm")
 
 
 class PlannedTrial(NamedTuple):

@@ -112,6 +112,10 @@ def _plan(overrides: Sequence[str], config_name: str | None, config_dir: str | N
         raise RequestError(
             "tune picks its own trials and runs them here. Leave out the sweeper, launcher and parallel."
         )
+    if plan.specs[0].mode == "inference":
+        raise RequestError(
+            "tune is for training. To compare settings for inference, sweep them: batch=1,8,64."
+        )
     if any(spec.folds for spec in plan.specs):
         raise RequestError("tune measures speed and memory, which need no folds. Add folds when you train.")
     if any(not spec.trains_torch_module for spec in plan.specs):

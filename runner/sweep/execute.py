@@ -146,8 +146,9 @@ def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterat
         for sentence in preflight.fetch_data(specs, display.downloading, display.decoding):
             display.warn(sentence)
         importlib.import_module("runner.tracking.mirror")
-        with suppress(Exception):  # If matplotlib is broken, writing the report will say so.
+        with suppress(Exception):  # If Jinja or plotly is broken, writing the report will say so.
             importlib.import_module("runner.analysis.report.page")
+            importlib.import_module("runner.analysis.report.library").packed_plotly()
         yield children
 
 

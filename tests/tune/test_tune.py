@@ -212,7 +212,7 @@ def test_the_report_and_the_formats_hold_the_front(tuned):
     page = render(compared(tuned))
     assert "Samples per second against memory" in page
     assert "Try batch" not in page
-    assert re.findall(r">#(\d)</text>", page) == ["0", "4"]
+    assert re.findall(r'"text":\["#(\d)"\]', page) == ["0", "4"]
     assert '<pre id="recommended">python -m runner &lt;img' in page
     assert [row["tune"] for row in formats.records(compared(tuned))] == ["front", None, None, None, "best"]
 
