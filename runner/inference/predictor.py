@@ -1,6 +1,7 @@
 """A trained model with the preprocessing that it was trained with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,10 +20,11 @@ from runner.errors import RequestError, warn
 from runner.inference.generation import continue_text
 from runner.inference.inputs import Chunk, InputReader, Inputs
 from runner.inference.preparing import Preparer, UnfitError, upright_size
-from runner.inference.restoring import Restored
+from runner.inference.restoring import Restored, in_project
 from runner.records.inference import Sampling
 from runner.records.preprocessing import Preprocessing
-from runner.tasks import Task
+from runner.tasks.own_loss import OwnLoss
+from runner.tasks.serving import SampleBatcher
 
 # The columns of some inputs' rows, `input` first.
 Answers = dict[str, Sequence[Any]]
@@ -32,7 +34,8 @@ class Batch(NamedTuple):
     names: Sequence[str | int]
     # As they came, and as the model takes them, stacked on the CPU.
     given: Sequence[Any]
-    inputs: Tensor
+    # A tensor, or a list of the samples that a collate function takes as they are.
+    inputs: Any
 
 
 class Predictor:
@@ -96,6 +99,9 @@ class Predictor:
     def batches(self, inputs: Inputs, skip_unreadable: bool = False) -> Iterator[Batch]:
         left_out: dict[str, list[str]] = {"are not images": [], "cannot be read": []}
         for chunk in inputs.chunks:
+            if self.preprocessing.inputs.kind == "samples":
+                yield Batch(chunk.names, chunk.values, chunk.values)
+                continue
             if self.preprocessing.inputs.table:
                 for start in range(0, len(chunk.names), self.batch):
                     names, rows = (each[start : start + self.batch] for each in chunk)
@@ -114,7 +120,8 @@ class Predictor:
     ) -> Iterator[tuple[str | int, Any, Tensor]]:
         for name, given in zip(*chunk, strict=True):
             try:
-                yield name, given, self.prepare(given)
+                own = _input_of(given, self.preprocessing)
+                yield name, own, self.prepare(own)
             except UnreadableError as error:
                 is_other = is_folder and isinstance(error, NotAnImageError)
                 if not (is_other or skip_unreadable):
@@ -129,8 +136,20 @@ class Predictor:
         assert info
         return restore_mask(classes, info, upright_size(image), decoding.fit if decoding else "stretch")
 
-    def model_inputs(self, batch: Tensor) -> Any:
+    @cached_property
+    def _batcher(self) -> SampleBatcher:
+        restored = self.restored
+        is_double = all(parameter.dtype == torch.float64 for parameter in self.module.parameters())
+        float_type = torch.float64 if is_double else torch.float32
+        with in_project(restored.trial):
+            return SampleBatcher(restored.task, restored.spec, restored.device, float_type)
+
+    def model_inputs(self, batch: Any) -> Any:
         """On the device, and through the task's `split`, which gets zeros for the unknown targets."""
+        if self.preprocessing.inputs.kind == "samples":  # A list of them, or a tensor with one in each row.
+            return self._batcher(list(batch))
+        if isinstance(self.restored.task, OwnLoss):  # Given no targets, it only predicts.
+            return self.restored.device.receive(batch)
         info = self.preprocessing.targets
         if info and info.kind in ("numbers", "labels"):
             targets = torch.zeros(len(batch), len(info.names))
@@ -139,9 +158,16 @@ class Predictor:
         return self.restored.task.split(self.restored.device.receive_batch((batch, targets)))[0]
 
 
+def _input_of(given: Any, record: Preprocessing) -> Any:
+    """A sample may come as the dict that the user's Dataset gave."""
+    format = record.inputs.samples
+    return format.inputs_of(given) if format and isinstance(given, Mapping) else given
+
+
 def _mixes_samples(restored: Restored) -> bool:
     """Whether a sample's outputs could depend on the others in its batch, through padding or statistics."""
-    pads = restored.record.inputs.kind == "samples" and restored.task.collate is not Task.collate
+    format = restored.record.inputs.samples
+    pads = format is not None and format.collate != "stack"
     norms = (layer for layer in restored.model.modules() if isinstance(layer, BatchNormBase))
     return pads or any(layer.running_mean is None for layer in norms)
 
