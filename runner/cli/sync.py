@@ -50,6 +50,7 @@ def _sync(folder: SweepFolder, given: str | None) -> str:
         with suppress(StorageError):  # A read-only folder cannot be locked, but can still be synced.
             claim.enter_context(recovery.claiming(folder))
         mirror = recovery.sync(folder, uri)
+        mirror.log_models()
         if given and not mirror.problem:
             folder.write(folder.read().model_copy(update={"tracking_uri": hide_secrets(given)}))
     if mirror.problem:

@@ -22,6 +22,12 @@ from runner.records.outputs import remove_scratch_files, replacing, writing
 from runner.tracking.locations import ARTIFACTS, DATABASE, Notify, is_sqlite, sqlite_uri
 
 _BUSY_SECONDS = 30
+_ARTIFACT_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "storage_location"),
+)
 
 
 def prepare(uri: str | None, notify: Notify) -> None:
@@ -104,7 +110,7 @@ def _create(path: Path) -> None:
 def _follow_move() -> None:
     """Point the stored artifact paths, which are absolute, at where outputs/ is now.
 
-    This is SQL because MLflow's API cannot change the artifact location of an experiment or a run.
+    This is SQL because MLflow's API cannot change the artifact location of an experiment, a run or a model.
     tests/tracking/test_database.py shows that MLflow alone loses the files of a moved folder.
     """
     new_root = ARTIFACTS.absolute().as_uri()
@@ -113,7 +119,7 @@ def _follow_move() -> None:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
         for (location,) in database.execute(query).fetchall():
             if (old_root := location.removesuffix("/0")) != new_root:
-                for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                for table, column in _ARTIFACT_COLUMNS:
                     database.execute(
                         f"UPDATE {table} SET {column} = :new || substr({column}, :length + 1) "
                         f"WHERE substr({column} || '/', 1, :length + 1) = :old || '/'",

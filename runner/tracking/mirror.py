@@ -10,7 +10,7 @@ from runner.records.outputs import SweepFolder, TrialFolder, read_record
 from runner.records.recipe import Reproduction
 from runner.records.result import Event, Result, Sweep
 from runner.records.tuning import Tuning
-from runner.tracking import entries, labels
+from runner.tracking import entries, labels, models
 from runner.tracking.experiment import open_experiment, save_view
 from runner.tracking.locations import is_remote
 from runner.tracking.progress import TrackedTrial
@@ -131,6 +131,21 @@ class Mirror:
             self._retries.upload(upload_report)
 
         self._retries.once(upload_all)
+
+    def log_models(self) -> None:
+        """Call it when no trial runs, since loading and uploading a model would slow one down."""
+
+        def log() -> None:
+            runs = self._connected()
+            lacking = {runs.ids[t.number]: t.folder for t in wanted if runs.lacks_tag(t, models.MODEL_TAG)}
+            if lacking and (failure := models.log_models(lacking, self._uri)):
+                self._retries.give_up(failure)
+
+        if wanted := list(filter(models.has_model_to_log, self._trials.values())):
+            try:
+                self._retries.once(log)
+            except KeyboardInterrupt:
+                self._retries.give_up("Logging the models was interrupted.")
 
     def _connected(self) -> SweepRuns:
         if self._runs is None:

@@ -42,6 +42,9 @@ class Retries:
         if not self.attempt(action):
             self._lost_an_update = True
 
+    def give_up(self, reason: str) -> None:
+        self._last_error, self._lost_an_update = reason, True
+
     def attempt(self, action: Action) -> bool:
         """Run the action unless we are backing off, and return whether it succeeded."""
         if (started := time.monotonic()) < self._retry_at:

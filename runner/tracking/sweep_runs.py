@@ -79,6 +79,10 @@ class SweepRuns:
                 tags[_NAME_TAG] = entries.text(labels.run_name(trial), entries.MAX_KEY_LENGTH)
             self._change_tags(trial.number, tags)
 
+    def lacks_tag(self, trial: TrackedTrial, tag: str) -> bool:
+        """False for a trial that has no run."""
+        return trial.number in self._tags and tag not in self._tags[trial.number]
+
     def set_tags(self, run_id: str, tags: Mapping[str, str | None]) -> None:
         self._client.log_batch(run_id, tags=entries.tags(tags), synchronous=True)
 

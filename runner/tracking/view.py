@@ -14,11 +14,11 @@ from runner.tracking.locations import view_filter, view_key
 from runner.tracking.progress import TrackedTrial
 
 # Widths in pixels. The table gets this much of a window of 1280, beside MLflow's sidebar and tick boxes.
-_TABLE_WIDTH = 960
+_TABLE_WIDTH = 953
 _CHARACTER, _PADDING = 6.5, 38
 _NAME_WIDTHS = (150, 400)
 _MAX_SETTING_WIDTH = 210
-_OUTCOME_WIDTH = 120
+_OUTCOME_WIDTH = 110
 # MLflow neither hides nor moves the date, and writes `(average)` after each mean.
 _DATE_WIDTH, _MEAN_WIDTH = 40, 150
 _NAME, _DATE, _DURATION = "attributes.`Run Name`", "runDateAndNestInfo", "duration"

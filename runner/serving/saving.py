@@ -1,0 +1,57 @@
+"""Saves a trial as a folder in MLflow's model format."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import mlflow.pyfunc
+import numpy as np
+from mlflow.models import Model, ModelSignature, infer_signature
+
+import runner
+from runner.records.inference import ChosenTrial
+from runner.serving import dependencies, runner_model
+from runner.serving.examples import Example, example_for
+
+
+def save_model(trial: Path, destination: Path, description: Model) -> None:
+    """The weights are those by which the trial is judged."""
+    model = runner_model.TrainedModel()
+    model.predictor = runner.load(trial)
+    chosen, example = model.predictor.restored.trial, example_for(model.predictor.preprocessing)
+    model.takes = example.takes if example else "samples"
+    signature = _signature(model, example) if example else None
+    targets = (chosen.spec.model.target, chosen.spec.task.target, chosen.spec.loss.target)
+    with tempfile.TemporaryDirectory() as scratch:
+        code, files = Path(scratch, "code"), Path(scratch, "trial")
+        _copy_trial(chosen, files)
+        requirements = dependencies.requirements(dependencies.copy_code(code), targets)
+        mlflow.pyfunc.save_model(
+            destination,
+            mlflow_model=description,
+            python_model=runner_model.__file__,
+            artifacts={"trial": str(files)},
+            code_paths=[str(path) for path in code.iterdir()],
+            model_config={"takes": model.takes, "weights": chosen.weights, "device": "cpu"},
+            signature=signature,
+            input_example=example and example.inputs,
+            pip_requirements=requirements,
+        )
+
+
+def _signature(model: runner_model.TrainedModel, example: Example) -> ModelSignature:
+    answers = model.predict(None, example.inputs, {"length": 1} if example.params else None)
+    # MLflow has no type for the bytes of a mask, but it has one for lists of integers.
+    answers = answers.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) else cell)
+    return ModelSignature(example.schema, infer_signature(answers).inputs, example.params)
+
+
+def _copy_trial(chosen: ChosenTrial, destination: Path) -> None:
+    """Without the other weights, and without what only describes the training."""
+    folder = chosen.folder
+    other = chosen.model_copy(update={"weights": "last" if chosen.weights == "best" else "best"})
+    records = (folder.log_file, folder.metrics_file, folder.confusion_file, folder.diagnostics_file)
+    left_out = (other.weights_file, other.task_file, folder.resume_file, folder.profile_dir, *records)
+    shutil.copytree(
+        folder.path, destination, ignore=shutil.ignore_patterns(*(path.name for path in left_out))
+    )
