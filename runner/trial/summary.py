@@ -35,7 +35,7 @@ def measure(result: Result, state: TrainState, backend: Backend) -> None:
         steps=state.steps,
         train_loss=state.train_loss,
         data_bytes=data.resident_bytes,
-        train_samples=data.train.sampler.samples,
+        train_samples=None if data.train.is_endless else data.train.sampler.samples,
         val_samples=data.val.sampler.samples,
     )
     _add_timings(metrics, state, data.train.sampler.steps, backend.task.tokens_per_sample)

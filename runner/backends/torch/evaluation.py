@@ -57,7 +57,7 @@ class Evaluator:
                     task.loss(outputs, targets), alpha=samples * (task.tokens_per_sample or 1)
                 )
             self.output_dtype = getattr(outputs, "dtype", None)
-            self._keep(task.observe(outputs, targets), samples)
+            self._keep(task.observe_batch(outputs, targets, samples), samples)
             self._scoring.update(outputs, targets)
 
     def reset(self) -> None:
