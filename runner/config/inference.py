@@ -16,6 +16,13 @@ from runner.spec.inference import INFERENCE_OBJECTIVES, TRAINING_KEYS
 _FROM_THE_TRIAL = (*(group for group in GROUPS if group not in TRAINING_KEYS), "seed", "framework")
 
 
+def allow_moved_data(overrides: list[str]) -> list[str]:
+    """A stored trial's dataset may have a path, though the default one, in whose place it comes, has none."""
+    if not any(override.startswith("trial=") for override in overrides):
+        return overrides
+    return [f"++{word}" if word.startswith("dataset.path=") else word for word in overrides]
+
+
 def complete_inference(settings: dict[str, Any], overrides: Sequence[str]) -> None:
     """Only typed keys are refused, since a user's config may hold its training settings for any mode."""
     typed = [override.lstrip("+~").partition("=")[0] for override in overrides]

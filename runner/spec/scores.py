@@ -111,6 +111,14 @@ class ScoreSpec(Settings):
         if kind and not score.known.suits(kind):
             raise ValueError(unsuitable(f"{key}={given}", kind))
 
+    def why_unsuitable(self, kind: TargetKind, *others: str) -> str | None:
+        """For the built-in task of this kind. `others` are further scores that the trial needs."""
+        own = [metric.name for metric in self.own_metrics]
+        for score in map(ScoreName.parse, [*self.named_metrics, self.monitor or "loss", *others]):
+            if score.name not in own and score.known and not score.known.suits(kind):
+                return unsuitable(score.name, kind)
+        return None
+
     @field_validator("metrics", mode="before")
     @classmethod
     def _read_metrics(cls, given: Any) -> Any:
