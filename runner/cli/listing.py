@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.cli.flags import Parser
 from runner.config.locations import recipe_files, search_folders, yaml_files
-from runner.config.zoo import CLASSIFIERS
+from runner.config.zoo import MODELS
 from runner.spec import GROUPS
 
 _INDENT = 22
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         files = yaml_files([folder / group for folder in settings])
         _print_options(group, files)
         if group == "model":
-            _print_entry("torchvision's", " ".join(sorted(CLASSIFIERS.keys() - files.keys())))
+            _print_entry("torchvision's", " ".join(sorted(MODELS.keys() - files.keys())))
         print()
     _print_options("recipe", recipe_files(recipes))
     return 0

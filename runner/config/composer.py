@@ -28,7 +28,7 @@ from runner.config.messages import SettingError
 from runner.config.overrides import quote, tidy
 from runner.config.source import EXPERIMENT, find_file
 from runner.config.yaml_file import read_yaml
-from runner.config.zoo import CLASSIFIERS
+from runner.config.zoo import MODELS
 from runner.errors import RequestError
 from runner.records.result import flatten
 from runner.spec import GROUPS, Spec
@@ -76,7 +76,7 @@ class Composer:
             group: self.hydra.config_loader.get_group_options(group) for group in (*GROUPS, EXPERIMENT)
         }
         options["model"] = [
-            *sorted(set(options["model"]) - set(CLASSIFIERS)),
+            *sorted(set(options["model"]) - set(MODELS)),
             "or a torchvision name (resnet18)",
         ]
         with explaining():

@@ -36,7 +36,7 @@ def run(tmp_path, monkeypatch, capsys):
         assert main([str(getattr(argument, "path", argument)) for argument in arguments]) == 0
         output = capsys.readouterr()
         run.stderr = output.err
-        return output.out
+        return output.out.partition("Report: ")[0]  # The links that follow depend on the folders.
 
     return run
 

@@ -61,7 +61,7 @@ def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
 
     *lines, link = done.stdout.splitlines()
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/#/experiments/1/runs\?.*", link)
-    assert max(len(line) for line in lines if "outputs/" not in line) <= 80
+    assert max(len(line) for line in lines if "outputs/" not in line and line != link) <= 80
     assert "\x1b" not in done.stdout
     assert [path.name for path in tmp_path.rglob("*") if path.name in ("mlflow.db", "mlruns")] == [
         "mlflow.db"
