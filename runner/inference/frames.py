@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from runner.common.encoding import decode_text
@@ -33,13 +34,14 @@ def read(path: Path, input_format: InputFormat, options: Mapping[str, Any]) -> I
             f"The model was trained on arrays, not on named columns. Save {path.name} as .npz."
         )
     folder = Path(options.get("image_dir") or path.parent)
-    for frame in frames:
-        for item in as_items(frame, input_format, options):
-            yield (
-                locate(folder, item.strip())
-                if input_format.kind == "images" and isinstance(item, str)
-                else item
-            )
+    items = (item for frame in frames for item in as_items(frame, input_format, options))
+    for row, item in enumerate(items):
+        if input_format.kind != "images" or isinstance(item, list | np.ndarray):
+            yield item
+        elif pd.isna(item) or not str(item).strip():
+            raise RequestError(f"Row {row} of {path} names no image. Fill it in, or remove the row.")
+        else:
+            yield locate(folder, str(item).strip())
 
 
 def _json_lines(path: Path) -> Iterator[pd.DataFrame]:

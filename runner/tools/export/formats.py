@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from runner.devices.torch_private import tree_leaves
 from runner.errors import JobError
 from runner.records.export import Slot
 
 # Takes the model's inputs, and returns its outputs.
-Reloaded = Callable[[Any], Any]
+Reloaded = Callable[..., Any]
 
 
 def as_pt2(program: ExportedProgram, file: Path) -> Reloaded:
@@ -42,8 +41,8 @@ def as_onnx(program: ExportedProgram, file: Path, inputs: list[Slot], outputs: l
     converted.save(file)
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
-    def run(given: Any) -> list[Tensor]:
-        arrays = {name: leaf.numpy() for name, leaf in zip(input_names, tree_leaves(given), strict=True)}
+    def run(*given: Tensor) -> list[Tensor]:
+        arrays = {name: leaf.numpy() for name, leaf in zip(input_names, given, strict=True)}
         return list(map(torch.from_numpy, session.run(None, arrays)))
 
     return run

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,18 @@ from torch.export import Dim
 
 from runner.common.redaction import without_secrets
 from runner.common.text import first_line
+from runner.data.custom import by_part
 from runner.data.input_formats import dtype_name
-from runner.devices.torch_private import tree_leaves, tree_map
+from runner.data.loading import make_dataset
+from runner.devices.torch_private import tree_flatten, tree_leaves, tree_unflatten
 from runner.errors import JobError, RequestError
 from runner.inference.jobs import Progress
 from runner.inference.predictor import Predictor
-from runner.inference.restoring import Restored, load_own_data, restore
+from runner.inference.restoring import Restored, in_project, restore
 from runner.records.export import ExportedModel, Slot
 from runner.records.inference import ChosenTrial
 from runner.tasks import Task
+from runner.tasks.supervised import Supervised
 from runner.tools.export import formats
 
 # The model is traced on the first size. torch would take a size of 1 to be fixed.
@@ -36,26 +40,32 @@ _READINGS = {
 
 
 class _Inference(nn.Module):
-    def __init__(self, model: nn.Module, task: Task) -> None:
-        super().__init__()
-        self.model, self.task = model, task
+    """It takes plain tensors, so that its file needs none of our classes, or of the user's."""
 
-    def forward(self, inputs: Any) -> Any:
-        return self.task.run_model(self.model, inputs)
+    def __init__(self, model: nn.Module, task: Task, example: Any) -> None:
+        super().__init__()
+        self.model, self.task, self._structure = model, task, tree_flatten(example)[1]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        outputs = self.task.run_model(self.model, tree_unflatten(inputs, self._structure))
+        return self.task.predictions_in(outputs) if isinstance(self.task, Supervised) else outputs
 
 
 @torch.no_grad()
 def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str, Any]:
     restored, path = restore(trial), Path(file)
-    original = _Inference(restored.model, restored.task).eval()
-    examples = list(map(_example_maker(restored), _BATCHES))
-    if not all(isinstance(leaf, Tensor) for leaf in tree_leaves(examples)):
-        raise RequestError("An exported model takes only tensors. Have the task's split return those alone.")
-    expected = list(map(original, examples))
-    inputs, outputs = _slots("input", examples), _slots("output", expected)
+    nests = list(map(_example_maker(restored), _BATCHES))
+    examples = [tuple(leaf.clone() for leaf in _tensors(nest)) for nest in nests]
+    if len({tree_flatten(nest)[1].num_leaves for nest in nests} | set(map(len, examples))) > 1:
+        raise RequestError(
+            "export needs a model whose inputs are a fixed number of tensors. This one's are not."
+        )
+    original = _Inference(restored.model, restored.task, nests[0]).eval()
+    expected = [original(*example) for example in examples]
+    inputs, outputs = _slots("input", nests), _slots("output", expected)
     try:
         reloaded = _write(original, examples[0], path, inputs, outputs)
-        found = list(map(reloaded, examples))
+        found = [reloaded(*example) for example in examples]
     except (JobError, OSError):
         raise
     except Exception as error:
@@ -72,7 +82,7 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
             "nothing was written. Check whether its forward draws random numbers or keeps state in Python."
         )
     record, packages = restored.record, ["torch", *["onnx", "onnxruntime"] * (path.suffix == ".onnx")]
-    is_built_in = record.task_target.startswith("runner.")
+    is_built_in = isinstance(restored.task, Supervised) and record.task_target.startswith("runner.")
     exported = ExportedModel(
         weights=str(trial.weights_file),
         versions={name: importlib.metadata.version(name) for name in packages},
@@ -95,13 +105,13 @@ def _write(
     original: _Inference, example: Any, file: Path, inputs: list[Slot], outputs: list[Slot]
 ) -> formats.Reloaded:
     if file.suffix == ".safetensors":
-        return _Inference(formats.as_safetensors(original.model, file), original.task)
-    slots = iter(inputs)
-
-    def free_sizes(leaf: Tensor) -> dict[int, Any]:
-        return {axis: Dim.DYNAMIC for axis, size in enumerate(next(slots).shape) if isinstance(size, str)}
-
-    program = torch.export.export(original, (example,), dynamic_shapes=(tree_map(free_sizes, example),))
+        original.model = formats.as_safetensors(original.model, file)
+        return original
+    free = [
+        {axis: Dim.DYNAMIC for axis, size in enumerate(slot.shape) if isinstance(size, str)}
+        for slot in inputs
+    ]
+    program = torch.export.export(original, example, dynamic_shapes=(tuple(free),))
     if file.suffix == ".pt2":
         return formats.as_pt2(program, file)
     return formats.as_onnx(program, file, inputs, outputs)
@@ -109,16 +119,17 @@ def _write(
 
 def _example_maker(restored: Restored) -> Callable[[int], Any]:
     """Makes the model's inputs for a batch size. They are random, unless only the task knows their form."""
+    predictor = Predictor(restored)
     record, generator = restored.record, torch.Generator().manual_seed(0)
     if record.inputs.kind == "samples":
         try:
-            loader = load_own_data(restored.trial, restored.device)[1].train
+            with in_project(restored.trial):
+                dataset = by_part(make_dataset(restored.spec), restored.spec.dataset)["train"]
+                read = predictor.read(dataset).chunks
+                samples = list(islice((each for chunk in read for each in chunk.values), max(_BATCHES)))
         except (RequestError, OSError) as error:
             raise RequestError(f"Only the trial's data shows what its model takes: {error}") from None
-        batch = next(loader.batches(0))
-        return lambda size: restored.task.split(
-            loader.prepare(loader.head(batch, size), torch.contiguous_format)
-        )[0]
+        return lambda size: predictor.model_inputs(samples[:size])
     if record.inputs.kind == "text":
         context = record.facts["context"]
         return lambda size: torch.randint(
@@ -130,8 +141,8 @@ def _example_maker(restored: Restored) -> Callable[[int], Any]:
     def draw(size: int) -> Any:
         dtype, shape = getattr(torch, record.inputs.dtype), (size, *record.input_shape)
         if dtype.is_floating_point:
-            return Predictor(restored).model_inputs(torch.randn(shape, generator=generator))
-        return Predictor(restored).model_inputs(torch.randint(2, shape, generator=generator, dtype=dtype))
+            return predictor.model_inputs(torch.randn(shape, generator=generator))
+        return predictor.model_inputs(torch.randint(2, shape, generator=generator, dtype=dtype))
 
     return draw
 
@@ -139,8 +150,10 @@ def _example_maker(restored: Restored) -> Callable[[int], Any]:
 def _slots(stem: str, batches: list[Any]) -> list[Slot]:
     """A size is free if it differs between the batches."""
     slots, columns = [], list(zip(*map(_tensors, batches), strict=True))
-    for number, tensors in enumerate(columns):
-        name = stem if len(columns) == 1 else f"{stem}_{number}"
+    names = [stem] if len(columns) == 1 else [f"{stem}_{number}" for number in range(len(columns))]
+    if isinstance(batches[0], dict) and all(isinstance(value, Tensor) for value in batches[0].values()):
+        names = [str(key) if stem == "input" else f"{stem}_{key}" for key in batches[0]]
+    for name, tensors in zip(names, columns, strict=True):
         length = "length" if len(columns) == 1 else f"{name}_length"
         shape = [
             sizes[0] if len(set(sizes)) == 1 else ("batch", length, f"{length}_{axis}")[min(axis, 2)]
