@@ -120,6 +120,28 @@ def test_the_first_sweep_and_the_commands_that_read_it(after_the_first_sweep):
     assert "memory_limit" in outputs["--help"]
 
 
+@pytest.mark.slow
+def test_the_console_script_finds_the_users_modules_and_prints_commands_to_paste(empty):
+    (empty / "mine.py").write_text(
+        "class Announce:\n"
+        "    def __getattr__(self, event):\n"
+        "        return lambda *args, **kwargs: print('callback', event)\n"
+        "def net(in_features, num_classes):\n"
+        "    from torch import nn\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(in_features, num_classes))\n"
+    )
+    # The model is built in a child, and Hydra's callback in the command's own process.
+    own = "model=lenet model._target_=mine.net +hydra.callbacks.mine._target_=mine.Announce"
+    printed = run(
+        empty, f"{ACTIVATE}\nrunner {own} device=cpu experiment=debug name=first && runner best first"
+    )
+    assert "callback on_multirun_end" in printed
+    (line,) = re.findall(r"^runner .*", printed, re.MULTILINE)
+    assert "_target_: mine.net" in run(empty, f"{ACTIVATE}\n{line} --cfg job")
+    # Where the environment is not active, neither `runner` nor `python` would find it.
+    assert "\n.venv/bin/runner model=lenet" in run(empty, ".venv/bin/runner best first")
+
+
 @pytest.mark.long
 def test_ui_serves_until_it_is_interrupted(after_the_first_sweep):
     assert "ui" in TABLE
