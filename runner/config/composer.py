@@ -21,7 +21,7 @@ from pydantic import ValidationError
 
 from runner.common.text import did_you_mean
 from runner.config import messages
-from runner.config.inference import complete_inference
+from runner.config.inference import allow_moved_data, complete_inference
 from runner.config.loader import ConfigLoader
 from runner.config.locations import BUILT_IN, is_built_in, recipe_files, search_folders, yaml_files
 from runner.config.messages import SettingError
@@ -48,7 +48,7 @@ class Composer:
         root: Path | None = None,
     ) -> None:
         """`root` is the folder with the user's conf/ and recipes/. It defaults to the working directory."""
-        self.overrides = tidy(overrides)
+        self.overrides = allow_moved_data(tidy(overrides))
         self._config_dirs = [config_dir, *self._pop_search_path()]
         settings, self._recipe_folders = search_folders(*self._config_dirs, root=root)
         self._folders = list(dict.fromkeys([*settings, *self._recipe_folders]))

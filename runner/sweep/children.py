@@ -5,7 +5,6 @@ import os
 import select
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from runner.common import machine
 from runner.common.processes import kill_family
+from runner.common.targets import finding_runner
 from runner.errors import STOP_SIGNAL, RequestError
 from runner.spec import Spec
 from runner.sweep.slot import Slot
@@ -208,11 +208,3 @@ class Children:
         if self._server:
             self._server.close()
             self._server = None
-
-
-def finding_runner() -> dict[str, str]:
-    """The variables with which a child can import this package from a checkout that is not installed."""
-    root = Path(__file__).resolve().parents[2]
-    if root == Path(sysconfig.get_path("purelib")).resolve():
-        return {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(root)]))}

@@ -210,6 +210,8 @@ def _summarise(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: flo
     except DamagedError as error:
         notes.append(f"There is no verdict: {error}")
     mirror.log_tuning()
+    if sweep.status == "finished":
+        mirror.log_models()
     # The report shows the time so far, since it cannot include the time to write it.
     comparison.sweeps[0].record.wall_seconds = (sweep.wall_seconds or 0) + time.monotonic() - started
     try:

@@ -16,7 +16,8 @@ from runner.data.sources.files import read_files
 from runner.errors import RequestError, TrialWarning
 from runner.spec import GROUPS, Spec
 from runner.spec.components import TIMM
-from runner.spec.task_traits import wanted_by
+from runner.spec.objective import OBJECTIVES
+from runner.spec.task_traits import TargetKind, wanted_by
 from runner.sweep.children import Children, NoAnswerError
 
 PROBE_SECONDS = 120
@@ -60,19 +61,33 @@ def fetch_data(
 ) -> list[str]:
     """Check that the named modules and files exist, then download and decode the data. Returns warnings."""
     check_names(specs)
+    kinds: dict[str, TargetKind] = {}
     with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
         for spec in {(repr(spec.dataset.published), spec.data_dir): spec for spec in specs}.values():
             if download := spec.dataset.published:
                 download_missing(download, spec.data_dir, progress)
                 read_files(download, spec.data_dir)
-        for spec in {(repr(spec.dataset), spec.task.target, spec.data_dir): spec for spec in specs}.values():
+        for spec in {_reading(spec): spec for spec in specs}.values():
             if spec.dataset.is_own_files:
                 # These load NumPy and Pillow, which other datasets do not need in this process.
                 from runner.data.sources.cache import Cache
                 from runner.data.sources.read import read_own_files
 
-                read_own_files(spec.dataset, Cache(spec.data_dir, decoding), wanted_by(spec.task.target))
+                data = read_own_files(
+                    spec.dataset, Cache(spec.data_dir, decoding), wanted_by(spec.task.target)
+                )
+                kinds[_reading(spec)] = data.target_info.kind
+    for spec in specs:
+        if wanted_by(spec.task.target) == "auto" and (kind := kinds.get(_reading(spec))):
+            objective = [] if spec.objective in OBJECTIVES else [spec.objective]
+            if reason := spec.why_unsuitable(kind, *objective):
+                raise RequestError(reason)
     return list(dict.fromkeys(str(each.message) for each in caught if each.category is TrialWarning))
+
+
+def _reading(spec: Spec) -> str:
+    """Trials for which this is the same read the same data."""
+    return repr((spec.dataset, spec.task.target, spec.data_dir))
 
 
 def check_names(specs: Sequence[Spec]) -> None:
