@@ -42,7 +42,8 @@ def new_sweep_name() -> str:
 def named_folder(label: str) -> Path:
     """Where a sweep with this `name=` is stored. Whatever the text, that is a plain folder in outputs/."""
     name = re.sub(r"[^\w .,=+@()-]|^[ .-]", "_", label[:_MAX_FOLDER_CHARACTERS])
-    is_reserved = re.match(r"artifacts$|comparisons$|mlflow\.", name, re.IGNORECASE)  # By MLflow and compare.
+    # MLflow, `compare` and `predict` keep their own files under these names.
+    is_reserved = re.match(r"(artifacts|comparisons|predictions)$|mlflow\.", name, re.IGNORECASE)
     return OUTPUTS / (f"_{name}" if is_reserved else name)
 
 

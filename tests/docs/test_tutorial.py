@@ -1,5 +1,6 @@
 """The tutorial is followed as it is written, in an empty folder."""
 
+import csv
 import re
 import runpy
 import shlex
@@ -34,6 +35,9 @@ def test_each_command_works_and_prints_the_table_that_follows_it(tmp_path, monke
     assert len(tables) == 3
     assert [printed for printed, _ in tables] == [shown for _, shown in tables]
     assert (tmp_path / "outputs/first/report.html").is_file()
+    with (tmp_path / "sevens.csv").open() as file:
+        predictions = [row["prediction"] for row in csv.DictReader(file)]
+    assert predictions.count("7") > 0.9 * len(list(tmp_path.glob("handwriting/7/*")))
     assert "chance" not in "".join(outputs)
 
 

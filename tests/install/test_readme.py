@@ -18,7 +18,7 @@ from tests.support.environments import install, new_environment
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 # These take seconds after the first sweep. The others train for minutes, and are left to `make test-long`.
-QUICK = ("compare", "resume", "sync", "list", "--help")
+QUICK = ("compare", "best", "resume", "sync", "list", "--help")
 
 
 def lines_of(language):
