@@ -14,6 +14,7 @@ from torch import nn
 
 from runner.errors import RequestError
 from runner.spec.scores import KNOWN_SCORES
+from runner.sweep.preflight import fetch_data
 from runner.tasks import Score, Task
 from runner.tasks.named_metrics import build_named_metric
 from runner.tasks.scoring import Scoring
@@ -161,6 +162,8 @@ def test_numbers_are_scored_in_their_own_units(train, device, tmp_path):
     parts = {"x_train": inputs[:TRAIN], "y_train": values[:TRAIN], "x_val": inputs[TRAIN:]}
     np.savez(tmp_path / "data.npz", **parts, y_val=values[TRAIN:])
     data = ("dataset=npz", f"dataset.path={tmp_path / 'data.npz'}", f"data_dir={tmp_path}", "model.hidden=[]")
+    with pytest.raises(RequestError, match="f1 is not a score for numbers"):
+        fetch_data([spec_of("model=mlp", *data, "monitor=f1")], print)
     listed = "metrics=[explained_variance,{name:own,_target_:torchmetrics.MeanSquaredError,squared:false}]"
     scores = train(*data, listed, "monitor=mse", f"device={device}").result.scores["val"]
     each = [value for name, value in scores.items() if name.startswith("rmse_")]
