@@ -55,8 +55,8 @@ def read_classes(file: Path, masks: MaskInfo, threshold: int | None) -> np.ndarr
         raise UnreadableError(f"it has values that are no class of the model's: {shown}")
     known = np.array(masks.values)
     numbers = np.searchsorted(known, values).clip(max=len(known) - 1)
-    classes: np.ndarray = np.where(known[numbers] == values, numbers, IGNORED)
-    return classes.astype(np.uint8)
+    classes: np.ndarray = np.where(known[numbers] == values, numbers, IGNORED).astype(np.uint8)
+    return classes
 
 
 def spell_value(value: int, encoding: MaskEncoding) -> str:
