@@ -90,7 +90,7 @@ def restore_mask(classes: np.ndarray, info: TargetInfo, size: tuple[int, int], f
 
 
 def as_rgb(colours: np.ndarray) -> np.ndarray:
-    return (colours[..., None] >> np.array([16, 8, 0]) & 255).astype(np.uint8)
+    return np.asarray(colours[..., None] >> np.array([16, 8, 0]) & 255, np.uint8)
 
 
 def _read(file: Path, threshold: int | None) -> tuple[np.ndarray, MaskEncoding, np.ndarray]:
