@@ -20,6 +20,7 @@ from runner.records.inference import ChosenTrial
 from runner.records.result import Result, Scores
 from runner.records.scores import judged_scores
 from runner.spec.components import DatasetSpec
+from runner.spec.values import absolute
 
 _JOB = "runner.inference.evaluating:evaluate"
 _KEYS = ("device", "batch", "precision", "threads", "data_dir", "metrics", "keras.python", "keras.backend")
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str]) -> int:
     trained_on = (result and result.environment.device) or "auto"
     trial = choose(folder, flags.weights, {"device": trained_on, **changes})
     dataset = _dataset(trial, of_dataset)
+    if (repo := dataset.arguments.get("repo")) and of_dataset and absolute(repo).is_dir():
+        dataset = dataset.model_copy(update={"repo": str(absolute(repo))})  # The child changes its folder.
     if dataset.published:
         download_missing(dataset.published, trial.spec.data_dir, print_download)
     options = {"dataset": dataset.model_dump(mode="json"), "may_change_device": "device" not in changes}

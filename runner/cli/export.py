@@ -56,7 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     if output and len(specs) > 1:
         raise RequestError(f"These settings make {len(specs)} programs. Leave out --output, or choose one.")
     if output and (output.suffix != ".pte" or output.is_dir()):
-        raise RequestError("--output should name a file that ends in .pte, such as model.pte.")
+        raise RequestError("--output should name a file that ends in .pte, .onnx, .pt2 or .safetensors.")
     if importlib.util.find_spec("executorch") is None:
         raise RequestError("export needs a package: pip install executorch==1.5.1")
     files = [writable(output or OUTPUTS / "exports" / f"{new_sweep_name()}.pte", "--output") for _ in specs]

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from runner.cli.flags import Parser
 from runner.cli.progress import ProgressDisplay
+from runner.common.redaction import hide_secrets
 from runner.errors import JobError, RequestError
 from runner.records.inference import Answer, ChosenTrial, progress_file
 from runner.sweep.children import Children, NoAnswerError, environment_for
@@ -50,5 +51,5 @@ def run_job(job: str, label: str, trial: ChosenTrial, **options: Any) -> dict[st
     for sentence in answer.warnings:
         print(sentence, file=sys.stderr)
     if answer.reason:
-        raise (RequestError if answer.is_wrong_request else JobError)(answer.reason)
+        raise (RequestError if answer.is_wrong_request else JobError)(hide_secrets(answer.reason))
     return answer.content

@@ -53,6 +53,7 @@ def test_the_description_is_enough_to_get_the_same_answers(pets, cli, tmp_path):
     np.testing.assert_allclose(outputs.detach().softmax(1).amax(1), expected.probability, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_onnx_takes_any_batch_and_any_length(writer, cli):
     onnxruntime = pytest.importorskip("onnxruntime")
     done = cli("export", writer.folder.path, "-o", "writer.onnx")

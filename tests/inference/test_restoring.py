@@ -111,6 +111,7 @@ def test_images_are_refused_where_the_dataset_prepared_them_itself(tmp_path, cli
         model.predict(pictures()[0][0])
 
 
+@pytest.mark.slow
 def test_a_keras_trial_gives_its_stored_scores(tmp_path, on_torch, evaluate, cli):  # noqa: F811
     trained = finished(tmp_path, "framework=keras", "model=lenet", *on_torch)
     assert evaluate(trained)["val"] == pytest.approx(trained.result.scores["val"], rel=1e-6)

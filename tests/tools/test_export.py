@@ -300,7 +300,7 @@ def test_a_trial_is_not_exported_with_other_classes_or_layers(train, tmp_path, c
         (["device=mps"], "CPU only"),
         (["framework=keras"], "Use framework=torch"),
         (["batch=2,4", "-o", "a.pte"], "make 2 programs"),
-        (["-o", "model.onnx"], "ends in .pte"),
+        (["-o", "model.bin"], "ends in .pte"),
         (["nowhere/0"], "There is no sweep 'nowhere'"),
         (["nowhere", "model=mlp"], "model cannot be changed"),
     ],

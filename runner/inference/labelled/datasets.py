@@ -56,9 +56,9 @@ def _collated(predictor: Predictor, samples: Any, dataset: DatasetSpec) -> Loade
     if sample_format.collate == "own":
         collate = own_collate(reading_of(dataset), predictor.restored.task.collate, samples) or collate
     if info and sample_format.is_split:
-        known = {name: number for number, name in enumerate(info.classes)}
+        known: dict[int | str, int] = {name: number for number, name in enumerate(info.classes)}
         numbered = enumerate(class_names(samples) or info.classes)
-        numbers: dict[int | str, int] = {**known, **{n: known.get(name, -1) for n, name in numbered}}
+        numbers = known | {label: known.get(name, -1) for label, name in numbered}
         collate = collation.Labelling(collate, sample_format, info, numbers)
     sampler = Sampler(len(samples), len(samples), predictor.restored.spec.batch)
     return CollatingLoader(samples, sampler, collate, LoaderOptions(0, False, False))

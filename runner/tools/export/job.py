@@ -18,7 +18,7 @@ from runner.data.loaded import Data
 from runner.devices import failures
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError, warn
-from runner.models.weights import read_weights
+from runner.inference.restoring import load_trained
 from runner.records.export import Export, Sgd, Slot
 from runner.records.outputs import TrialFolder, read_record, replacing
 from runner.records.result import Confusion
@@ -117,15 +117,11 @@ def _load_trial(model: nn.Module, task: Task, trial: TrialFolder, classes: list[
             f"The trial learned the classes {some_of(scored.classes)}, but the data now has "
             f"{some_of(classes)}. {advice}"
         )
-    try:
-        model.load_state_dict(read_weights(trial.checkpoint_file))
-        if trial.task_file.exists():
-            task.load_state_dict(read_weights(trial.task_file))
-        elif any(parameter.requires_grad for parameter in task.parameters()):
-            warn("The trial did not save the weights of its loss, so those start afresh.")
-    except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()
-        raise RequestError(f"The trial's weights no longer fit the model: {cause} {advice}") from None
+    load_trained(model, trial.checkpoint_file)
+    if trial.task_file.exists():
+        load_trained(task, trial.task_file)
+    elif any(parameter.requires_grad for parameter in task.parameters()):
+        warn("The trial did not save the weights of its loss, so those start afresh.")
 
 
 def _full_batches(data: Data, task: Task, batch: int, wanted: int) -> list[tuple[Tensor, Tensor]]:
