@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from runner.common.targets import finding_runner
 from runner.errors import RequestError
 from runner.spec import Spec
 from runner.spec.torchrun import is_follower, world_size
-from runner.sweep.children import finding_runner
 
 
 def follow_unless_first() -> None:

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from runner.common.redaction import HIDDEN, without_secrets
+from runner.common.targets import finding_runner
 from runner.errors import RequestError
 from runner.records.result import flatten
 from runner.spec import Spec
 from runner.spec.slurm import SlurmSpec
-from runner.sweep.children import finding_runner
 
 # The variables that override an option, where they are not simply SBATCH_ and the option's name.
 _VARIABLES = {
