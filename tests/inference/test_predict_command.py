@@ -64,6 +64,20 @@ def test_a_wrong_request_gets_one_message(pets, cli, tmp_path, arguments, messag
     assert (tmp_path / "list.csv").read_text() == "path\n"
 
 
+def test_a_table_may_list_images_or_prompts(pets, writer, cli, tmp_path):
+    (tmp_path / "list.csv").write_text("id;file\n7;dog/1.png\n8;cat/0.png\n")
+    rows = rows_of(cli("predict", pets.folder.path, "list.csv", f"dataset.image_dir={pets.val}").out)
+    expected = runner.load(pets.folder.path).predict([pets.val / "dog/1.png", pets.val / "cat/0.png"])
+    assert [(row["input"], row["prediction"]) for row in rows] == list(
+        zip(expected.input, expected.prediction, strict=True)
+    )
+    (tmp_path / "prompts.jsonl").write_text(
+        '{"id": 1, "prompt": "the qu"}\n{"id": 2, "prompt": "quick br"}\n'
+    )
+    done = cli("predict", writer.folder.path, "prompts.jsonl", "--length", 3, "--temperature", 0)
+    assert rows_of(done.out) == [{"input": "0", "prediction": "ick"}, {"input": "1", "prediction": "own"}]
+
+
 def test_a_language_model_continues_a_prompt(writer, cli):
     done = cli("predict", writer.folder.path, "the quick b", "--length", 19, "--temperature", 0)
     assert done.out == "the quick brown fox, the quick\n"

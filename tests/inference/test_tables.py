@@ -83,6 +83,7 @@ def test_an_unseen_category_works_and_a_missing_column_is_named(model):
         model.predict(NEW.drop(columns="town"))
 
 
+@pytest.mark.long
 def test_a_hugging_face_dataset_is_scored_by_its_splits(trained, model, evaluate):
     datasets = pytest.importorskip("datasets")
     splits = {"train": NEW[:20], "test": NEW[20:]}

@@ -73,7 +73,8 @@ def _from_table(predictor: Predictor, table: Table, encoding: TableEncoding) -> 
 
 
 def _from_images(predictor: Predictor, table: HubTable, image: str, options: HubOptions) -> Loader:
-    wanted = options.target or target_info(predictor).columns
+    learned = [name for name in target_info(predictor).columns if name in table.headings]
+    wanted = options.target or learned or table.known_categories[:1] or ["label"]
     headings = find_columns(table.source, table.headings, wanted, "Set dataset.target.")
     columns: dict[str, np.ndarray] = {}
     for name in headings:
