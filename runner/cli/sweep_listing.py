@@ -33,7 +33,7 @@ def print_sweeps() -> None:
     console.width = 10_000
     console.print(table)
     weights = size_of(file for folder in folders for trial in folder.trials() for file in weights_of(trial))
-    advice = f", of which {format_bytes(weights)} are weights. To free them: {format_command(['clean'])}"
+    advice = f", of which {format_bytes(weights)} are weights. To free some: {format_command(['clean'])}"
     console.print(f"{format_bytes(sum(sizes))} in all{advice if weights else '.'}")
 
 
