@@ -100,7 +100,9 @@ def fitted(values: Sequence[float], log_ratio: float) -> Options:
     margin = 0.07 * (high - low)
     # Plotly's own ticks on a log axis lie on one another.
     decades = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 7))
-    ticks = [digit * 10.0**decade for decade in decades for digit in ((1, 2, 5) if high - low < 3 else (1,))]
+    ticks = [
+        digit * 10.0**decade for decade in decades for digit in ((1, 2, 5) if high - low < 2.5 else (1,))
+    ]
     return {"type": "log", "range": [low - margin, high + margin], "tickvals": rounded(ticks)}
 
 

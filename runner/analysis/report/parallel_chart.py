@@ -116,7 +116,13 @@ def _labels(place: int, axis: _Axis, is_last: bool) -> Options:
 
 def _layout(axes: list[_Axis]) -> Options:
     titles = {float(n): drawing.shortened(axis.title, _MAX_LABEL_LENGTH + 6) for n, axis in enumerate(axes)}
-    x_axis = {"side": "top", "showgrid": True, "gridcolor": drawing.GREY, "showline": False}
+    x_axis = {
+        "side": "top",
+        "showgrid": True,
+        "gridcolor": drawing.GREY,
+        "showline": False,
+        "automargin": False,
+    }
     left = 16 + 8 * max(map(len, axes[0].labels.values()))
     return {
         "xaxis": drawing.labelled_ticks(titles) | x_axis | {"range": [-0.02, len(axes) - 0.98]},

@@ -58,7 +58,7 @@ def _learning_charts(
         if not curves:
             continue
         kept = standing.without_runaways({row: [y for _, y in c] for row, c in curves.items()})
-        traces = _traces(curves, legend)
+        traces = _traces(curves, legend, ends_in_result=part == "val")
         if part == "val":
             stars = {row: _best_step(trials[row], name, units[row], legend[row]) for row in curves}
             traces += filter(None, stars.values())
@@ -100,19 +100,20 @@ def _cost_charts(trials: dict[Row, Trial], legend: dict[Row, Series]) -> Iterato
     ):
         if values := [value for curve in curves.values() for _, value in curve]:
             y_axis = ticks | drawing.fitted(drawing.widened(values), 50)
-            yield Chart(title, _traces(curves, legend), {"xaxis": x_axis, "yaxis": y_axis})
+            traces = _traces(curves, legend, ends_in_result=curves is peaks)
+            yield Chart(title, traces, {"xaxis": x_axis, "yaxis": y_axis})
 
 
 def _curves(trials: dict[Row, Trial], name: str) -> Curves:
     return {row: trial.curves[name] for row, trial in trials.items() if trial.curves.get(name)}
 
 
-def _traces(curves: Curves, legend: dict[Row, Series]) -> list[Options]:
+def _traces(curves: Curves, legend: dict[Row, Series], ends_in_result: bool) -> list[Options]:
+    """A last point that is also in the table is not averaged with its neighbours."""
     points, traces = min(_MAX_POINTS, max(_MIN_POINTS, _CHART_POINTS // len(curves))), []
     for row in sorted(curves, key=lambda row: legend[row].colour != drawing.GREY):  # Colours lie on top.
         series, curve = legend[row], curves[row]
-        if len(curve) > points:  # The last point is the result, so it stays as it is.
-            curve = [*downsample(curve[:-1], points - 1), curve[-1]]
+        curve = [*downsample(curve[:-1], points), curve[-1]] if ends_in_result else downsample(curve, points)
         is_grey = series.colour == drawing.GREY
         mode = "lines+markers" if len(curve) <= (1 if is_grey else _MAX_MARKERS) else "lines"
         x, y = zip(*curve, strict=True)

@@ -19,7 +19,8 @@ function themed(layout) {
   // On a touch screen, a drag has to scroll the page.
   const touch = matchMedia("(pointer: coarse)").matches ? { dragmode: false } : {};
   return {
-    margin: { l: 56, r: 26, t: 10, b: 28 },
+    // These margins suffice for most labels. Where they do not, plotly draws the chart a second time.
+    margin: { l: 62, r: 26, t: 12, b: layout.xaxis.title ? 56 : 28 },
     font: { family: "system-ui, sans-serif", size: 12, color: colour("text") },
     hoverlabel: { bgcolor: colour("shade"), bordercolor: colour("rule"), font: { color: colour("text") }, align: "left" },
     paper_bgcolor: "transparent",
@@ -113,7 +114,7 @@ await loadPlotly();
 const sight = new IntersectionObserver(entries => {
   for (const { target, isIntersecting } of entries) isIntersecting ? visible.add(target) : visible.delete(target);
   drawNext();
-}, { rootMargin: "300px" });
+}, { rootMargin: "0px 0px 150px" });
 const sizes = new ResizeObserver(entries => {
   redraw(entries.map(entry => entry.target).filter(chart => chart.layout && chart.layout.width !== chart.clientWidth));
 });
