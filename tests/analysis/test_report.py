@@ -23,6 +23,7 @@ from runner.cli.compare import main
 from runner.errors import RequestError
 from runner.records.outputs import write_record
 from runner.records.result import Event, Monitor, SearchRecord
+from runner.spec.objective import OBJECTIVES
 from runner.sweep import execute, trial_runner
 from tests.analysis import shown_sweeps as sweeps
 from tests.support import small, stored_results, sweep_folder
@@ -241,6 +242,27 @@ def test_a_search_is_drawn_against_each_key_and_as_parallel_coordinates(tmp_path
     height = math.log(best.config["lr"] / min(rates)) / math.log(max(rates) / min(rates))
     assert lines["the best"]["y"][::3] == pytest.approx([height, 1])
     assert lines["failed, or learned nothing"]["y"][-1] < 0
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_parallel_coordinates_end_at_any_objective_with_the_best_on_top(tmp_path, name):
+    objective = OBJECTIVES[name]
+    trials = [trial({"lr": n}, metrics={objective.metric: n}) for n in (1, 2)]
+    comparison = sweeps.in_memory(tmp_path, trials, ["lr"], search=SearchRecord(objective=name))
+    (best,) = (t for t in parallel_chart(comparison).charts[0].traces if t.get("legendgroup") == "the best")
+    assert best["y"] == [int(objective.maximises), 1]
+
+
+def test_inference_has_its_latency_and_no_scores(tmp_path):
+    trials = [
+        trial({"mode": "inference", "batch": batch}, metrics={"val_accuracy": None, "latency_ms_p50": ms})
+        for batch, ms in ((1, 0.5), (32, 4.0))
+    ]
+    comparison = sweeps.in_memory(tmp_path, trials, ["batch"])
+    assert by_title(setting_charts(comparison))["Median latency, in ms"].traces[0]["y"] == [0.5, 4.0]
+    report = Parsed(page.render(comparison))
+    assert "p50 ms" in report["results"]
+    assert "scores" not in report.pieces
 
 
 def test_the_users_text_stays_text(tmp_path):

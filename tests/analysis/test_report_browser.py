@@ -92,8 +92,8 @@ def column(page, number=2):
     return page.locator(f"#results td:nth-child({number})").all_inner_texts()
 
 
-# CI tries these on a phone, which is the harder case.
-IN_CI = ("repeats", "diverged", "interrupted", "a GPU", "format 1", "several sweeps", "200 trials")
+# CI tries these on a phone, which is the harder case. The tests below open most of the others.
+IN_CI = ("repeats", "interrupted", "format 1", "several sweeps")
 SIZES = [
     pytest.param(name, width, marks=pytest.mark.slow if name in IN_CI and width == 390 else pytest.mark.long)
     for name in SWEEPS
@@ -162,7 +162,7 @@ def test_a_search_draws_only_what_is_in_view_and_its_lines_can_be_picked(show, r
     page = show("200 trials")
     chart = drawn(page, None)
     assert page.locator("#curves .main-svg").count() == 0
-    page.mouse.move(*centre(chart.get_by_text("no result")))
+    page.mouse.move(*centre(chart.locator(".trace").first.locator(".point").last))
     assert "(diverged)" in chart.locator(".hovertext").text_content()
     x, y = centre(chart.get_by_text("512", exact=True))
     page.mouse.move(x - 60, y + 12)

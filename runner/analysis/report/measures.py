@@ -9,8 +9,6 @@ from runner.analysis.report import drawing, standing
 from runner.analysis.report.drawing import Options
 from runner.analysis.statistics import Estimate
 
-_LATENCY = MetricColumn("median ms", "latency_ms_p50", columns.STEP.format, shows_margin=True)
-
 
 @dataclass(frozen=True)
 class Measure:
@@ -44,7 +42,7 @@ def measures(comparison: Comparison) -> list[Measure]:
     rows = comparison.rows
     found = [
         Measure.of(rows, "Samples per second", columns.SPEED, drawing.COUNT),
-        Measure.of(rows, "Median latency, in ms", _LATENCY, drawing.NUMBER),
+        Measure.of(rows, "Median latency, in ms", columns.LATENCY, drawing.NUMBER),
         Measure.of(rows, "Peak memory", columns.MEMORY, drawing.BYTES),
     ]
     for name in dict.fromkeys(row.monitor.name for row in rows if row.monitor):

@@ -22,6 +22,8 @@ _MAX_LABEL_LENGTH = 18
 _AXIS_PIXELS = 110
 _BELOW_THE_AXIS = -0.1
 
+_COSTS = {c.metric: c for c in (columns.SPEED, columns.MEMORY, columns.TO_TARGET, columns.LATENCY)}
+
 _BEST = Series("the best", drawing.PALETTE[1])
 _GOOD = Series("the best quarter", drawing.PALETTE[0])
 _REST = Series("the rest", drawing.GREY)
@@ -68,10 +70,9 @@ def parallel_chart(comparison: Comparison) -> Panel:
 def _goal(comparison: Comparison) -> tuple[Measure, bool] | None:
     """What the search optimised, or else the score, or else the speed; and whether more of it is better."""
     rows, goals = comparison.rows, []
-    costs = {column.metric: column for column in (columns.SPEED, columns.MEMORY, columns.TO_TARGET)}
     for search in filter(None, (sweep.record.search for sweep in comparison.sweeps)):
         objective = objective_of(search.objective)
-        column = columns.score_column(objective.score) if objective.score else costs[objective.metric]
+        column = columns.score_column(objective.score) if objective.score else _COSTS[objective.metric]
         goals.append((column, objective.maximises))
     # Scores of different tasks or data do not belong on one axis.
     if len(found := rankings(comparison)) == 1:
@@ -123,10 +124,11 @@ def _layout(axes: list[_Axis]) -> Options:
         "showline": False,
         "automargin": False,
     }
-    left = 16 + 8 * max(map(len, axes[0].labels.values()))
+    left = max(20, 8 * max(map(len, axes[0].labels.values())) - 16)
     return {
-        "xaxis": drawing.labelled_ticks(titles) | x_axis | {"range": [-0.02, len(axes) - 0.98]},
+        # The room beside the outer axes lets a drag start there.
+        "xaxis": drawing.labelled_ticks(titles) | x_axis | {"range": [-0.3, len(axes) - 0.7]},
         "yaxis": {"visible": False, "range": [_BELOW_THE_AXIS - 0.04, 1.04]},
-        "margin": {"l": left, "r": 90, "t": 30, "b": 8},
+        "margin": {"l": left, "r": 60, "t": 30, "b": 8},
         "dragmode": "select",
     }

@@ -112,7 +112,11 @@ def _bars(
         x_axis = measure.ticks | {"range": [0, 1.05 * max(_reach(measure))]}
     axes = {
         "xaxis": x_axis
-        | {"showgrid": True, "nticks": 4, "side": "top" if len(places) > _MAX_BARS else "bottom"},
+        | {
+            "showgrid": True,
+            "nticks": 3 if max(map(len, labels.values())) > 20 else 4,
+            "side": "top" if len(places) > _MAX_BARS else "bottom",
+        },
         "yaxis": drawing.labelled_ticks(labels) | {"range": [len(places) - 0.4, -0.6], "showgrid": False},
     }
     title = f"{measure.title} by {', '.join(keys)}"
