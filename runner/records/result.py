@@ -113,6 +113,11 @@ class Metrics(Record):
     ceiling_flops_per_second: float | None = None
     ceiling_share: float | None = None
     joules_per_sample: float | None = None
+    mean_watts: float | None = None
+
+    # The share of the timed steps' time that other programs took.
+    cpu_contention: float | None = None
+    gpu_contention: float | None = None
 
     train_loss: float | None = None
     val_loss: float | None = None
@@ -161,6 +166,11 @@ class Result(Record):
     stopped_early: bool = False
     memory_method: str | None = None
     memory_is_lower_bound: bool = False
+    energy_method: str | None = None
+    # The parts, such as "CPU", whose counters were missing or stalled. The energy is then a partial sum.
+    energy_lacks: list[str] = Field(default_factory=list)
+    # Whether other programs took enough of the CPU or the GPU to spoil the timings.
+    busy: bool = False
     learned: bool | None = None
     verified: bool | None = None
     # With `parallel`: the GPUs that the trial was given, and whether another trial ran on its device too.
