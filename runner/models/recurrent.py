@@ -24,7 +24,11 @@ class LSTM(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(width, num_classes)
 
-    def forward(self, sequences: Tensor) -> Tensor:
+    def forward(self, sequences: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """With `lengths`, the sequences are padded at their end."""
         states, _ = self.lstm(sequences)
-        outputs: Tensor = self.head(self.dropout(states[:, -1]))
+        last = (
+            states[:, -1] if lengths is None else states.take_along_dim(lengths[:, None, None] - 1, 1)[:, 0]
+        )
+        outputs: Tensor = self.head(self.dropout(last))
         return outputs

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from runner.data.sample_formats import describe
 from runner.errors import RequestError
@@ -34,6 +34,7 @@ def reconsider(
     model: nn.Module,
     build: Callable[[type[Task]], Any],
     run: Callable[[Task], Any],
+    batch: int,
 ) -> type[Task]:
     """The task to use in place of `kind`. `run` gives a task's outputs for a few samples."""
     candidate = BY_MODEL.get(kind, ModelLoss)
@@ -52,6 +53,11 @@ def reconsider(
         return candidate if kind is ModelLoss or needs_targets(model, task.sample_format) else kind
     if candidate is ModelLoss:
         return ModelLoss
+    if batch == 1 and isinstance(result.outputs, Tensor):
+        raise RequestError(
+            "The model returns a single number, which with batch=1 could be its loss or its prediction. "
+            f"Add task=model_loss or task={name}."
+        )
     if not task.has_predictions(result.outputs):
         return ModelLoss
     if not result.took_targets:

@@ -126,7 +126,7 @@ def let_model_decide(
         unmixed = spec.model_copy(update=dict.fromkeys(spec.mixing, 0))
         return build_task(unmixed, replace(choice, kind=kind, remarks=[]), data, torch.device("cpu"))
 
-    kind, before = auto.reconsider(choice.name, choice.kind, model, build, run), choice.kind
+    kind, before = auto.reconsider(choice.name, choice.kind, model, build, run, spec.batch), choice.kind
     choice.kind = kind
     if kind is ModelLoss:
         choice.name, choice.remarks = "model_loss", []

@@ -26,6 +26,7 @@ from tests.support import (
     Trained,
     is_running,
     mlflow_runs,
+    odd,
     small,
     spec_of,
     start,
@@ -55,6 +56,18 @@ SCORED = (
     "patience=1",
     "epochs=3",
 )
+
+ONE_INPUT = odd.use("model", "One")
+OWN = {
+    "own_loss": (*odd.use("dataset", "samples", "shape=keyed_halves"), *odd.use("model", "Optional")),
+    "function": (
+        *odd.use("dataset", "samples", "shape=pair"),
+        *odd.use("task", "loss_of_first_class", "denominator=tests.support.odd.count_first_class"),
+        *ONE_INPUT,
+    ),
+    "endless": (*odd.use("dataset", "streams", "kind=endless"), *ONE_INPUT, "steps=4"),
+    "stream_with_length": (*odd.use("dataset", "streams", "kind=counted"), *ONE_INPUT, "epochs=2"),
+}
 
 # What both runs have, what the processes have, and what the single process has.
 CASES = {
@@ -153,6 +166,7 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
     scenes = settings("masks", make_masks(tmp_path / "scenes", 25, ignores=True))
     pointwise = ("model=lenet", "model._target_=tests.support.masks.Pointwise")
     supervised["masks"] = (*scenes, *pointwise, "optimizer=sgd", "balance=weights", "augment=crop_flip")
+    supervised |= {kind: (*overrides, "optimizer=sgd") for kind, overrides in OWN.items()}
     for kind, overrides in supervised.items():
         configs[kind] = spec_of(*small(*overrides, "processes=2", "batch=8")).as_config()
     (tmp_path / "cases.json").write_text(json.dumps(configs))

@@ -212,3 +212,21 @@ def streams(kind):
         "alone": Rows(0, 36),
         "generator": iter(ROWS),
     }[kind]
+
+
+class Bigram(nn.Embedding):
+    """As nanoGPT, which without targets computes only the last position."""
+
+    def __init__(self, num_classes, is_lazy=True):
+        super().__init__(num_classes, num_classes)
+        self.is_lazy = is_lazy
+
+    def forward(self, tokens, targets=None):
+        logits = super().forward(tokens)
+        if targets is None:
+            return logits[:, -1:] if self.is_lazy else logits, None
+        return logits, functional.cross_entropy(logits.view(-1, logits.shape[-1]), targets.view(-1))
+
+
+def masks():
+    return [{"image": image, "target": (image[0] > 0.5).long()} for image in torch.rand(10, 3, 16, 16)]

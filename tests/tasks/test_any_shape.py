@@ -126,6 +126,7 @@ def test_a_model_that_needs_no_targets(train, shape):
         ("pair", "One", ["+model.returns=twice", "+task.output=logits"], "names none"),
         ("pair", "Regularised", [], "task=classification to train on the first"),
         ("pair", "Reconstructing", ["task=classification"], "No tensor has the predictions' shape"),
+        ("pair", "EitherOr", ["batch=1"], "could be its loss or its prediction"),
         ("pair", "One", ["task=model_loss"], "holds no loss"),
         ("pair", "One", ["task=classification", "+task.denominator=samples"], "no use for task.denominator"),
         ("numbered", "One", [], "+dataset.target="),
@@ -191,3 +192,25 @@ def test_the_tools_work_on_them(train, resume, device, overrides):  # noqa: F811
     assert halved.metrics.val_loss != whole.metrics.val_loss
     check = check_step(spec_of(*small(*overrides)), list_operators=True)
     assert check.passed, check
+
+
+def test_a_language_model_with_a_loss_of_its_own(train, tmp_path):
+    (text := tmp_path / "text.txt").write_text("To be, or not to be, that is the question. " * 20)
+    data = (
+        "dataset=text",
+        f"dataset.path={text}",
+        "dataset.context=8",
+        *use("model", "Bigram"),
+        "++model.task=text",
+    )
+    own, ours = (
+        train(*data, *SGD, *others) for others in ([], ["task=language_model", "+model.is_lazy=false"])
+    )
+    torch.testing.assert_close(own.weights, ours.weights)
+    assert own.metrics.val_accuracy == ours.metrics.val_accuracy
+    assert (own.result.task, "the loss is" in own.result.applied.task_reason) == ("language_model", True)
+
+
+def test_masks_in_dicts_are_segmented(train):
+    trained = train(*use("dataset", "masks"), "model=unet", "batch=4")
+    assert (trained.result.status, trained.result.task) == ("ok", "segmentation"), trained.result.reason

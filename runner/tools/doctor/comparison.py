@@ -21,6 +21,7 @@ from runner import devices
 from runner.backends.torch.backend import TorchBackend
 from runner.backends.torch.model_state import Snapshot
 from runner.devices import Device
+from runner.errors import UnsupportedError
 from runner.records.checkup import Difference, Stage, StepCheck
 from runner.spec import Spec
 from runner.tools.doctor.forward_hooks import Point, Visitor, point_of_weight, visiting_tensors
@@ -172,6 +173,12 @@ class _Reference:
             # A layer may return a copy on the CPU but its own input on the device, which is recorded once.
             if (on_device := recording.tensors.get(point)) is None:
                 return None
+            if on_device.shape != on_cpu.shape:
+                raise UnsupportedError(
+                    f"In layer {point.layer}, {point.what} has the shape {tuple(on_device.shape)} on the "
+                    f"device and {tuple(on_cpu.shape)} on the CPU, so they cannot be compared. That is no "
+                    "fault if the model keeps values by their size, as a detector keeps boxes."
+                )
             inspect(point, on_cpu, on_device)
             return perturb(on_device)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from runner.devices.torch_private import tree_leaves
+from runner.tasks.outputs import parts_of
 
 # Names for the code that runs before, between and after the layers.
 INPUT, MODEL, LOSS = "(input)", "(model)", "(loss)"
@@ -70,4 +71,6 @@ def new_nodes(tensors: Sequence[Tensor], known: Container[Node]) -> list[Node]:
 
 
 def _tensors(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    """Also those that an object holds, as in `outputs.logits`."""
+    found = (each for leaf in tree_leaves(nested) for each in (leaf, *parts_of(leaf).values()))
+    return [each for each in found if isinstance(each, Tensor)]
