@@ -18,6 +18,7 @@ from mlflow.models import Model
 from runner.common.targets import search_own_folder
 from runner.records.outputs import TrialFolder
 from runner.records.scores import is_judged_by_best
+from runner.serving.dependencies import forget_users_modules
 from runner.serving.saving import save_model
 from runner.tracking.retries import explain
 from runner.tracking.store import open_client
@@ -58,6 +59,7 @@ def main() -> None:
             log_model(client, TrialFolder(Path(path)), run_id)
         except Exception as error:  # The user's own code runs here too.
             failures[Path(path).name] = explain(error, job["uri"])
+        forget_users_modules()
     Path(job["answer"]).write_text(json.dumps(failures))
 
 

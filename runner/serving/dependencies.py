@@ -18,7 +18,7 @@ from runner.config.locations import BUILT_IN
 
 _PACKAGE = Path(runner.__file__).resolve().parent
 # These log the model, and play no part in using it.
-_NOT_CARRIED = ("serving", "tracking")
+_NOT_USED = ("serving", "tracking")
 
 
 def copy_code(destination: Path) -> list[Path]:
@@ -26,16 +26,11 @@ def copy_code(destination: Path) -> list[Path]:
 
     The package called `runner` on PyPI is not this one, so it cannot be a requirement.
     """
-    modules = {name: file for name, file in _imported() if _is_carried(name, file)}
-    # Whole packages of runner are taken, since other inputs may import more of them.
-    packages = {name.split(".")[1] for name in modules if name.startswith("runner.")}
-    unused = {part.name for part in _PACKAGE.iterdir() if part.is_dir()} - packages
-
-    def ignored(folder: str, names: list[str]) -> set[str]:
-        return {"__pycache__", *(unused if Path(folder) == _PACKAGE else ())}
-
-    shutil.copytree(_PACKAGE, destination / "runner", ignore=ignored)
-    shutil.copytree(BUILT_IN / "conf", destination / "runner" / "conf")
+    modules = {name: file for name, file in _imported() if _is_model_code(name, file)}
+    for source, copy in {_PACKAGE: "runner", BUILT_IN / "conf": "runner/conf"}.items():
+        shutil.copytree(
+            source, destination / copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+        )
     for name, file in modules.items():
         if (parts := name.split("."))[0] != "runner":
             folder = destination.joinpath(*(parts if file.stem == "__init__" else parts[:-1]))
@@ -54,6 +49,13 @@ def requirements(files: Iterable[Path], targets: Iterable[str]) -> list[str]:
     return sorted(f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in packages)
 
 
+def forget_users_modules() -> None:
+    """So that the next model does not carry the code of this one."""
+    for name, file in list(_imported()):
+        if name.partition(".")[0] != "runner" and _is_model_code(name, file):
+            del sys.modules[name]
+
+
 def _imported() -> Iterator[tuple[str, Path]]:
     for name, module in list(sys.modules.items()):
         # Some of torch's modules invent any attribute that they are asked for.
@@ -62,11 +64,11 @@ def _imported() -> Iterator[tuple[str, Path]]:
             yield name, Path(spec.origin).absolute()
 
 
-def _is_carried(name: str, file: Path) -> bool:
+def _is_model_code(name: str, file: Path) -> bool:
     top, _, rest = name.partition(".")
     if top == "runner":
-        return rest.partition(".")[0] not in _NOT_CARRIED
-    return top != "sitecustomize" and not _is_installed(file)
+        return rest.partition(".")[0] not in _NOT_USED
+    return top not in ("__main__", "sitecustomize") and not _is_installed(file)
 
 
 def _is_installed(file: Path) -> bool:

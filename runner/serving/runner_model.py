@@ -1,6 +1,7 @@
 """The code of a logged model. MLflow stores this file, and runs it wherever the model is loaded."""
 
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,17 @@ class TrainedModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         settings = context.model_config
         self.takes = settings["takes"]
-        self.predictor = runner.load(
-            context.artifacts["trial"], device=settings["device"], weights=settings["weights"]
-        )
+        # In the user's project, runner would look for the model's module there, and not in the carried code.
+        with chdir(trial := Path(context.artifacts["trial"]).absolute()):
+            self.predictor = runner.load(trial, device=settings["device"], weights=settings["weights"])
 
-    # MLflow would turn a type hint on `model_input` into the signature.
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+    # MLflow warns if `model_input` has no type hint. This one it leaves unchecked, so arrays pass too.
+    def predict(
+        self,
+        context: PythonModelContext | None,
+        model_input: pd.DataFrame,
+        params: dict[str, Any] | None = None,
+    ) -> pd.DataFrame:
         """The columns of `runner predict`, without `input`."""
         try:
             return self._answers(model_input, params or {}).drop(columns="input")

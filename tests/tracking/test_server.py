@@ -113,12 +113,13 @@ def test_trials_end_while_the_server_hangs_and_it_catches_up_when_it_is_back(ser
                 server.kill()
             server.start()
             wait_until(lambda: has_a_curve(server, tmp_path, 2))
+            link = next(line for line in process.stdout if line.startswith(f"{server.uri}/#/experiments/"))
             (tmp_path / "open").touch()
             stdout, stderr = process.communicate(timeout=300)
         finally:
             process.kill()
     assert (process.returncode, stderr, LACKING in stdout) == (0, "", False)
-    assert stdout.splitlines()[-1].startswith(f"{server.uri}/#/experiments/")
+    assert stdout.endswith(link)  # It was first printed while a trial ran.
     assert_mirrored(server, tmp_path)
 
 
