@@ -1,11 +1,11 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import activations, kernels, overhead, product, throughput, tune
+from benchmarks import activations, kernels, large_table, overhead, product, throughput, tune
 from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import RIVALS, workloads
 
-PARTS = ("throughput", "startup", "per_trial", "scaling", "activations", "tune")
+PARTS = ("throughput", "startup", "per_trial", "scaling", "table", "table_start", "activations", "tune")
 
 
 def main() -> None:
@@ -13,7 +13,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
     parser.add_argument("--parts", nargs="+", choices=(*PARTS, "kernels"), default=PARTS)
     parser.add_argument("--work", nargs="+", help="only these rows, for throughput, kernels or activations")
-    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="for throughput")
+    parser.add_argument(
+        "--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="for throughput and table"
+    )
     parser.add_argument("--rounds", type=int, help="default: 3, but 1 for activations and tune on CUDA")
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
@@ -40,6 +42,10 @@ def main() -> None:
         overhead.per_trial(device)
     if "scaling" in flags.parts:
         overhead.scaling(device)
+    if "table" in flags.parts:
+        large_table.report_speed(device, flags.rivals, flags.rounds or 3)
+    if "table_start" in flags.parts:
+        large_table.report_start(device)
     if "activations" in flags.parts and (works := [w for w in activations.WORKS if w.name in wanted]):
         activations.report(works, device, rounds, flags.disk.absolute())
     if "tune" in flags.parts:

@@ -18,16 +18,15 @@ import torchvision
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import transforms
 
 from benchmarks.recorder import Recorder
-from benchmarks.workloads import Workload
+from benchmarks.workloads import CLASSES, COLUMNS, Workload
 from runner.devices.process_memory import keep_freed_memory
 from runner.models import small
 
 SECONDS = 3.0
-CLASSES = 10
 
 
 class Timer:
@@ -72,8 +71,16 @@ class RandomImages(Dataset[tuple[Tensor, int]]):
         return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
 
 
+def samples(work: Workload) -> Dataset[Any]:
+    if work.table:
+        return TensorDataset(torch.randn(work.samples, COLUMNS), torch.randint(CLASSES, (work.samples,)))
+    return RandomImages(work)
+
+
 def build(work: Workload) -> nn.Module:
     torch.manual_seed(0)
+    if work.table:
+        return small.mlp(COLUMNS, CLASSES, hidden=(128, 64), activation="gelu")
     if work.model == "mlp":
         return small.mlp(3 * work.size**2, CLASSES)
     if work.model == "simplecnn":
@@ -88,7 +95,7 @@ def autocast(work: Workload) -> torch.autocast:
 def textbook(work: Workload) -> float:
     model = build(work).to(work.device)
     optimizer = torch.optim.Adam(model.parameters())
-    loader, timer = DataLoader(RandomImages(work), work.batch, shuffle=True), Timer(work)
+    loader, timer = DataLoader(samples(work), work.batch, shuffle=True), Timer(work)
     while True:
         for inputs, targets in loader:
             inputs, targets = inputs.to(work.device), targets.to(work.device)
@@ -104,6 +111,11 @@ def textbook(work: Workload) -> float:
 
 def with_lightning(work: Workload) -> float:
     workers = min(8, os.cpu_count() or 1)
+    # Rows are so cheap to fetch that workers may cost more than they save.
+    return max(_lightning_speed(work, count) for count in ((0, workers) if work.table else (workers,)))
+
+
+def _lightning_speed(work: Workload, workers: int) -> float:
     # Warm-up also covers the batches that the workers prefetched during the slow first step.
     timer = Timer(work, warmup_steps=5 + 2 * workers)
 
@@ -123,11 +135,11 @@ def with_lightning(work: Workload) -> float:
 
     logging.disable(logging.WARNING)
     loader = DataLoader(
-        RandomImages(work),
+        samples(work),
         work.batch,
         shuffle=True,
         num_workers=workers,
-        persistent_workers=True,
+        persistent_workers=workers > 0,
         pin_memory=work.device == "cuda",
     )
     lightning.Trainer(
@@ -146,7 +158,8 @@ def bare_step(work: Workload, layout: torch.memory_format, compiled: bool) -> Ca
     torch.backends.cudnn.benchmark = True
     model = build(work).to(work.device, memory_format=layout)
     optimizer = torch.optim.Adam(model.parameters(), fused=True, capturable=work.device == "cuda")
-    inputs = torch.randn(work.batch, 3, work.size, work.size, device=work.device).to(memory_format=layout)
+    shape = (COLUMNS,) if work.table else (3, work.size, work.size)
+    inputs = torch.randn(work.batch, *shape, device=work.device).to(memory_format=layout)
     targets = torch.randint(CLASSES, (work.batch,), device=work.device)
 
     def forward() -> Tensor:

@@ -2,8 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 RIVALS = ("textbook", "lightning", "limit", "eager")
+CLASSES = 10
+# Of a table, besides its target.
+COLUMNS = 50
 
 
 @dataclass(frozen=True)
@@ -18,24 +22,27 @@ class Workload:
     compile: bool = False
     augment: bool = False
     rivals: tuple[str, ...] = ("textbook", "lightning", "limit")
+    # The file that runner reads, if the samples are a table's rows and not images.
+    table: Path | None = None
 
     @property
     def name(self) -> str:
         extras = (
             [f"{self.size}px"] * (self.size != 32) + ["augment"] * self.augment + ["compile"] * self.compile
         )
-        return "+".join([self.model, *extras])
+        return "+".join([self.model, *extras, *["table"] * bool(self.table)])
 
     def against(self, wanted: Collection[str]) -> "Workload":
         return replace(self, rivals=tuple(rival for rival in self.rivals if rival in wanted))
 
     def overrides(self) -> list[str]:
         keys = ("model", "device", "precision", "steps", "batch", "compile", "augment")
-        return [
-            *(f"{key}={getattr(self, key)}" for key in keys),
-            *("dataset=synthetic", f"dataset.size={self.size}", f"dataset.limit={self.samples}"),
-            *("optimizer=adam", "scheduler=constant"),
-        ]
+        data = ["dataset=synthetic", f"dataset.size={self.size}", f"dataset.limit={self.samples}"]
+        if self.table:
+            data = ["dataset=table", f"dataset.path={self.table}", "dataset.target=label"]
+            data.append(f"data_dir={self.table.parent}")
+        settings = [f"{key}={getattr(self, key)}" for key in keys]
+        return [*settings, *data, "optimizer=adam", "scheduler=constant"]
 
 
 def workloads(device: str) -> list[Workload]:

@@ -129,8 +129,12 @@ def split_rows(
     if unseen := np.setdiff1d(labels[np.concatenate(others)], labels[train]).tolist():
         names = [f"'{classes[label]}'" for label in unseen]
         warn(f"No training sample is of the class {some_of(names)}, so the model cannot learn it.")
-    kept = [_stratified_limit(dataset.limit, train, labels, random)]
-    kept += [_stratified_limit(dataset.val_limit, rows, labels, random) for rows in others]
+    kept = [train, *others]
+    if dataset.limit or dataset.val_limit:
+        limits = [dataset.limit, *[dataset.val_limit] * len(others)]
+        kept = [
+            _stratified_limit(limit, rows, labels, random) for limit, rows in zip(limits, kept, strict=True)
+        ]
     return dict(zip(("train", "val", "test"), kept, strict=False))
 
 

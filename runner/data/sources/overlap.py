@@ -29,10 +29,17 @@ def warn_of_overlap(hashes: Mapping[str, np.ndarray], advice: str = "Remove the 
     """Each part has one hash per sample, or a row of several. Samples that share any hash are the same."""
     for earlier, later in combinations([part for part in PART_NAMES if part in hashes], 2):
         first, second = hashes[earlier], hashes[later]
-        matches = np.isin(second, first) & (second != UNKNOWN)
+        matches = _are_among(second, first) & (second != UNKNOWN)
         if shared := int(matches.reshape(len(second), -1).any(1).sum()):
             bound = "At least " if UNKNOWN in first or UNKNOWN in second else ""
             warn(
                 f"{bound}{shared:,} of the {len(second):,} {PART_NAMES[later]} samples are also in the "
                 f"{PART_NAMES[earlier]} set, so their scores may be too good. {advice}"
             )
+
+
+def _are_among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As numpy.isin, which is several times slower on a million hashes."""
+    known = np.sort(np.append(others, np.full(1, UNKNOWN, others.dtype)))
+    found: np.ndarray = known[np.searchsorted(known, hashes) % len(known)] == hashes
+    return found

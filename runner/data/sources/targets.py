@@ -103,9 +103,14 @@ def standardise(
 
 def as_names(column: np.ndarray) -> list[str]:
     """Each value as the name of a class, so that 3.0 and 3 are one."""
-    if column.dtype.kind == "f":
-        return [str(int(value) if value.is_integer() else value) for value in column.tolist()]
-    return list(map(str, column.tolist()))
+    if column.dtype.kind in "OU":
+        return list(map(str, column.tolist()))
+    values, positions = np.unique(column, return_inverse=True)
+    names = [
+        str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+        for value in values.tolist()
+    ]
+    return list(np.array(names, object)[positions])
 
 
 def as_marks(column: np.ndarray) -> np.ndarray:

@@ -80,7 +80,7 @@ def _parse(
 ) -> Iterator[np.ndarray]:
     # A trial finds the table in the cache, and is spared these imports of pyarrow.
     from runner.data.sources.tables.parsing import Parser
-    from runner.data.sources.tables.transposing import Transposed
+    from runner.data.sources.tables.transposing import transpose
 
     roles = assign_roles(table.source, table.headings, options)
     if lists_labels and len(roles.targets) == 1:
@@ -92,7 +92,7 @@ def _parse(
 
     facts.update(formats=[], names=[], first_gaps={}, source=table.source, parts=table.parts)
     are_totals = []
-    with Transposed(table.chunks(names)) as transposed:
+    with transpose(table.chunks(names)) as transposed:
         if transposed.rows < 2:
             raise RequestError(f"{table.source} has too few rows below its headings to train and validate.")
         for column, values in Parser(table, roles, options).parse(transposed, names):

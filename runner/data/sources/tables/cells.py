@@ -34,7 +34,8 @@ def kind_of_type(cells: pa.Array) -> ColumnKind | None:
 def tidy(cells: pa.Array | pa.ChunkedArray, kind: ColumnKind, missing: Sequence[str] | None) -> pa.Array:
     """Cells of this kind's own type, or else text without spaces around it. Missing ones are null."""
     if isinstance(cells, pa.ChunkedArray):
-        cells = cells.combine_chunks()
+        # Plain strings hold at most 2 GB in one piece.
+        cells = (cells.cast(pa.large_string()) if pa.types.is_string(cells.type) else cells).combine_chunks()
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if kind_of_type(cells) == kind == "numbers":
@@ -47,7 +48,11 @@ def tidy(cells: pa.Array | pa.ChunkedArray, kind: ColumnKind, missing: Sequence[
     if missing is None:
         usual = _MISSING if kind == "categories" else _MISSING_NUMBER
         missing = [spell(word) for word in usual for spell in (str, str.lower, str.upper, str.title)]
-    return _without(pc.utf8_trim_whitespace(cells.cast(pa.string())), ["", *missing])
+    text = cells.cast(pa.large_string())
+    # Trimming copies every cell, and most columns of numbers have no space anywhere.
+    content = np.frombuffer(text.buffers()[2] or b"", np.int8)
+    has_spaces = content.min(initial=127) <= ord(" ")  # As int8, the bytes of Unicode's spaces are negative.
+    return _without(pc.utf8_trim_whitespace(text) if has_spaces else text, ["", *missing])
 
 
 def sample(cells: pa.Array) -> pa.Array:

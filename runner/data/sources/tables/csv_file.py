@@ -1,5 +1,6 @@
 """CSV and TSV files. pyarrow reads them while their rows are regular, and Python's csv module from there."""
 
+import codecs
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from runner.data.sources.tables.rows import DELIMITERS, Row, read_rows
 from runner.data.sources.tables.table import WrittenTable
 from runner.errors import RequestError, warn
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 21
 
 
 class CsvFile(WrittenTable):
@@ -119,8 +120,8 @@ def _holds(cells: pa.ChunkedArray, mark: bytes) -> bool:
 
 def _has_stray_marks(chunk: pa.Table) -> bool:
     """pyarrow takes a quote after a space for text, and so it does a byte order mark within the file."""
-    return _holds(chunk.column(0), "\ufeff".encode()) or any(
-        _holds(cells, b' "') and pc.any(pc.match_substring_regex(cells, '^ +"')).as_py()
+    return _holds(chunk.column(0), codecs.BOM_UTF8) or any(
+        _holds(cells, b'"') and pc.any(pc.match_substring_regex(cells, '^ +"')).as_py()
         for cells in chunk.columns
     )
 

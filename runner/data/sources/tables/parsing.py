@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +30,7 @@ _FIXES = {
 Parsed = tuple[ColumnFormat, Values]
 
 
-@dataclass(frozen=True)
-class _Doubt:
+class _Doubt(NamedTuple):
     column: ColumnFormat
     row: int
     cell: str
@@ -44,20 +44,19 @@ class Parser:
 
     def parse(self, transposed: Transposed, names: Sequence[str]) -> Iterator[Parsed]:
         """A column that allows two spellings comes last, once the others have shown the table's own."""
-        shown, doubts = set(), {}
-        for name, given in transposed.columns(names):
-            parsed = self._column(name, given)
+        shown, doubts = set(), []
+        for name in names:
+            parsed = self._column(name, transposed.column(name))
             if isinstance(parsed, _Doubt):
-                doubts[name] = parsed
+                doubts.append(parsed)
             elif parsed is not None:
                 shown.add(parsed[0].spelling)
                 yield parsed
-        for name, given in transposed.columns(list(doubts)):
-            column, row, cell = doubts[name].column, doubts[name].row, doubts[name].cell
+        for column, row, cell in doubts:
             column.spelling = reading.settle(column, cell, shown, self.table.suggests_decimal_comma)
             if column.spelling is None:
                 raise reading.in_doubt(column, cell, self.table.place(row), _FIXES[column.kind])
-            cells = reading.tidy(given, column.kind, self.options.missing)
+            cells = reading.tidy(transposed.column(column.name), column.kind, self.options.missing)
             yield column, Values(reading.read_values(cells, column.kind, column.spelling, column.unit))
 
     def _column(self, name: str, given: pa.ChunkedArray) -> Parsed | _Doubt | None:

@@ -1,9 +1,10 @@
-"""Turning chunks of rows into whole columns through a temporary file, so that few are in memory at once."""
+"""Turning chunks of rows into whole columns through a temporary file, so that one is in memory at a time."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from types import TracebackType
-from typing import Self
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO
 
 import pyarrow as pa
 from pyarrow import ipc
@@ -12,42 +13,42 @@ _BYTES_AT_ONCE = 1 << 24
 
 
 class Transposed:
-    def __init__(self, chunks: Iterable[pa.Table]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_AT_ONCE)  # noqa: SIM115 (see __exit__)
-        self.rows, writer = 0, None
+    """Arrow's own file format would not do: to read one column, it sets aside memory for all."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.rows, self._file = 0, file
+        # The start and the length in the file of each piece of a column.
+        self._pieces: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._schemas: dict[str, pa.Schema] = {}
+
+    def add(self, chunks: list[pa.Table]) -> None:
+        table = pa.concat_tables(chunks)
+        self.rows += len(table)
+        for name, cells in zip(table.column_names, table.columns, strict=True):
+            if pa.types.is_dictionary(cells.type):
+                cells = cells.cast(cells.type.value_type)
+            batch = pa.record_batch({name: cells.combine_chunks()})
+            self._schemas[name] = batch.schema
+            self._pieces[name].append((self._file.tell(), self._file.write(batch.serialize())))
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        batches = []
+        for start, length in self._pieces[name]:
+            self._file.seek(start)
+            batches.append(ipc.read_record_batch(pa.py_buffer(self._file.read(length)), self._schemas[name]))
+        return pa.Table.from_batches(batches).column(0)
+
+
+@contextmanager
+def transpose(chunks: Iterable[pa.Table]) -> Iterator[Transposed]:
+    with tempfile.SpooledTemporaryFile(_BYTES_AT_ONCE) as file:
+        transposed, held, size = Transposed(file), [], 0
         for chunk in chunks:
-            chunk = _without_dictionaries(chunk)
-            if writer is None:
-                writer, self._names = ipc.new_file(self._file, chunk.schema), chunk.schema.names
-            writer.write_table(chunk)
-            self.rows += len(chunk)
-        if writer is not None:
-            writer.close()
-        self._bytes = self._file.tell()
-
-    def columns(self, names: Sequence[str]) -> Iterator[tuple[str, pa.ChunkedArray]]:
-        at_once = max(1, len(self._names) * _BYTES_AT_ONCE // self._bytes)
-        numbers = {name: number for number, name in enumerate(self._names)}
-        for start in range(0, len(names), at_once):
-            some = names[start : start + at_once]
-            options = ipc.IpcReadOptions(included_fields=[numbers[name] for name in some], use_threads=False)
-            table = ipc.open_file(self._file, options=options).read_all()
-            yield from ((name, table[name]) for name in some)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._file.close()
-        pa.default_memory_pool().release_unused()
-
-
-def _without_dictionaries(chunk: pa.Table) -> pa.Table:
-    """The file takes one dictionary for a column, and each chunk may have its own."""
-    if not any(map(pa.types.is_dictionary, chunk.schema.types)):
-        return chunk
-    plain = [
-        cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
-        for cells in chunk.columns
-    ]
-    return pa.table(plain, names=chunk.schema.names)
+            held.append(chunk)
+            if (size := size + chunk.get_total_buffer_size()) >= _BYTES_AT_ONCE:
+                transposed.add(held)
+                held, size = [], 0
+        if held:
+            transposed.add(held)
+        yield transposed
+    pa.default_memory_pool().release_unused()
