@@ -1,11 +1,14 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import activations, kernels, large_table, overhead, product, throughput, tune
+from benchmarks import activations, inference, kernels, large_table, overhead, product, throughput, tune
 from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import RIVALS, workloads
 
-PARTS = ("throughput", "startup", "per_trial", "scaling", "table", "table_start", "activations", "tune")
+PARTS = (
+    *("throughput", "startup", "per_trial", "scaling"),
+    *("table", "table_start", "inference", "activations", "tune"),
+)
 
 
 def main() -> None:
@@ -46,6 +49,8 @@ def main() -> None:
         large_table.report_speed(device, flags.rivals, flags.rounds or 3)
     if "table_start" in flags.parts:
         large_table.report_start(device)
+    if "inference" in flags.parts:
+        inference.report(device, flags.rounds or 3)
     if "activations" in flags.parts and (works := [w for w in activations.WORKS if w.name in wanted]):
         activations.report(works, device, rounds, flags.disk.absolute())
     if "tune" in flags.parts:

@@ -32,7 +32,7 @@ mixup: 0.0          # its alpha; true: 0.2
 cutmix: 0.0         # its alpha; true: 1
 transform: null     # your own for training images: {_target_: ...}
 balance: none       # for rare classes: none, sampling, weights
-epochs: 4
+epochs: ${if_table:30,4}
 steps: null         # optimizer steps; when set, decides the length
 stop_after: null    # seconds of timed steps, after which the trial evaluates and ends
 seed: 0

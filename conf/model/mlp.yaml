@@ -1,6 +1,8 @@
-# Fully connected layers over the flattened image.
+# Fully connected layers over the flattened input.
 _target_: runner.models.small.mlp
-hidden: [256, 128]
-activation: relu  # relu, gelu, sigmoid, tanh
+hidden:
+  - ${if_table:128,256}
+  - ${if_table:64,128}
+activation: ${if_table:gelu,relu}  # relu, gelu, sigmoid, tanh
 dropout: 0.0
 init: torch  # torch, glorot

@@ -101,7 +101,10 @@ class Component(Settings):
     @classmethod
     def _check_built_in(cls, given: Any) -> Any:
         if isinstance(given, dict) and _BUILT_IN.fullmatch(str(given.get("_target_"))):
-            return _BuiltInArguments.model_validate(given).model_dump(mode="json", exclude_unset=True)
+            is_auto = given["_target_"] == "torch.optim.AdamW" and given.get("weight_decay") == "auto"
+            checked = _BuiltInArguments.model_validate(given | {"weight_decay": 0} if is_auto else given)
+            dumped = checked.model_dump(mode="json", exclude_unset=True)
+            return dumped | {"weight_decay": "auto"} if is_auto else dumped
         return given
 
 

@@ -29,7 +29,7 @@ def read_settings(words):
 
 
 def read_conf(file):
-    return OmegaConf.to_container(OmegaConf.load(ROOT / "conf" / file))
+    return OmegaConf.to_container(OmegaConf.load(ROOT / "conf" / file), resolve=True)
 
 
 def dotted(nested, prefix=""):

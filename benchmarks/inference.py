@@ -1,0 +1,76 @@
+"""Sets the median latency of `mode=inference` beside that of torch.utils.benchmark, on the same model."""
+
+import json
+import statistics
+import subprocess
+import sys
+
+from benchmarks import product
+from benchmarks.tables import print_table
+
+_SIDE, _CLASSES = 224, 10
+# A model, a batch and a precision.
+_CASES = {
+    "cpu": [("resnet18", 1, "fp32"), ("resnet18", 8, "fp32")],
+    "gpu": [
+        ("resnet50", 1, "fp32"),
+        ("resnet50", 64, "fp32"),
+        ("resnet50", 64, "fp16"),
+        ("vit_b_16", 64, "fp16"),
+    ],
+}
+_SECONDS = 5
+
+
+def report(device: str, rounds: int) -> None:
+    rows = []
+    for model, batch, precision in _CASES["cpu" if device == "cpu" else "gpu"]:
+        ours, theirs = [], []
+        for _ in range(rounds):  # In turn, so that a drift favours neither.
+            (result,) = product.run(
+                *("mode=inference", "engine=plain", f"model={model}"),
+                *(
+                    "dataset=synthetic",
+                    f"dataset.size={_SIDE}",
+                    "dataset.channels=3",
+                    f"dataset.classes={_CLASSES}",
+                ),
+                *(f"dataset.limit={batch}", f"dataset.val_limit={batch}"),
+                *(f"device={device}", f"batch={batch}", f"precision={precision}"),
+            ).results
+            ours.append(result["metrics"]["latency_ms_p50"])
+            case = json.dumps([device, model, batch, precision, result["applied"]["threads"]])
+            command = [sys.executable, "-m", __name__, case]
+            theirs.append(float(subprocess.check_output(command, cwd=product.ROOT)))
+        mine, reference = statistics.median(ours), statistics.median(theirs)
+        rows.append(
+            {
+                "work": f"{model}, batch {batch}, {precision}",
+                "runner": f"{mine:.2f}",
+                "torch.utils.benchmark": f"{reference:.2f}",
+                "difference": f"{mine / reference - 1:+.1%}",
+            }
+        )
+    print_table(f"Median milliseconds per call on {device}, the median of {rounds} processes", rows)
+
+
+def _reference_ms(device: str, name: str, batch: int, precision: str, threads: int) -> float:
+    import torch
+    from torch.utils import benchmark
+    from torchvision import models
+
+    torch.backends.cudnn.allow_tf32 = False  # As in runner, where fp32 means fp32.
+    model = models.get_model(name, num_classes=_CLASSES).to(device).eval()
+    inputs = torch.randn(batch, 3, _SIDE, _SIDE, device=device)
+
+    def call() -> None:
+        with torch.no_grad(), torch.autocast(device, torch.float16, enabled=precision == "fp16"):
+            model(inputs)
+
+    timer = benchmark.Timer("call()", globals={"call": call}, num_threads=threads)
+    timer.timeit(3)
+    return 1000 * float(timer.blocked_autorange(min_run_time=_SECONDS).median)
+
+
+if __name__ == "__main__":
+    print(_reference_ms(*json.loads(sys.argv[1])))
