@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat
 
 import torch
 
@@ -15,6 +15,7 @@ from runner.data.loaders.sampler import Sizes
 from runner.devices import Device
 from runner.devices.base import Batch
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from runner.errors import UnsupportedError
 from runner.optim.schedules import Schedule
 from runner.records.diagnostics import Diagnostics
 from runner.records.metrics_log import MetricsLog
@@ -67,6 +68,18 @@ class Backend(ABC):
     def highest_rate(self, lr: float) -> float:
         """The highest rate that any weights get when the schedule's is `lr`."""
         return lr
+
+    def measure_gradient_norm(self, is_wanted: bool) -> None:  # noqa: B027
+        """Say whether the steps from now on are to measure it."""
+
+    def gradient_norm(self) -> SupportsFloat | None:
+        """The last step's, before clipping, if it was measured. It is read only once the clock has stopped."""
+        return None
+
+    def call_after_backward(self, hook: Callable[[], None] | None) -> None:
+        """Have each step call it once the gradients are whole, before they are clipped."""
+        if hook:
+            raise UnsupportedError(f"framework={self.framework} cannot call a hook's after_backward.")
 
     @abstractmethod
     def mark_loss(self) -> None:

@@ -13,7 +13,7 @@ from runner.spec import Component, Spec, factories
 from runner.tasks import Score
 from runner.trial.state import TrainState
 
-MOMENTS = ("start", "step", "epoch", "end")
+MOMENTS = ("start", "after_backward", "step", "epoch", "end")
 
 
 @dataclass
@@ -48,6 +48,9 @@ class Hooks:
                 )
             for moment in known:
                 self._methods[moment].append(getattr(hook, moment))
+
+    def has(self, moment: str) -> bool:
+        return bool(self._methods[moment])
 
     def call(self, moment: str, state: TrainState) -> None:
         for method in self._methods[moment]:

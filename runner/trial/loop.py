@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
+from typing import NamedTuple, SupportsFloat
 
 import torch
 
@@ -24,6 +26,17 @@ from runner.trial.stopwatch import Stopwatch
 _RUNAWAY_FACTOR = 100
 _LOSS_POINTS = 200
 _MAX_STEPS_PER_POINT = 100
+# Measuring the gradient norm in every step would slow a small model.
+_MIN_STEPS_PER_NORM = 16
+
+
+class _Mark(NamedTuple):
+    """A point of the curve whose loss and norm are still on the device."""
+
+    step: int
+    lr: float
+    samples: int
+    gradient_norm: SupportsFloat | None
 
 
 @dataclass
@@ -34,8 +47,7 @@ class Loop:
     stopwatch: Stopwatch
     hooks: Hooks
     metrics_log: MetricsLog
-    # The step, rate and samples of each point whose loss is still on the device.
-    _marks: list[tuple[int, float, int]] = field(default_factory=list, init=False)
+    _marks: list[_Mark] = field(default_factory=list, init=False)
     _is_out_of_time: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -48,8 +60,13 @@ class Loop:
         self.metrics_log.add("start", state.steps, lengths)
         self.hooks.call("start", state)
         self.metrics_log.flush()
+        if self.hooks.has("after_backward"):
+            backend.call_after_backward(partial(self.hooks.call, "after_backward", state))
         while not self._is_finished():
             self._train_epoch(between_windows)
+        # The profiler's steps follow, and they are plain ones.
+        backend.call_after_backward(None)
+        backend.measure_gradient_norm(False)
         first, last = state.first_point, state.last_point
         if first and last and last.loss > _RUNAWAY_FACTOR * max(first.loss, 1):
             raise DivergedError(f"The loss grew from {first.loss:.3g} to {last.loss:.3g}.")
@@ -77,10 +94,12 @@ class Loop:
         log_every = settings.log_every or min(
             _MAX_STEPS_PER_POINT, max(1, backend.total_steps // _LOSS_POINTS)
         )
+        norm_every = settings.log_every or log_every * math.ceil(_MIN_STEPS_PER_NORM / log_every)
         batches = self._start_epoch()
 
         for position in range(state.steps % epoch_steps, epoch_steps):
             sizes = sampler.sizes(position)
+            backend.measure_gradient_norm(state.steps == 0 or (state.steps + 1) % norm_every == 0)
             is_warm = backend.is_warm(sizes)
             if stopwatch.open and not is_warm:
                 self._close_window()
@@ -98,7 +117,8 @@ class Loop:
             evaluates = state.steps % eval_every == 0 or self._is_finished()
             if state.steps == 1 or state.steps % log_every == 0 or ends_epoch or evaluates:
                 backend.mark_loss()
-                self._marks.append((state.steps, backend.highest_rate(lr), state.samples_since_point))
+                rate, norm = backend.highest_rate(lr), backend.gradient_norm()
+                self._marks.append(_Mark(state.steps, rate, state.samples_since_point, norm))
                 state.samples_since_point = 0
             if stopwatch.count(sum(sizes)) or ends_epoch or evaluates:
                 self._close_window()
@@ -130,9 +150,11 @@ class Loop:
     def _close_window(self) -> None:
         """Stop the clock, then do all that has to wait for the device or the disk."""
         window, steps, log = self.stopwatch.stop(), self.state.steps, self.metrics_log
-        points = self._read_losses()
-        for point in points:
-            log.add("train", point.step, {"loss": point.loss, "lr": point.lr})
+        marks, self._marks = self._marks, []
+        points = self._read_losses(marks)
+        for point, mark in zip(points, marks, strict=True):
+            norm = {} if mark.gradient_norm is None else {"gradient_norm": float(mark.gradient_norm)}
+            log.add("train", point.step, {"loss": point.loss, "lr": point.lr} | norm)
         timed = {"steps": window.steps, "samples": window.samples, "seconds": window.seconds}
         log.add("window" if window.warm else "warmup", steps, timed)
         if window.warm or steps == 1:
@@ -145,14 +167,14 @@ class Loop:
             if not math.isfinite(point.loss):
                 raise DivergedError(f"The loss was {point.loss} by step {point.step}.")
 
-    def _read_losses(self) -> list[LossPoint]:
-        state, marks, self._marks = self.state, self._marks, []
+    def _read_losses(self, marks: list[_Mark]) -> list[LossPoint]:
+        state = self.state
         if not marks:
             return []
         sums = self.backend.read_losses()
         points = [
             LossPoint(step, lr, samples, total / samples)
-            for (step, lr, samples), total in zip(marks, sums, strict=True)
+            for (step, lr, samples, _), total in zip(marks, sums, strict=True)
         ]
         state.epoch_loss_sum += sum(sums)
         state.epoch_samples += sum(point.samples for point in points)

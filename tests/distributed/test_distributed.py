@@ -142,6 +142,7 @@ def assert_alike(together, alone):
         alone.metrics.model_dump(include=sums, exclude_none=True), rel=1e-5
     )
     assert together.series("train", "loss") == pytest.approx(alone.series("train", "loss"), rel=1e-5)
+    assert together.norms == pytest.approx(alone.norms, rel=1e-5)
     assert together.result.scores["val"] == pytest.approx(alone.result.scores["val"], rel=1e-5)
     assert together.result.best.steps == alone.result.best.steps
     for part, scores in alone.result.best.scores.items():

@@ -53,6 +53,11 @@ class Trained:
         assert self.result.status == "ok", self.result.reason
         return torch.load(self.folder.checkpoint_file, weights_only=True)
 
+    @property
+    def norms(self):
+        events = self.folder.read_history()
+        return {e.step: e.values["gradient_norm"] for e in events if "gradient_norm" in e.values}
+
     def series(self, kind, name):
         return [event.values[name] for event in self.folder.read_events()[0] if event.kind == kind]
 

@@ -49,13 +49,14 @@ def _learning_charts(
     x_axis = drawing.axis(
         "epochs" if by_epoch else "optimizer steps", drawing.NUMBER, {"rangemode": "tozero"}
     )
+
+    def over_time(name: str) -> Curves:
+        found = _curves(trials, name).items()
+        return {row: [(step / units[row], value) for step, value in curve] for row, curve in found}
+
     scores = dict.fromkeys(["loss", *(comparison.main_scores or ["accuracy"])])
     for part, name in [("train", "loss"), *(("val", name) for name in scores)]:
-        curves = {
-            row: [(step / units[row], value) for step, value in curve]
-            for row, curve in _curves(trials, f"{part}/{name}").items()
-        }
-        if not curves:
+        if not (curves := over_time(f"{part}/{name}")):
             continue
         kept = standing.without_runaways({row: [y for _, y in c] for row, c in curves.items()})
         traces = _traces(curves, legend, ends_in_result=part == "val")
@@ -65,6 +66,11 @@ def _learning_charts(
         y_axis = score_ticks(name) | drawing.fitted(kept, 10 if name == "loss" else 30)
         title = f"{'Training' if part == 'train' else 'Validation'} {name}"
         yield Chart(title, traces, {"xaxis": x_axis, "yaxis": y_axis})
+    # The first step's norm alone makes no curve.
+    if norms := {row: curve for row, curve in over_time("train/gradient_norm").items() if len(curve) > 1}:
+        kept = standing.without_runaways({row: [y for _, y in c] for row, c in norms.items()})
+        axes = {"xaxis": x_axis, "yaxis": drawing.NUMBER | drawing.fitted(kept, 10)}
+        yield Chart("Gradient norm before clipping", _traces(norms, legend, ends_in_result=False), axes)
 
 
 def _best_step(trial: Trial, name: str, unit: float, series: Series) -> Options | None:

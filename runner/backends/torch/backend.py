@@ -1,6 +1,6 @@
 """Training in PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -114,6 +114,16 @@ class TorchBackend(Backend):
 
     def highest_rate(self, lr: float) -> float:
         return highest_rate(self.optimizer, lr)
+
+    def measure_gradient_norm(self, is_wanted: bool) -> None:
+        self.step.measures_norm = is_wanted and self.step.clip is None
+
+    def gradient_norm(self) -> torch.Tensor | None:
+        step = self.step
+        return step.gradient_norm.clone() if step.measures_norm or step.clip is not None else None
+
+    def call_after_backward(self, hook: Callable[[], None] | None) -> None:
+        self.engine.call_after_backward(hook)
 
     def mark_loss(self) -> None:
         self._loss_sum.mark()

@@ -22,6 +22,7 @@ class ClosureStep(Step):
         samples, before = self._samples(micro_batches), self.loss_sum.clone()
         micro_batches = self._split_once(micro_batches)
         sums: list[Tensor] = []
+        norms: list[Tensor] = []
 
         @torch.enable_grad()
         def closure() -> Tensor:
@@ -31,10 +32,12 @@ class ClosureStep(Step):
                 self.accumulate(micro_batches)
             self.clip_gradients()
             sums.append(self.loss_sum.clone())
+            norms.append(self.gradient_norm.clone())
             return sums[-1] if self.task.sums_gradients else sums[-1] / samples
 
         self.optimizer.step(closure)  # type: ignore[arg-type]
         with self.phase("optimizer"):
-            # As with any optimizer, the curve shows the loss from before the update.
+            # As with any optimizer, the curves show the loss and the norm from before the update.
             self.loss_sum.copy_(before + sums[0])
+            self.gradient_norm.copy_(norms[0])
             self.optimizer.zero_grad()

@@ -66,7 +66,9 @@ class Engine:
         """Whether the next step, if it has these sizes, pays no one-off cost."""
         if self._untimed_steps > 0 or sizes not in self._keys:
             return False
-        return self._replayer.is_ready(self._keys[sizes]) if self._replayer else True
+        return (
+            self._replayer.is_ready(self._graph_key(self._keys[sizes], self.step)) if self._replayer else True
+        )
 
     def train(self, sizes: Sizes, micro_batches: MicroBatches, lr: float) -> None:
         if not self._is_training:
@@ -91,6 +93,11 @@ class Engine:
         self._untimed_steps -= 1
         if not self.flags["deferred_loss"]:
             self.step.loss_sum.item()
+
+    def call_after_backward(self, hook: Callable[[], None] | None) -> None:
+        self.step.after_backward = hook
+        if hook:
+            self._give_up_graphs("a graph would not call a hook's after_backward")
 
     def evaluate(
         self,
@@ -135,9 +142,13 @@ class Engine:
 
     def _dispatch(self, key: Hashable, work: Work, micro_batches: MicroBatches) -> None:
         if self._replayer and getattr(work, "is_capturable", True):
-            self._replayer.run(key, work, micro_batches)
+            self._replayer.run(self._graph_key(key, work), work, micro_batches)
         else:
             work(micro_batches)
+
+    def _graph_key(self, key: Hashable, work: Work) -> Hashable:
+        """A graph cannot branch, so the steps that also measure the gradient norm have one of their own."""
+        return (key, "norm") if work is self.step and self.step.measures_norm else key
 
     def _first_step(self, key: Hashable, micro_batches: MicroBatches) -> None:
         step, started = self.step, 0.0

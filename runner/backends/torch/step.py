@@ -49,6 +49,10 @@ class Step:
         # The loss of every sample since this was last zeroed.
         self.loss_sum = torch.zeros((), dtype=self.loader.float_type, device=self.device.torch)
         self.first_gradient_norm: Tensor | None = None
+        # While this is set, each step leaves its norm in `gradient_norm`. Clipping does so in any case.
+        self.measures_norm = False
+        self.gradient_norm = torch.zeros_like(self.loss_sum)
+        self.after_backward: Callable[[], None] | None = None
         self._has_updated = False
         # A norm's last bits depend on the order of its terms, so they are in the model's order.
         self._parameter_order = {
@@ -98,19 +102,25 @@ class Step:
         return loss
 
     def clip_gradients(self) -> None:
-        """Also notes the first step's gradient norm."""
-        if self.clip is not None or self.first_gradient_norm is None:
+        """Also shows them to the hooks, and notes their norm."""
+        needs_norm = self.clip is not None or self.measures_norm or self.first_gradient_norm is None
+        if needs_norm or self.after_backward:
             self.scaler.unscale_(self.optimizer)
-            # The gradients of other weights are neither unscaled nor cleared.
-            parameters = sorted(
-                held_parameters(self.optimizer), key=lambda p: self._parameter_order.get(id(p), 0)
-            )
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
-            if self.clip is not None:
-                nn.utils.clip_grads_with_norm_(parameters, self.clip, norm)
-            if self.first_gradient_norm is None:
-                self.first_gradient_norm = norm
+        if self.after_backward:
+            self.after_backward()
+        if not needs_norm:
+            return
+        # The gradients of other weights are neither unscaled nor cleared.
+        parameters = sorted(
+            held_parameters(self.optimizer), key=lambda p: self._parameter_order.get(id(p), 0)
+        )
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        self.gradient_norm.copy_(norm)  # In place, so that a CUDA graph repeats it.
+        if self.clip is not None:
+            nn.utils.clip_grads_with_norm_(parameters, self.clip, norm)
+        if self.first_gradient_norm is None:
+            self.first_gradient_norm = norm
 
     def _update(self) -> None:
         if not self._has_updated:

@@ -104,9 +104,13 @@ def _untried(backend: TorchBackend) -> list[str]:
 
 
 def _step_hooks(spec: Spec) -> list[str]:
-    """The hooks that may have a `step` method. Only a class shows that without running the user's code."""
+    """The hooks that may be called in a step. Only a class shows that without running the user's code."""
     factories = {name: get_object(hook.target) for name, hook in spec.hooks.items()}
-    return [name for name, made in factories.items() if not isinstance(made, type) or hasattr(made, "step")]
+    return [
+        name
+        for name, made in factories.items()
+        if not isinstance(made, type) or hasattr(made, "step") or hasattr(made, "after_backward")
+    ]
 
 
 def _precision_gains(spec: Spec, metrics: Metrics) -> dict[str, float]:

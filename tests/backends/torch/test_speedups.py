@@ -115,6 +115,7 @@ def test_an_ordinary_fast_step_reads_nothing_back(device, engine):
     backend = TorchBackend(spec, devices.select(spec))
     batches = backend.data.train.batches(0)
     backend.engine.train((32, 32), [next(batches), next(batches)], 0.1)
+    backend.measure_gradient_norm(True)
     with ReadBacks() as read_backs:
         backend.engine.train((32, 32), [next(batches), next(batches)], 0.2)
     assert read_backs.count == (engine == "plain")
