@@ -119,10 +119,6 @@ class Backend(ABC):
     def check_memory_limit(self) -> None:  # noqa: B027
         """Raise if `memory_limit` was passed unnoticed."""
 
-    def joules(self) -> float | None:
-        """An energy counter that only rises."""
-        return None
-
     def flops_per_sample(self) -> float | None:
         """Called once the weights are saved, so it may change them."""
         return None

@@ -97,7 +97,7 @@ def installed_cores() -> int | None:
 
 def usable_cores() -> int:
     """The logical cores that this job may keep busy; 1 if that cannot be read."""
-    counts = [installed_cores(), _pinned_cores(), _cgroup_cores(), _slurm_cores()]
+    counts = [installed_cores(), len(pinned_cores() or ()), _cgroup_cores(), _slurm_cores()]
     return min(filter(None, counts), default=1)
 
 
@@ -123,16 +123,27 @@ class Footprint(NamedTuple):
 
 
 class _RusageInfoV4(ctypes.Structure):
-    """`rusage_info_v4` of macOS's <sys/resource.h>: a UUID and 35 counters, of which two are read here."""
+    """`rusage_info_v4` of macOS's <sys/resource.h>: a UUID and 35 counters, of which five are read here."""
 
     _fields_ = (
         ("uuid", ctypes.c_uint8 * 16),
-        ("_before", ctypes.c_uint64 * 7),
+        ("user_time", ctypes.c_uint64),
+        ("system_time", ctypes.c_uint64),
+        ("_before", ctypes.c_uint64 * 5),
         ("phys_footprint", ctypes.c_uint64),
         ("_between", ctypes.c_uint64 * 20),
         ("lifetime_max_phys_footprint", ctypes.c_uint64),
-        ("_after", ctypes.c_uint64 * 6),
+        ("_after", ctypes.c_uint64 * 5),
+        ("runnable_time", ctypes.c_uint64),
     )
+
+
+def rusage(pid: int) -> _RusageInfoV4 | None:
+    """None on any system but macOS, and for a process that has ended."""
+    usage = _RusageInfoV4()
+    if sys.platform != "darwin" or ctypes.CDLL(None).proc_pid_rusage(pid, 4, ctypes.byref(usage)):
+        return None
+    return usage
 
 
 @reading
@@ -141,10 +152,8 @@ def footprint(pid: int) -> Footprint | None:
 
     Unlike RSS it includes Metal's buffers and compressed pages. psutil does not offer it.
     """
-    usage = _RusageInfoV4()
-    if sys.platform != "darwin" or ctypes.CDLL(None).proc_pid_rusage(pid, 4, ctypes.byref(usage)):
-        return None
-    return Footprint(usage.phys_footprint, usage.lifetime_max_phys_footprint)
+    usage = rusage(pid)
+    return Footprint(usage.phys_footprint, usage.lifetime_max_phys_footprint) if usage else None
 
 
 @reading
@@ -185,8 +194,18 @@ def _slurm_cores() -> int:
 
 
 @reading
-def _pinned_cores() -> int:
-    return len(psutil.Process().cpu_affinity())
+def pinned_cores() -> list[int]:
+    return psutil.Process().cpu_affinity()
+
+
+@reading
+def throttlings() -> int:
+    """How often the job has been paused for using up its quota of CPU time."""
+    count = 0
+    for folder in _cgroups("cpu"):
+        with suppress(OSError, KeyError):
+            count += int(_statistics(folder / "cpu.stat")["nr_throttled"])
+    return count
 
 
 @reading
@@ -219,10 +238,14 @@ def _cgroup_memory() -> list[tuple[int, int]]:
 @reading
 def _cgroup_usage(counter: Path, prefix: str) -> int:
     """Cached files do not count, since Linux drops them when the group needs the room."""
-    stat = dict(line.split() for line in counter.with_name("memory.stat").read_text().splitlines())
+    stat = _statistics(counter.with_name("memory.stat"))
     return int(counter.read_text()) - sum(
         int(stat[f"{prefix}{kind}_file"]) for kind in ("active", "inactive")
     )
+
+
+def _statistics(file: Path) -> dict[str, str]:
+    return dict(line.split() for line in file.read_text().splitlines())
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

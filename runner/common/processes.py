@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from runner.common.cpu_load import members
 from runner.common.machine import reading
 
 # These two remove a DataLoader's semaphores and shared memory once its processes are gone, and then exit.
@@ -34,7 +35,7 @@ def kill_family(leader: int) -> None:
 @reading
 def _family(leader: int) -> set[int]:
     """The group holds the orphans of a leader that has ended; torchrun's processes are outside it."""
-    family = {pid for pid in psutil.pids() if pid and reading(os.getpgid)(pid) == leader}
+    family = set(members([leader]))
     if leader in family:
         with suppress(psutil.Error):
             family |= {process.pid for process in psutil.Process(leader).children(recursive=True)}

@@ -1,7 +1,7 @@
 """The interface that each device fills in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 import torch as pytorch
 from torch import Tensor, nn
 
+from runner.devices.energy import EnergyMeter
 from runner.devices.torch_private import tree_flatten, tree_map
 from runner.errors import UnsupportedError
 from runner.records.result import Environment, Status
@@ -168,7 +169,7 @@ class Device(ABC):
     def has_room_for(self, data_bytes: int) -> bool:
         """Whether a dataset can stay on the device and leave most of it to training."""
 
-    # Memory and energy
+    # Memory, energy and contention
 
     @abstractmethod
     def start_peak(self) -> None:
@@ -195,8 +196,12 @@ class Device(ABC):
     def memory_now(self) -> dict[str, float]:
         return {}
 
-    def joules(self) -> float | None:
-        """An energy counter that only rises."""
+    def energy_meter(self) -> EnergyMeter:
+        """Raises `UnsupportedError` with the reason where there is none."""
+        raise UnsupportedError(f"No energy counter is known for {self.kind}.")
+
+    def share_of_others(self, own: Collection[int]) -> float | None:
+        """The share of a GPU's time that processes other than `own` took since the last call."""
         return None
 
     # Profiling

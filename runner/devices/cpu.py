@@ -8,6 +8,7 @@ import torch
 from runner.common import machine
 from runner.devices import process_memory
 from runner.devices.base import Device, Peak
+from runner.devices.energy import AppleMeter, EnergyMeter, RaplMeter
 from runner.devices.environment import cpu_name
 from runner.errors import SetUpMemoryError, warn
 from runner.records.result import Environment, Status
@@ -103,6 +104,9 @@ class Cpu(Device):
             raise SetUpMemoryError
         if self.rss_limit and self._baseline + self.peak().bytes > self.rss_limit:
             raise _OverLimitError
+
+    def energy_meter(self) -> EnergyMeter:
+        return AppleMeter(self.chip(), with_gpu=False) if sys.platform == "darwin" else RaplMeter()
 
     def after_compiling(self) -> None:
         warn("The peak memory includes the compiler's own, which stays in the process.")

@@ -1,17 +1,20 @@
 """NVIDIA's GPUs."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from runner.common import machine
 from runner.common.text import first_line, format_bytes
 from runner.devices.base import Device, Peak, Replayer
 from runner.devices.cuda_graphs import Graphs
+from runner.devices.energy import EnergyMeter
+from runner.devices.nvml import Card
 from runner.errors import UnsupportedError, warn
 from runner.records.result import Status
 from runner.spec.device import DeviceSpec
@@ -180,24 +183,18 @@ class Cuda(Device):
         readings = {name: self._read("memory use", counter) for name, counter in counters.items()}
         return {name: value for name, value in readings.items() if value is not None}
 
-    def joules(self) -> float | None:
-        return self._read("energy use", lambda: self._millijoules() / 1000 if self._millijoules else None)
+    def energy_meter(self) -> EnergyMeter:
+        card = self._card
+        if machine.reading(card.end)() is None:
+            raise UnsupportedError(f"NVML gives no energy for {self.chip()}. It does from Volta on.")
+        return card
+
+    def share_of_others(self, own: Collection[int]) -> float | None:
+        return self._card.share_of_others(own)
 
     @cached_property
-    def _millijoules(self) -> Callable[[], Any] | None:
-        """NVML's energy counter. None without the package, or where the GPU is known to have no counter."""
-        try:
-            import pynvml
-        except ImportError:
-            return None
-        try:
-            pynvml.nvmlInit()
-            # NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES, so the UUID identifies this one.
-            card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
-            pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
-        except pynvml.NVMLError_NotSupported:
-            return None
-        return lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
+    def _card(self) -> Card:
+        return Card(torch.cuda.get_device_properties().uuid)
 
     def _read(self, what: str, reading: Callable[[], T]) -> T | None:
         """A failed reading must not end the trial. It warns once, and is None from then on."""

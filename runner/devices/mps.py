@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import chdir
 from pathlib import Path
 
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from runner.common import machine
 from runner.common.text import first_line, format_bytes
 from runner.devices.base import Device, Peak
+from runner.devices.energy import AppleMeter, EnergyMeter
 from runner.devices.environment import cpu_name
+from runner.devices.metal_clients import MetalClients
 from runner.errors import RequestError, UnsupportedError, warn
 from runner.records.result import Status
 from runner.spec.device import DeviceSpec
@@ -34,6 +36,7 @@ class Mps(Device):
         torch.mps.set_per_process_memory_fraction(self._cap / self.total_memory())
         self._keeps_peak = torch.__version__ >= "2.13"
         self._baseline = self._sampled = 0
+        self._clients = MetalClients()
         # Otherwise torch would report only the first operator that falls back.
         torch.set_warn_always(spec.mps.fallback)
         try:
@@ -178,6 +181,12 @@ class Mps(Device):
             "allocated_bytes": torch.mps.current_allocated_memory(),
             "driver_bytes": torch.mps.driver_allocated_memory(),
         }
+
+    def energy_meter(self) -> EnergyMeter:
+        return AppleMeter(self.chip(), with_gpu=True)
+
+    def share_of_others(self, own: Collection[int]) -> float | None:
+        return self._clients.share_of_others(own)
 
     # Profiling
 

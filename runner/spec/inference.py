@@ -23,7 +23,7 @@ TRAINING_KEYS = (
     *("activations", "offload", "speedups.fused_optimizer", "speedups.deferred_loss", "checkpoint_every"),
     *("workers", "persistent_workers", "folds", "hooks", "profile", "profiler", "verify"),
 )
-INFERENCE_OBJECTIVES = ("speed", "latency", "memory")
+INFERENCE_OBJECTIVES = ("speed", "latency", "memory", "energy", "power")
 
 
 class InferenceSpec(Settings):

@@ -26,7 +26,12 @@ OBJECTIVES: dict[ObjectiveName, Objective] = {
     "latency": Objective("latency_ms_p50"),
     "time_to_target": Objective("time_to_target_seconds"),
     "memory": Objective("peak_memory_bytes"),
+    "energy": Objective("joules_per_sample"),
+    "power": Objective("mean_watts"),
 }
+ENERGY_OBJECTIVES = ("energy", "power")
+# Over less time than this, the steps in which an energy counter moves are too coarse.
+MIN_ENERGY_SECONDS = 2
 
 
 def objective_of(name: ObjectiveName) -> Objective:

@@ -9,7 +9,7 @@ from runner.spec.components import GROUPS, Component
 from runner.spec.data import DataSpec
 from runner.spec.device import DeviceSpec
 from runner.spec.launch import LaunchSpec
-from runner.spec.objective import OBJECTIVES, ObjectiveName
+from runner.spec.objective import ENERGY_OBJECTIVES, OBJECTIVES, ObjectiveName
 from runner.spec.scores import KNOWN_SCORES, ScoreName, unsuitable
 from runner.spec.slurm import SlurmSpec
 from runner.spec.task_traits import foreseen_kind
@@ -71,6 +71,7 @@ class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
             f"device={self.device}": self.device == "mps" or ":" in self.device,
             "shuffle=global": self.shuffle == "global",
             "profile=true": self.profile,
+            f"objective={self.objective}": self.objective in ENERGY_OBJECTIVES,
         }
         for setting, is_set in for_one_process.items():
             if is_set and self.processes > 1:

@@ -32,8 +32,8 @@ from runner.records.scores import judged_weights
 from runner.spec import Spec
 from runner.tasks.building import load_task_data
 from runner.trial.latency import CALLS_NEEDED, LatencyTimer
-from runner.trial.stopwatch import Stopwatch, Timings
-from runner.trial.summary import describe_data
+from runner.trial.stopwatch import Stopwatch, Timings, gauges_for
+from runner.trial.summary import describe_data, gauge_warnings
 
 # Where batches vary in shape, the calls take this many in turn.
 _VARYING_BATCHES = 8
@@ -86,7 +86,8 @@ class InferenceTrial:
             forward(inputs)
             device.sample_peak()
             self._log.heartbeat()
-        stopwatch = Stopwatch(Timings(), device.synchronize, device.joules)
+        timings = Timings()
+        stopwatch = Stopwatch(timings, device.synchronize, gauges_for(timings, device))
         timer = LatencyTimer(spec, stopwatch, device.synchronize, self._log)
         timer.run(
             lambda number: forward(batches[number % len(batches)]), spec.batch, lambda: self._watch(timer)
@@ -127,6 +128,8 @@ class InferenceTrial:
         result, forward, flags = self._result, self._forward, self._forward.flags
         applied, metrics = result.applied, result.metrics
         timer.report(metrics)
+        timer.stopwatch.report(result)
+        result.warnings += gauge_warnings(result, self._spec)
         if (tokens := forward.task.tokens_per_sample) and metrics.samples_per_second:
             metrics.tokens_per_second = tokens * metrics.samples_per_second
         if (calls := len(timer.latencies)) < CALLS_NEEDED[99]:

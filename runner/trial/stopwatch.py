@@ -1,10 +1,18 @@
 """Timing steps in windows that are synchronised at both ends."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from runner.common import suspension
-from runner.distributed.process_group import ProcessGroup
+from runner.devices import Device
+from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from runner.errors import UnsupportedError
+from runner.records.result import Result
+from runner.trial.contention import Contention, CpuGauge, GpuGauge
+from runner.trial.energy import Energy, EnergyGauge
 
 # Long enough that waiting for the device costs nothing, short enough for a live progress bar.
 WINDOW_SECONDS = 0.5
@@ -19,24 +27,49 @@ class Window:
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
-    # None once any reading was missing.
-    joules: float | None = 0.0
 
     def add(self, other: "Window") -> None:
         self.steps += other.steps
         self.samples += other.samples
         self.seconds += other.seconds
-        self.joules = None if self.joules is None or other.joules is None else self.joules + other.joules
 
 
 @dataclass
 class Timings:
     steady: Window = field(default_factory=lambda: Window(warm=True))
     warmup: Window = field(default_factory=lambda: Window(warm=False))
+    # These two are of the steady windows.
+    energy: Energy = field(default_factory=Energy)
+    contention: Contention = field(default_factory=Contention)
 
     @property
     def seconds(self) -> float:
         return self.steady.seconds + self.warmup.seconds
+
+
+class Gauge(Protocol):
+    """Measures something else over the steady windows. It is read outside their time."""
+
+    def start(self) -> None: ...
+
+    def stop(self, counts: bool) -> None:
+        """`counts` is False for a window in which the trial was suspended, while the machine went on."""
+
+    def settle(self) -> None:
+        """Take any reading that was put off."""
+
+
+def gauges_for(timings: Timings, device: Device, group: ProcessGroup = SINGLE_PROCESS) -> list[Gauge]:
+    """Energy and contention, whatever the framework. Every process of the group must call it."""
+    own = group.all_gather(os.getpgrp())
+    if not group.is_leader:
+        return []
+    found: list[Gauge] = [GpuGauge(timings.contention, own, device)] if device.kind != "cpu" else []
+    found.append(CpuGauge(timings.contention, own))
+    if group.size == 1:  # A meter would see only one of several GPUs or machines.
+        with suppress(UnsupportedError):  # `doctor` gives the reason.
+            found.append(EnergyGauge(timings.energy, device.energy_meter()))
+    return found
 
 
 class Stopwatch:
@@ -46,20 +79,21 @@ class Stopwatch:
         self,
         timings: Timings,
         synchronize: Callable[[], None],
-        joules: Callable[[], float | None] = lambda: None,
+        gauges: Sequence[Gauge] = (),
         clock: Callable[[], float] = suspension.clock,
     ) -> None:
         self.timings, self.clock = timings, clock
         self.open: Window | None = None
-        self._synchronize, self._joules = synchronize, joules
-        self._started = 0.0
-        self._joules_at_start: float | None = None
+        self._synchronize, self._gauges = synchronize, gauges
+        self._started = self._suspended_before = 0.0
         self._window_steps = _FIRST_WINDOW_STEPS
 
     def start(self, warm: bool) -> None:
         self._synchronize()
         self.open = Window(warm)
-        self._joules_at_start = self._joules()
+        self._suspended_before = suspension.clock.suspended_seconds
+        for gauge in self._gauges if warm else ():
+            gauge.start()
         self._started = self.clock()
 
     def count(self, samples: int) -> bool:
@@ -77,24 +111,31 @@ class Stopwatch:
         assert window is not None
         self._synchronize()
         window.seconds = self.clock() - self._started
-        before, now = self._joules_at_start, self._joules()
-        window.joules = None if before is None or now is None else now - before
+        for gauge in reversed(self._gauges) if window.warm else ():
+            gauge.stop(counts=suspension.clock.suspended_seconds == self._suspended_before)
         steady = self.timings.steady
         (steady if window.warm else self.timings.warmup).add(window)
         if steady.seconds > 0:
             self._window_steps = max(1, round(WINDOW_SECONDS * steady.steps / steady.seconds))
         return window
 
+    def report(self, result: Result) -> None:
+        """Add what the gauges found to a result that has its speed."""
+        for gauge in self._gauges:
+            gauge.settle()
+        self.timings.energy.report(result)
+        self.timings.contention.report(result)
+
 
 class DistributedStopwatch(Stopwatch):
     """All processes must close a window after the same step, so the leader's clock sets its length."""
 
-    def __init__(self, timings: Timings, synchronize: Callable[[], None], group: ProcessGroup) -> None:
+    def __init__(self, timings: Timings, synchronize: Callable[[], None], group: ProcessGroup, gauges: Sequence[Gauge] = ()) -> None:
         def synchronize_all() -> None:
             synchronize()
             group.barrier()
 
-        super().__init__(timings, synchronize_all)  # Without joules, which would be those of one GPU.
+        super().__init__(timings, synchronize_all, gauges)
         self._group, self._window_steps = group, 1
 
     def count(self, samples: int) -> bool:

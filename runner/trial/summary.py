@@ -13,13 +13,13 @@ from runner.data.loaded import Data
 from runner.devices import Device
 from runner.records.result import Applied, Best, Metrics, Result
 from runner.spec import Spec
+from runner.spec.objective import ENERGY_OBJECTIVES, MIN_ENERGY_SECONDS
 from runner.tasks.building import TaskChoice
+from runner.trial.contention import busy_warnings
 from runner.trial.state import TrainState
 
 _MIN_TIMED_STEPS = 10
 _MIN_TIMED_SECONDS = 0.02
-# The energy counter ticks about ten times a second.
-_MIN_ENERGY_SECONDS = 2
 # Before this, BatchNorm's running statistics can lag enough to explain a poor validation score.
 _MIN_STEPS_TO_OVERFIT = 100
 _OVERFIT_LOSS_RATIO = 0.7
@@ -77,8 +77,6 @@ def _add_timings(
         metrics.samples_per_second = steady.samples / steady.seconds
         metrics.tokens_per_second = tokens_per_sample and tokens_per_sample * steady.samples / steady.seconds
         metrics.step_ms = 1000 * steady.seconds / steady.steps
-    if steady.joules and steady.seconds >= _MIN_ENERGY_SECONDS:
-        metrics.joules_per_sample = steady.joules / steady.samples
     if state.epoch_seconds:
         metrics.first_epoch_seconds = state.epoch_seconds[0]
         metrics.epoch_seconds = statistics.median(state.epoch_seconds[1:] or state.epoch_seconds)
@@ -118,6 +116,7 @@ def warnings(result: Result, state: TrainState, backend: Backend, settings: Spec
         found.append(
             f"Too short to time well: {steady.steps} steps in {steady.seconds:.2g} s after warm-up. {longer}"
         )
+    found += gauge_warnings(result, settings)
     if state.score:
         found += backend.task.warnings(state.score)
         if result.learned is False and not settings.stop_after:
@@ -133,6 +132,18 @@ def warnings(result: Result, state: TrainState, backend: Backend, settings: Spec
             )
     if settings.target_accuracy is not None and state.reached_target is None:
         found.append(f"target_accuracy={settings.target_accuracy} was never reached.")
+    return found
+
+
+def gauge_warnings(result: Result, settings: Spec) -> list[str]:
+    found = busy_warnings(result)
+    if settings.objective in ENERGY_OBJECTIVES and result.metrics.mean_watts is None:
+        why = (
+            f"It needs {MIN_ENERGY_SECONDS} s of timed steps, and a counter, which `doctor` looks for."
+            if not result.energy_lacks
+            else "The counters stalled, or move too rarely for so short a trial."
+        )
+        found.append(f"There is no figure for objective={settings.objective}. {why}")
     return found
 
 

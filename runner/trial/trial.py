@@ -28,7 +28,7 @@ from runner.trial.hooks import Hooks, TrialView
 from runner.trial.inference import InferenceTrial
 from runner.trial.loop import Loop
 from runner.trial.state import TrainState
-from runner.trial.stopwatch import DistributedStopwatch, Stopwatch
+from runner.trial.stopwatch import DistributedStopwatch, Stopwatch, gauges_for
 
 
 class Trial:
@@ -102,10 +102,11 @@ class Trial:
             device.start_peak()  # Loading held the state twice, which is not the training's memory.
         else:
             state = TrainState()
+        gauges = gauges_for(state.timings, device, group)
         if group.size > 1:
-            stopwatch: Stopwatch = DistributedStopwatch(state.timings, backend.synchronize, group)
+            stopwatch: Stopwatch = DistributedStopwatch(state.timings, backend.synchronize, group, gauges)
         else:
-            stopwatch = Stopwatch(state.timings, backend.synchronize, backend.joules)
+            stopwatch = Stopwatch(state.timings, backend.synchronize, gauges)
         self.loop = Loop(spec, backend, state, stopwatch, hooks, log)
         best_weights = self.loop.best_weights
         cleanup.callback(lambda: best_weights.clean_up(is_finished=result.status == "ok"))
@@ -189,6 +190,7 @@ class Trial:
     def _measure(self) -> None:
         if self.loop:
             summary.measure(self.result, self.loop.state, self.loop.backend)
+            self.loop.stopwatch.report(self.result)
         summary.add_earlier(self.result.metrics, self._earlier)
 
     def _profile(self, backend: Backend) -> None:

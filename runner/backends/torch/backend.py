@@ -212,9 +212,6 @@ class TorchBackend(Backend):
     def check_memory_limit(self) -> None:
         self.device.check_limit()
 
-    def joules(self) -> float | None:
-        return self.device.joules()
-
     def flops_per_sample(self) -> float:
         process_memory.release_free_memory()  # What follows must fit in memory_limit too.
         step, loader = self.step, self.data.train
