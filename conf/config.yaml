@@ -82,7 +82,7 @@ repeats: 1          # separate processes per setting
 folds: null         # k of a k-fold cross-validation
 experiment: null    # an overlay of settings from conf/experiment/, such as debug
 name: null          # of the sweep, and of its folder in outputs/
-objective: loss     # of a search: loss, any other score, speed, latency, time_to_target, memory
+objective: loss     # of a search: loss, any other score, speed, latency, time_to_target, memory, energy, power
 profile: false      # profile a few steps apart from the timed ones
 profiler:
   steps: 5

@@ -17,7 +17,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import reuse, train_here
+from tests.support import quiet, reuse, train_here
 
 # A job in the background inherits an ignored Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -59,6 +59,7 @@ def pytest_collection_finish():
 def _reusing_repeated_work():
     with pytest.MonkeyPatch.context() as patch:
         reuse.install(patch)
+        quiet.never_busy(patch.setattr)
         yield
 
 

@@ -1,11 +1,13 @@
 """The columns of a comparison as text, shared by the terminal, Markdown and the report."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.statistics import Estimate
-from runner.common.text import format_bytes, format_number
+from runner.common.text import format_bytes, format_number, some_of
+from runner.records.result import Result
 from runner.records.scores import is_judged_by_best
 
 # Up to this factor, an interval on a log scale is so nearly symmetric that ± describes it.
@@ -39,13 +41,18 @@ class MetricColumn:
         found = row.metric(self.metric)
         if found is None:
             return None
-        text = ">=" * (self is MEMORY and row.memory_is_lower_bound) + self.format(found.mean)
+        text = ">=" * self.is_lower_bound(row) + self.format(found.mean)
         # Repeats share their seed, so their spread would understate how much a score varies.
         if margin and self.is_score and row.planned_draws > 1:
             text += _absolute_margin(found, text)
         elif margin and self.shows_margin:
             text += _relative_margin(found)
         return Cell.of(text, found.mean)
+
+    def is_lower_bound(self, row: Row) -> bool:
+        if self in (ENERGY, POWER):
+            return any(result.energy_lacks for result in _with_energy(row))
+        return self is MEMORY and row.memory_is_lower_bound
 
 
 def _relative_margin(found: Estimate) -> str:
@@ -102,7 +109,8 @@ SAME = MetricColumn("same answers", "same_predictions", "{:.1%}".format)
 COMPILING = MetricColumn("compiling", "compile_seconds", _seconds)
 FLOPS = MetricColumn("FLOP/s", "flops_per_second", _with_prefix)
 CEILING = MetricColumn("of ceiling", "ceiling_share", "{:.1%}".format)
-ENERGY = MetricColumn("J/sample", "joules_per_sample", format_number)
+ENERGY = MetricColumn("J/sample", "joules_per_sample", format_number, shows_margin=True)
+POWER = MetricColumn("watts", "mean_watts", format_number)
 
 Columns = dict[str, list[str]]
 
@@ -127,6 +135,7 @@ def metric_columns(comparison: Comparison, brief: bool = False) -> Columns:
     columns = {SPEED.heading: [SPEED.text(row) or "-" if row.status == "ok" else row.status for row in rows]}
     if tuning := comparison.tuning:  # A probe is too short for its scores to mean anything.
         columns |= ({} if brief else measured(TOKENS, STEP)) | measured(MEMORY)
+        columns |= measured(ENERGY, POWER) if tuning.objective != "speed" else {}
         return columns | {"tune": [tuning.place(row.trials[0].number) or "" for row in rows]}
     columns |= _against_reference(comparison)
     if not brief:
@@ -168,7 +177,16 @@ def _against_reference(comparison: Comparison) -> Columns:
 
 
 def efficiency_columns(comparison: Comparison) -> Columns:
-    return {} if comparison.tuning else _measured(comparison.rows, (FLOPS, CEILING, ENERGY))
+    return {} if comparison.tuning else _measured(comparison.rows, (FLOPS, CEILING, ENERGY, POWER))
+
+
+def energy_columns(comparison: Comparison) -> Columns:
+    """For the terminal. `tune` has those that it aims at among its own columns."""
+    return {} if comparison.tuning else _measured(comparison.rows, (ENERGY, POWER), margin=False)
+
+
+def _with_energy(row: Row) -> list[Result]:
+    return [trial.result for trial in row.ok_trials if trial.result.energy_basis]
 
 
 def _measured(rows: Sequence[Row], metrics: Sequence[MetricColumn], margin: bool = True) -> Columns:
@@ -206,11 +224,27 @@ def captions(comparison: Comparison, with_ratios: bool = True) -> list[str]:
         found.append("Time to target includes warm-up and compiling, but not evaluation.")
     if any(row.metric(ERROR.metric) for row in comparison.rows):
         found.append("vs fp32: the outputs' relative distance from those of plain fp32.")
+    if not comparison.tuning or comparison.tuning.objective != "speed":
+        found += _energy_captions(comparison.rows)
     if any(row.failed_check for row in comparison.rows):
         found.append("! marks a row that failed the check against the CPU.")
     if any(map(_is_at_chance, comparison.rows)):
         found.append("? marks a row that learned nothing.")
     return found
+
+
+def _energy_captions(rows: Sequence[Row]) -> Iterator[str]:
+    labels: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        for result in _with_energy(row):
+            labels[result.energy_method or "NVML: GPU"][f"#{row.label}"] = None
+    if labels:
+        methods = (
+            f"{name} ({some_of([*at], 3)})" if len(labels) > 1 else name for name, at in labels.items()
+        )
+        yield f"Energy is from {'; '.join(methods)}. It includes other programs' use."
+    if lacking := dict.fromkeys(part for row in rows for r in _with_energy(row) for part in r.energy_lacks):
+        yield f">= marks a partial sum of energy. Missing or stalled: {', '.join(lacking)}."
 
 
 def _interval_captions(comparison: Comparison) -> Iterator[str]:

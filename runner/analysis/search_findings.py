@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 
 from runner.analysis.comparison import Comparison
@@ -10,7 +10,7 @@ from runner.analysis.stored import Trial
 from runner.common.text import format_bytes, format_number
 from runner.records.result import Result
 from runner.records.scores import judged_scores
-from runner.spec.objective import ObjectiveName, objective_of
+from runner.spec.objective import ENERGY_OBJECTIVES, ObjectiveName, objective_of
 
 _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
     "loss": "a validation loss of {:#.3g}".format,
@@ -19,12 +19,21 @@ _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
     "latency": lambda ms: f"a median latency of {format_number(ms)} ms",
     "time_to_target": lambda seconds: f"{format_number(seconds)} s to the target",
     "memory": lambda size: f"{format_bytes(size)} of memory",
+    "energy": lambda joules: f"{format_number(joules)} J per sample",
+    "power": lambda watts: f"{format_number(watts)} W",
 }
 
 
-def cost(result: Result | None, name: ObjectiveName) -> float:
-    """Lower is better. A trial that failed, or lacks the figure, is worse than any other."""
+def cost(result: Result | None, name: ObjectiveName, sweep: Iterable[Result | None] = ()) -> float:
+    """Lower is better. A trial that failed, or lacks the figure, is worse than any other.
+
+    `sweep` gives all results in order. A counter that stalls would flatter a trial, so its energy must be
+    measured as the first one's was.
+    """
     value = _figure(result, name) if result and result.status == "ok" else None
+    if result and name in ENERGY_OBJECTIVES:
+        bases = (other.energy_basis for other in sweep if other and other.status == "ok")
+        value = value if result.energy_basis == next(filter(None, bases), result.energy_basis) else None
     if value is None:
         return math.inf
     return -value if objective_of(name).maximises else value
@@ -47,8 +56,11 @@ def best_found(comparison: Comparison) -> Iterator[str]:
     picks: dict[int, list[Trial]] = defaultdict(list)
     for trial in comparison.trials:
         picks[trial.number // size].append(trial)
+    results = [trial.result for trial in comparison.trials]
     costs = {
-        pick: fmean(cost(t.result, name) for t in own) for pick, own in picks.items() if len(own) == size
+        pick: fmean(cost(t.result, name, results) for t in own)
+        for pick, own in picks.items()
+        if len(own) == size
     }
     if min(costs.values(), default=math.inf) == math.inf:
         yield f"No trial gave a figure for objective={name}."
@@ -58,7 +70,13 @@ def best_found(comparison: Comparison) -> Iterator[str]:
     figure = (
         _PHRASES[name](value) if name in _PHRASES else f"{objective_of(name).score} {format_number(value)}"
     )
+    figure += " as a partial sum" * (name in ENERGY_OBJECTIVES and bool(best[0].result.energy_lacks))
     figure += f" as the mean of {size} folds" * (size > 1)
     # Keep the sweeper's pick even if it learned nothing, so that it agrees with optimization_results.yaml.
     figure += ", but it learned nothing" * all(trial.result.learned is False for trial in best)
     yield f"Best of {len(picks)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."
+    finished = [result for result in results if result.status == "ok"]
+    if name in ENERGY_OBJECTIVES and (left := sum(cost(r, name, results) == math.inf for r in finished)):
+        yield f"{left} of the trials counted as failed: their energy is unknown, or was measured otherwise."
+    if not objective_of(name).score and name != "memory" and (busy := sum(r.busy for r in finished)):
+        yield f"{busy} of the trials ran on a busy machine, which may have misled the search."

@@ -11,6 +11,7 @@ from rich.table import Table
 from runner.analysis import columns, notes
 from runner.analysis.comparison import Comparison
 from runner.analysis.findings import chosen_tasks, key_findings, shared_settings
+from runner.analysis.tune_findings import SUPERLATIVES
 
 WIDTH = 80
 _GAP = 2
@@ -35,7 +36,7 @@ def print_comparison(console: Console, comparison: Comparison, recommend: bool =
 def print_recommendation(console: Console, comparison: Comparison) -> None:
     """Prints the command that `tune` found without wrapping, so that it can be copied."""
     if comparison.tuning and comparison.tuning.command:
-        console.print("\nTo train with the fastest setting that fits:")
+        console.print(f"\nTo train with the {SUPERLATIVES[comparison.tuning.objective]} setting that fits:")
         console.print(comparison.tuning.command, style="bold", soft_wrap=True)
 
 
@@ -52,20 +53,21 @@ def _print_trace(console: Console, comparison: Comparison) -> None:
 
 
 def _print_tables(console: Console, comparison: Comparison) -> None:
-    """Figures are never truncated. If they do not fit one table, the scores get tables of their own."""
-    figures, scores = (
+    """Figures are never truncated. If they do not fit one table, scores and energy get their own."""
+    energy = columns.energy_columns(comparison)
+    figures, further = (
         {
             name: [_printable(console, cell) for cell in cells]
-            for name, cells in table(comparison, True).items()
+            for name, cells in (table(comparison, True) | energy).items()
         }
         for table in (columns.metric_columns, columns.score_table)
     )
     settings_width = min(_MIN_SETTINGS_WIDTH, _width(columns.setting_columns(comparison)))
     room = _space(console, comparison) - settings_width
     tables = [figures]
-    if _width(figures) > room and scores:
-        tables = [{name: cells for name, cells in figures.items() if name not in scores}, {}]
-        for name, cells in scores.items():
+    if _width(figures) > room and further:
+        tables = [{name: cells for name, cells in figures.items() if name not in further}, {}]
+        for name, cells in further.items():
             if tables[-1] and _width(tables[-1] | {name: cells}) > room:
                 tables.append({})
             tables[-1][name] = cells

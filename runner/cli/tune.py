@@ -19,6 +19,7 @@ by short runs over batch, accumulation, precision and activations. A key that
 you set stays fixed; a list such as batch=32,64,128 narrows the choice. Besides
 the settings of training, such as model and memory_limit, it takes:
 
+  objective=energy    the fewest joules per sample instead; or power, for watts
   effective_batch=N   batch times accumulation must equal N
   time_budget=S       seconds for the whole search (default: {budget:g})
 

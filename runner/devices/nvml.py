@@ -29,7 +29,9 @@ class Card:
         self._millijoules = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)
 
     def end(self) -> Joules:
-        return {"GPU": (self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) - self._millijoules) / 1000}
+        return {
+            "GPU": (self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) - self._millijoules) / 1000
+        }
 
     def share_of_others(self, own: Collection[int]) -> float:
         """Since the last call. It raises if the driver has no sample from that time."""

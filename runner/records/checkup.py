@@ -24,6 +24,9 @@ class Survey(Record):
     # Why each of the other precisions cannot be used.
     refused: dict[str, str] = Field(default_factory=dict)
     speed: Speed | None = None
+    # The name of its energy meter, or why it has none.
+    energy_meter: str | None = None
+    no_energy: str | None = None
     problem: str | None = None
 
 

@@ -179,6 +179,13 @@ class Result(Record):
     resumed_at_steps: list[int] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
+    @property
+    def energy_basis(self) -> tuple[str, ...] | None:
+        """Two trials' energy can be compared only if this is the same: the meter, and what it missed."""
+        if self.metrics.joules_per_sample is None and self.metrics.mean_watts is None:
+            return None
+        return (self.energy_method or "NVML").partition(":")[0], *self.energy_lacks
+
 
 class Event(Record):
     """A line of metrics.jsonl."""

@@ -59,6 +59,7 @@ class Tuning(Record):
     format: Literal[1] = 1
     time_budget: float
     effective_batch: int | None = None
+    objective: str = Field(default="speed", pattern="^(speed|energy|power)$")
     # `memory_limit`, or what the device had room for. The trials ran under this, less the headroom.
     memory_bytes: int
     confirmations: list[int] = Field(default_factory=list)

@@ -14,11 +14,12 @@ from runner.common.text import did_you_mean, format_command
 from runner.data.sources.download import Progress, download_missing
 from runner.data.sources.files import read_files
 from runner.errors import RequestError, TrialWarning
+from runner.records.checkup import Survey
 from runner.spec import GROUPS, Spec
 from runner.spec.components import TIMM
-from runner.spec.objective import OBJECTIVES
+from runner.spec.objective import ENERGY_OBJECTIVES, OBJECTIVES
 from runner.spec.task_traits import TargetKind, wanted_by
-from runner.sweep.children import Children, NoAnswerError
+from runner.sweep.children import Children, NoAnswerError, environment_for
 
 PROBE_SECONDS = 120
 _TEXT_FILE = "runner.data.text.from_file"
@@ -31,6 +32,7 @@ def missing_devices(names: Sequence[str], children: Children) -> dict[str, str]:
 
 def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Children) -> None:
     """Stop if no trial has its device. If some have, the others become `unsupported` rows."""
+    _check_energy_counters(specs, children)
     names = sorted({spec.device for spec in specs})
     if {"auto", "cpu"} & set(names):
         return
@@ -45,6 +47,25 @@ def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Chi
         reasons = "\n".join(f"device={name} is not available. {reason}" for name, reason in missing.items())
         command = hide_secrets(format_command(instead))
         raise RequestError(f"{reasons}\nTo use the best device that this machine has, run:\n\n  {command}")
+
+
+def _check_energy_counters(specs: Sequence[Spec], children: Children) -> None:
+    """Stop if energy is the objective, and no trial could measure it."""
+    reasons = []
+    for spec in {spec.device: spec for spec in specs if spec.objective in ENERGY_OBJECTIVES}.values():
+        try:
+            answer = children.ask(
+                "survey_device", [spec.as_config(), False], environment_for(spec), PROBE_SECONDS
+            )
+        except NoAnswerError:
+            return
+        reasons.append(Survey.model_validate_json(answer).no_energy)
+    if reasons and all(reasons):
+        raise RequestError(no_energy(specs[0], reasons[0]))
+
+
+def no_energy(spec: Spec, reason: str | None) -> str:
+    return f"objective={spec.objective} needs an energy counter. {reason}"
 
 
 def check_signatures(specs: Sequence[Spec], children: Children) -> None:

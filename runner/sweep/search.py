@@ -106,7 +106,8 @@ class Search:
                 )
 
     def _cost(self, number: int) -> float:
-        return cost(self._folder.trial(number).read_result(), self._record.objective)
+        earlier = (self._folder.trial(other).read_result() for other in range(number))
+        return cost(self._folder.trial(number).read_result(), self._record.objective, earlier)
 
 
 def with_changes(spec: Spec, changes: Mapping[str, Any]) -> Spec:

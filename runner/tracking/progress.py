@@ -112,9 +112,9 @@ class TrackedTrial:
         if self.result.verified is False:
             return "failed check"
         # A trial that only probes the speed is stopped before it could learn.
-        return (
-            "learned nothing" if self.result.learned is False and not self.config.get("stop_after") else "ok"
-        )
+        if self.result.learned is False and not self.config.get("stop_after"):
+            return "learned nothing"
+        return "busy machine" if self.result.busy else "ok"
 
     @property
     def score_name(self) -> str | None:

@@ -75,14 +75,14 @@ class Run:
     def log_result(self, result: Result) -> None:
         if self.is_complete:
             return
-        self._log_params(
-            result.config | result.model_dump(include={"environment", "applied", "memory_method"})
-        )
+        described = {"environment", "applied", "memory_method", "energy_method"}
+        self._log_params(result.config | result.model_dump(include=described))
         summary = entries.summary(result, now := self._timestamp_ms())
         # MLflow cannot delete what a trial showed before it failed, but it sorts NaN behind every number.
         withdrawn = set(filter(is_live, self._figures)) - {metric.key for metric in summary}
         summary += [Metric(key, math.nan, now, 0) for key in sorted(withdrawn)]
         tags = {"status": result.status, "reason": result.reason, "warnings": "\n".join(result.warnings)}
+        tags["energy_lacks"] = ", ".join(result.energy_lacks)
         self._log(metrics=self._changed(summary), tags=entries.tags(tags))
         seconds = result.metrics.total_seconds
         end_ms = (

@@ -22,6 +22,7 @@ _OUTCOME_WIDTH = 110
 # MLflow neither hides nor moves the date, and writes `(average)` after each mean.
 _DATE_WIDTH, _MEAN_WIDTH = 40, 150
 _NAME, _DATE, _DURATION = "attributes.`Run Name`", "runDateAndNestInfo", "duration"
+_FURTHER_FIGURES = ("tokens_per_second", "step_ms", "val_loss", "joules_per_sample", "mean_watts")
 # These differ between machines without changing what is measured.
 _NOT_SETTINGS = ("data_dir", "dataset.download.", "tracking.", "keras.python", "slurm.", "name")
 
@@ -58,7 +59,7 @@ def _columns(sweeps: Sequence[Sweep], trials: Sequence[TrackedTrial], is_grouped
     leading = first | settings | figures | verdicts
     if sum(leading.values()) > _TABLE_WIDTH:
         leading = first | figures | verdicts | settings
-    further = [_metric(name) for name in ("tokens_per_second", "step_ms", "val_loss")]
+    further = [_metric(name) for name in _FURTHER_FIGURES]
     rest = {column: _MEAN_WIDTH for column in [*further, "tags.`verdict`"] if column not in figures}
     return (
         leading | ({"tags.`sweep`": _MAX_SETTING_WIDTH} if len(sweeps) > 1 else {}) | rest | {_DURATION: 90}

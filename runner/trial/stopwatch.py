@@ -130,7 +130,13 @@ class Stopwatch:
 class DistributedStopwatch(Stopwatch):
     """All processes must close a window after the same step, so the leader's clock sets its length."""
 
-    def __init__(self, timings: Timings, synchronize: Callable[[], None], group: ProcessGroup, gauges: Sequence[Gauge] = ()) -> None:
+    def __init__(
+        self,
+        timings: Timings,
+        synchronize: Callable[[], None],
+        group: ProcessGroup,
+        gauges: Sequence[Gauge] = (),
+    ) -> None:
         def synchronize_all() -> None:
             synchronize()
             group.barrier()

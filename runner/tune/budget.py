@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from runner.records.tuning import Setting
+from runner.spec.objective import MIN_ENERGY_SECONDS
 from runner.tune.evidence import Evidence
 
 _PROBE_SHARE, _SHORTEST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 1 / 90, 0.25, 4
+_ENERGY_PROBE_SECONDS = 1.25 * MIN_ENERGY_SECONDS
 # A confirmation is timed for this many times as long as a probe.
 _CONFIRMATION_FACTOR = 4
 # A trial that takes this much longer than expected cannot win, as when a processor emulates fp16.
@@ -21,12 +23,19 @@ class Allowance(NamedTuple):
 
 class Budget:
     def __init__(
-        self, seconds: float, started: float, evidence: Evidence, clock: Callable[[], float] = time.monotonic
+        self,
+        seconds: float,
+        started: float,
+        evidence: Evidence,
+        clock: Callable[[], float] = time.monotonic,
+        for_energy: bool = False,
     ) -> None:
         """`started` is when the command began. A long download uses at most a quarter of the budget."""
         self._seconds, self._evidence, self._clock = seconds, evidence, clock
         self._deadline = max(started + seconds, clock() + 0.75 * seconds)
         self._length = min(max(_PROBE_SHARE * seconds, _SHORTEST_PROBE_SECONDS), _LONGEST_PROBE_SECONDS)
+        if for_energy:
+            self._length = _ENERGY_PROBE_SECONDS
 
     def allow(self, setting: Setting, is_confirmation: bool, compiles: bool = False) -> Allowance | None:
         """None if there is no time for it. Enough is always kept to confirm the leader."""

@@ -9,7 +9,7 @@ from runner.records.tuning import Mode, Setting
 @dataclass(frozen=True)
 class Probe:
     setting: Setting
-    # A trial's status, or `skipped` where there was no time to run it.
+    # A trial's status, `skipped` where there was no time to run it, or `unmeasured` if it lacks its cost.
     status: str
     number: int | None = None
     is_confirmation: bool = False
@@ -21,6 +21,13 @@ class Probe:
     train_samples: int = 0
     # The time that it took besides its timed steps.
     overhead_seconds: float = 0
+    # Joules per sample or watts, if that is the objective.
+    cost: float | None = None
+
+    @property
+    def merit(self) -> float:
+        """What the search raises. Like time, energy has a part for each pass and a part for each sample."""
+        return 1 / self.cost if self.cost else self.speed
 
     @property
     def fits(self) -> bool:
@@ -45,12 +52,12 @@ class Evidence:
 
     @property
     def leader(self) -> Probe:
-        return max(self.fitting(), key=lambda probe: probe.speed)
+        return max(self.fitting(), key=lambda probe: probe.merit)
 
     @property
     def winner(self) -> Probe | None:
         confirmed = (probe for probe in self.fitting() if probe.is_confirmation)
-        return max(confirmed, key=lambda probe: probe.speed, default=None)
+        return max(confirmed, key=lambda probe: probe.merit, default=None)
 
     @property
     def largest(self) -> Probe | None:

@@ -12,6 +12,7 @@ from runner.records.checkup import Survey
 from runner.records.outputs import SweepFolder, read_record, write_record
 from runner.records.tuning import Space, Tuning
 from runner.spec import Spec
+from runner.spec.objective import ENERGY_OBJECTIVES
 from runner.sweep import preflight, recovery
 from runner.sweep.children import Children, NoAnswerError, environment_for
 from runner.sweep.execute import Display, Outcome, Workload, new_sweep, preparing, run_sweep
@@ -31,6 +32,8 @@ def tune(request: TuneRequest, arguments: Sequence[str], display: Display, start
         space, uri = _supported(request.space, survey), chosen_uri(spec.tracking)
         sweep = new_sweep(arguments, space.free_keys, uri, spec.tracking.experiment)
         tuning = Tuning(**goal.model_dump(), memory_bytes=_memory(spec, survey, display.warn))
+        if spec.objective in ENERGY_OBJECTIVES:
+            tuning.objective = spec.objective
         folder = create_folder(request.plan, sweep)
         with recovery.claiming(folder):
             write_record(folder.tuning_file, tuning)
@@ -67,6 +70,8 @@ def _survey(spec: Spec, arguments: Sequence[str], children: Children) -> Survey:
     if survey.problem:
         preflight.check_devices([spec], arguments, children)  # Its message for a missing device is better.
         raise RequestError(survey.problem)
+    if survey.no_energy and spec.objective in ENERGY_OBJECTIVES:
+        raise RequestError(preflight.no_energy(spec, survey.no_energy))
     return survey
 
 

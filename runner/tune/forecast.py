@@ -1,4 +1,4 @@
-"""Predicting the memory and speed of untried settings from the probes so far.
+"""Predicting the memory and merit of untried settings from the probes so far.
 
 Memory and the time of a pass are both modelled as a fixed part plus a part per sample. An untried mode is
 estimated from the nearest tried one, scaled by the ratio that the same change made between other modes.
@@ -51,14 +51,14 @@ class Forecast:
             self._measured_fixed_bytes(probe.setting.mode) is None for probe in self._evidence.fitting()
         )
 
-    def speed(self, mode: Mode, batch: int) -> float:
+    def merit(self, mode: Mode, batch: int) -> float:
         def at_batch(probe: Probe) -> float:
-            return probe.speed * self.gain(probe.setting.mode, probe.setting.batch, batch)
+            return probe.merit * self.gain(probe.setting.mode, probe.setting.batch, batch)
 
         return max(self._estimates(mode, at_batch, _guess_speed))
 
     def gain(self, mode: Mode, start: int, batch: int) -> float:
-        """The speed at `batch` over that at `start`."""
+        """The merit at `batch` over that at `start`."""
         evidence = self._evidence
         modes = [mode, evidence.leader.setting.mode, *(probe.setting.mode for probe in evidence.fitting())]
         probes = next((found for found in map(evidence.fitting, modes) if len(found) > 1), None)
@@ -67,8 +67,8 @@ class Forecast:
         high = next((probe for probe in probes[1:] if probe.setting.batch >= start), probes[-1])
         # Two batches that lie close together would mostly show their noise.
         low = next((p for p in reversed(probes) if 2 * p.setting.batch <= high.setting.batch), probes[0])
-        per_pass = max(0, (1 / low.speed - 1 / high.speed) / (1 / low.setting.batch - 1 / high.setting.batch))
-        per_sample = max(0, 1 / high.speed - per_pass / high.setting.batch)
+        per_pass = max(0, (1 / low.merit - 1 / high.merit) / (1 / low.setting.batch - 1 / high.setting.batch))
+        per_sample = max(0, 1 / high.merit - per_pass / high.setting.batch)
         return (per_sample + per_pass / start) / (per_sample + per_pass / batch)
 
     def _estimates(

@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from runner.analysis.search_findings import cost
 from runner.config.tune_request import TuneRequest
 from runner.records.outputs import SweepFolder, write_record
 from runner.records.result import Result
@@ -35,7 +36,8 @@ class Probing:
         }
 
     def search(self, trial_runner: TrialRunner, started: float) -> None:
-        budget = Budget(self._tuning.time_budget, started, self._evidence)
+        for_energy = self._tuning.objective != "speed"
+        budget = Budget(self._tuning.time_budget, started, self._evidence, for_energy=for_energy)
         self._tuning.ran_out_of_time = False
 
         def run(setting: Setting, is_confirmation: bool) -> Probe:
@@ -101,6 +103,9 @@ class Probing:
             return Probe(
                 setting, "error" if result.status == "ok" else result.status, number, is_confirmation
             )
+        objective, results = self._tuning.objective, (trial.read_result() for trial in self._folder.trials())
+        if (energy := None if objective == "speed" else cost(result, objective, results)) == math.inf:
+            return Probe(setting, "unmeasured", number, is_confirmation)
         memory, step_seconds = metrics.peak_memory_bytes or 0, (metrics.step_ms or 0) / 1000
         if result.applied.rss_limit_bytes and metrics.peak_rss_bytes:
             unused = result.applied.rss_limit_bytes - metrics.peak_rss_bytes
@@ -117,6 +122,7 @@ class Probing:
             room=memory + max(0, unused),
             train_samples=metrics.train_samples or setting.batch,
             overhead_seconds=max(0, seconds - steps_seconds),
+            cost=energy,
         )
 
     def _record(self) -> None:

@@ -2,7 +2,7 @@
 
 A mode is a precision and a way to hold activations. Within a mode, memory grows with the batch, and speed
 rises to one peak. So the search climbs the batches of the best mode, and gives another mode a trial only
-where that could win.
+where that could win. A probe's merit is its speed, unless the objective is energy or power.
 """
 
 import math
@@ -18,7 +18,7 @@ from runner.tune.forecast import Forecast
 Run = Callable[[Setting, bool], Probe]
 
 _FIRST_BATCH, _BATCH_STRIDE = 64, 4
-# Two short runs whose speeds have at least this ratio may differ only by noise.
+# Two short runs whose merits have at least this ratio may differ only by noise.
 _WITHIN_NOISE = 0.9
 # A smaller gain is not worth a trial.
 _MIN_GAIN = 1.02
@@ -31,11 +31,11 @@ _MAX_MEMORY_FOR_DISK = 1e9
 _MAX_CONFIRMED = 3
 
 
-def _may_rise(speeds: dict[int, float]) -> bool:
+def _may_rise(merits: dict[int, float]) -> bool:
     """Short runs are noisy, so only a clear fall or a long plateau says that a larger batch is no faster."""
-    top = max(speeds)
-    is_flat = any(8 * batch <= top and _MIN_GAIN * speed > speeds[top] for batch, speed in speeds.items())
-    return speeds[top] > _WITHIN_NOISE * max(speeds.values()) and not is_flat
+    top = max(merits)
+    is_flat = any(8 * batch <= top and _MIN_GAIN * merit > merits[top] for batch, merit in merits.items())
+    return merits[top] > _WITHIN_NOISE * max(merits.values()) and not is_flat
 
 
 class Search:
@@ -70,7 +70,7 @@ class Search:
             is_plainest = mode == self._modes[0] and (
                 mode.precision == "fp32" or len(self._space.precisions) == 1
             )
-            is_broken = is_plainest and probe.status in ("error", "unsupported", "diverged")
+            is_broken = is_plainest and probe.status in ("error", "unsupported", "diverged", "unmeasured")
             if probe.fits or is_broken:
                 return probe.fits
         return False
@@ -91,7 +91,7 @@ class Search:
         for precision in self._space.precisions:
             leader, mode = self._evidence.leader.setting, first.mode._replace(precision=precision)
             near = 0.7 if leader.precision == "fp32" else _WITHIN_NOISE
-            ours, theirs = (self._speed(first.batch, each) for each in (mode, leader.mode))
+            ours, theirs = (self._merit(first.batch, each) for each in (mode, leader.mode))
             if precision != "fp32" and leader.batch >= _BATCH_STRIDE * first.batch and ours > near * theirs:
                 self._try(leader.batch, mode)
 
@@ -99,12 +99,12 @@ class Search:
         """The most promising batch of any mode, if it could beat the leader."""
         leader = self._evidence.leader
         forecasts = {
-            (batch, mode): self._forecast.speed(mode, batch)
+            (batch, mode): self._forecast.merit(mode, batch)
             for mode in self._modes
             if self._is_viable(mode) and (batch := self._larger(mode, _BATCH_STRIDE * leader.setting.batch))
         }
         best = max(forecasts, key=forecasts.__getitem__, default=None)
-        return best if best and forecasts[best] > _MIN_GAIN * leader.speed else None
+        return best if best and forecasts[best] > _MIN_GAIN * leader.merit else None
 
     def _try_accumulation(self) -> None:
         """Accumulation spreads the optimizer's cost, so it helps only where a larger batch would."""
@@ -125,18 +125,18 @@ class Search:
             self._try(max(self._larger(mode, 4 * _BATCH_STRIDE * top) or 0, above[0]), mode)
 
     def _confirm(self) -> None:
-        """Run the leader for longer. The more that changes its speed, the more runners-up are run too."""
+        """Run the leader for longer. The more that changes its merit, the more runners-up are run too."""
         evidence, noise = self._evidence, 0.0
-        for probe in sorted(evidence.fitting(), key=lambda probe: -probe.speed):
-            confirmed = [each.speed for each in evidence.fitting() if each.is_confirmation]
-            could_win = probe.speed * (1 + noise) >= _MIN_GAIN * max(confirmed, default=0)
+        for probe in sorted(evidence.fitting(), key=lambda probe: -probe.merit):
+            confirmed = [each.merit for each in evidence.fitting() if each.is_confirmation]
+            could_win = probe.merit * (1 + noise) >= _MIN_GAIN * max(confirmed, default=0)
             if len(confirmed) >= _MAX_CONFIRMED or not could_win:
                 return
             longer = self._run(probe.setting, True)
             if longer.status != "skipped":
                 evidence.probes[probe.setting] = longer
             if longer.fits:
-                noise = max(noise, abs(longer.speed / probe.speed - 1))
+                noise = max(noise, abs(longer.merit / probe.merit - 1))
 
     # Within a mode
 
@@ -145,11 +145,11 @@ class Search:
             self._try(batch, mode)
 
     def _next_batch(self, mode: Mode) -> int | None:
-        speeds = {probe.setting.batch: probe.speed for probe in self._evidence.fitting(mode)}
-        best = max(speeds, key=speeds.__getitem__)
-        below = max((batch for batch in speeds if batch < best), default=None)
-        above = min((batch for batch in speeds if batch > best), default=None)
-        if _may_rise(speeds) and (larger := self._larger(mode, _BATCH_STRIDE * max(speeds))):
+        merits = {probe.setting.batch: probe.merit for probe in self._evidence.fitting(mode)}
+        best = max(merits, key=merits.__getitem__)
+        below = max((batch for batch in merits if batch < best), default=None)
+        above = min((batch for batch in merits if batch > best), default=None)
+        if _may_rise(merits) and (larger := self._larger(mode, _BATCH_STRIDE * max(merits))):
             return larger
         if above and above > 2 * best and (between := self._between(best, above, mode)):
             return between
@@ -157,7 +157,7 @@ class Search:
             smaller = self._at_most(best / 2)
             return None if self._space.setting(smaller, mode) in self._evidence.probes else smaller
         # After a steep rise, the peak does not hide in the gap.
-        has_gap = best > 2 * below and speeds[below] > 0.7 * speeds[best]
+        has_gap = best > 2 * below and merits[below] > 0.7 * merits[best]
         return self._between(below, best, mode) if has_gap else None
 
     def _larger(self, mode: Mode, limit: float) -> int | None:
@@ -200,19 +200,19 @@ class Search:
         leading = leader.setting.mode
         if min(forecast.max_batch(leading), self._evidence.ceiling(leading) - 1) >= self._batches[-1]:
             return leading
-        speeds = {
-            mode: forecast.speed(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)
+        merits = {
+            mode: forecast.merit(mode, leader.setting.batch) for mode in self._modes if self._is_viable(mode)
         }
-        usable = [mode for mode, speed in speeds.items() if _EMULATED_SLOWDOWN * speed > leader.speed] or [
+        usable = [mode for mode, merit in merits.items() if _EMULATED_SLOWDOWN * merit > leader.merit] or [
             leading
         ]
         # fp16 takes the same room as bf16, so the faster of the two stands for both.
         half = max(
-            (mode for mode in usable if mode.precision != "fp32"), key=speeds.__getitem__, default=leading
+            (mode for mode in usable if mode.precision != "fp32"), key=merits.__getitem__, default=leading
         )
         first = "disk" if leader.room <= _MAX_MEMORY_FOR_DISK else "both"
         order = (first, "both", "recompute", "disk", "keep")
-        return next((mode for way in order if (mode := Mode(half.precision, way)) in speeds), leading)
+        return next((mode for way in order if (mode := Mode(half.precision, way)) in merits), leading)
 
     # Batch sizes
 
@@ -228,9 +228,9 @@ class Search:
     def _above(self, limit: int) -> list[int]:
         return [batch for batch in self._batches if batch > limit]
 
-    def _speed(self, batch: int, mode: Mode) -> float:
+    def _merit(self, batch: int, mode: Mode) -> float:
         probe = self._evidence.probes.get(self._space.setting(batch, mode))
-        return probe.speed if probe else 0
+        return probe.merit if probe else 0
 
     def _try(self, batch: int, mode: Mode) -> Probe:
         return self._probe(self._space.setting(batch, mode))

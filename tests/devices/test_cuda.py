@@ -8,7 +8,7 @@ import torch
 
 from runner import devices
 from runner.devices.cuda import Cuda
-from runner.errors import TrialWarning
+from runner.errors import TrialWarning, UnsupportedError
 from tests.support import spec_of
 
 GB = 10**9
@@ -136,21 +136,33 @@ def test_memory_that_cannot_be_read_is_unknown(gpu):
     assert device.diagnose(RuntimeError("CUDA out of memory."))[0] == "oom"
 
 
-@pytest.mark.parametrize("good_readings", [0, 2])
-def test_an_energy_counter_that_fails_is_unknown_from_then_on(gpu, monkeypatch, good_readings):
-    def millijoules(card):
-        if (reading := next(readings)) is None:
-            raise OSError("GPU is lost")
-        return reading
+@pytest.fixture
+def nvml(gpu, monkeypatch):
+    module = SimpleNamespace(nvmlInit=lambda: None, nvmlDeviceGetHandleByUUID=str)
+    monkeypatch.setitem(sys.modules, "pynvml", module)
+    return module
 
-    readings = iter([*[5000] * good_readings, None, 9000])
-    nvml = SimpleNamespace(
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByUUID=str,
-        nvmlDeviceGetTotalEnergyConsumption=millijoules,
-        NVMLError_NotSupported=NotImplementedError,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    device = Cuda(spec_of(), 0)
-    with pytest.warns(TrialWarning, match="energy use could not be read: GPU is lost"):
-        assert [device.joules() for _ in range(3)] == [5 if good_readings else None, None, None]
+
+def test_energy_is_the_growth_of_the_cards_counter(nvml):
+    readings = iter([1000, 5000, 9500])
+    nvml.nvmlDeviceGetTotalEnergyConsumption = lambda card: next(readings)
+    meter = Cuda(spec_of(), 0).energy_meter()
+    meter.begin()
+    assert meter.end() == {"GPU": 4.5}
+
+
+def test_a_card_without_an_energy_counter_says_so(nvml):
+    nvml.nvmlDeviceGetTotalEnergyConsumption = raising(OSError("Not Supported"))
+    with pytest.raises(UnsupportedError, match="no energy for Tesla"):
+        Cuda(spec_of(), 0).energy_meter()
+
+
+@pytest.mark.parametrize(
+    ("percents", "share"),
+    [([(7, 90)], 0), ([(7, 20), (8, 70), (8, 50)], 0.6), ([(900, 90)], 0), ([(900, 55), (901, 40)], 0.4)],
+    ids=["alone", "beside another", "alone in a container", "beside another in a container"],
+)
+def test_the_share_of_the_card_that_others_take(nvml, percents, share):
+    samples = [SimpleNamespace(pid=pid, smUtil=percent) for pid, percent in percents]
+    nvml.nvmlDeviceGetProcessUtilization = lambda card, since: samples
+    assert Cuda(spec_of(), 0).share_of_others({7}) == pytest.approx(share)

@@ -5,7 +5,7 @@ site/simulated_host.py makes the operating system behave as macOS does. Neither 
 numerics, speed or asynchrony.
 
 MPS_SIM_MEMORY sets the bytes that Metal recommends, by default two thirds of the RAM. MPS_SIM_MACOS sets the
-release, by default 15. On 27, psutil cannot read the machine's memory.
+release, by default 15. On 27, psutil cannot read the machine's memory, and most energy counters stall.
 """
 
 import hashlib

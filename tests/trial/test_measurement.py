@@ -19,7 +19,7 @@ from runner.trial.stopwatch import Stopwatch, Timings
 from tests.support import planted, small, spec_of
 from tests.support.planted_models import MB
 
-STEP, FIRST_OF_ITS_SHAPE, LOADING, EVALUATION, LOGGING, WATTS = 0.010, 3.0, 0.001, 7.0, 0.2, 50
+STEP, FIRST_OF_ITS_SHAPE, LOADING, EVALUATION, LOGGING = 0.010, 3.0, 0.001, 7.0, 0.2
 
 
 class FakeMachine:
@@ -33,14 +33,11 @@ class FakeMachine:
         self.now, self.queued, self.syncs = self.now + self.queued, 0.0, self.syncs + 1
 
     def stopwatch(self, timings):
-        return Stopwatch(timings, self.synchronize, self.joules, lambda: self.now)
-
-    def joules(self):
-        return WATTS * self.now
+        return Stopwatch(timings, self.synchronize, clock=lambda: self.now)
 
 
-def run_on_fake_machine(tmp_path, *overrides, machine=None):
-    spec, machine, shapes = spec_of(*small("model.hidden=[]", *overrides)), machine or FakeMachine(), set()
+def run_on_fake_machine(tmp_path, *overrides):
+    spec, machine, shapes = spec_of(*small("model.hidden=[]", *overrides)), FakeMachine(), set()
     backend, metrics_log = TorchBackend(spec, devices.select(spec)), MetricsLog(tmp_path / "metrics.jsonl")
     loader = backend.data.train
     train, evaluate, batches, flush = backend.train, backend.evaluate, loader.batches, metrics_log.flush
@@ -81,20 +78,11 @@ def test_speed_counts_loading_and_steps_and_nothing_else(tmp_path):
     assert metrics.warmup_seconds == pytest.approx(2 * FIRST_OF_ITS_SHAPE + 2 * STEP + 4 * LOADING)
     assert metrics.epoch_seconds == pytest.approx(13 * (STEP + LOADING))
     assert metrics.first_epoch_seconds == pytest.approx(2 * FIRST_OF_ITS_SHAPE + 11 * STEP + 13 * LOADING)
-    assert metrics.joules_per_sample == pytest.approx(WATTS / metrics.samples_per_second)
-
-
-def test_energy_is_null_if_the_counter_fails_in_mid_trial(tmp_path):
-    machine = FakeMachine()
-    machine.joules = lambda: None if 20 < machine.now < 40 else WATTS * machine.now
-    metrics, _, _ = run_on_fake_machine(tmp_path, "batch=16", "epochs=20", machine=machine)
-    assert (metrics.joules_per_sample, metrics.timed_seconds > 2) == (None, True)
 
 
 def test_accumulation_counts_each_sample_once(tmp_path):
     metrics, _, _ = run_on_fake_machine(tmp_path, "batch=10", "accumulation=4", "epochs=3")
     assert metrics.samples_per_second == pytest.approx(40 / (STEP + 4 * LOADING))
-    assert metrics.joules_per_sample is None  # too short for the counter
 
 
 def test_ordinary_steps_do_not_wait_for_the_device(tmp_path):
@@ -186,5 +174,4 @@ def test_energy_is_read_from_the_card(train):
     pynvml = pytest.importorskip("pynvml")
     metrics = train("device=cuda", "steps=1000000", "eval_every=1000000", "stop_after=3").metrics
     card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
-    watts = metrics.joules_per_sample * metrics.samples_per_second
-    assert 1 < watts < 1.2 * pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000
+    assert 1 < metrics.mean_watts < 1.2 * pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000

@@ -44,6 +44,7 @@ def measures(comparison: Comparison) -> list[Measure]:
         Measure.of(rows, "Samples per second", columns.SPEED, drawing.COUNT),
         Measure.of(rows, "Median latency, in ms", columns.LATENCY, drawing.NUMBER),
         Measure.of(rows, "Peak memory", columns.MEMORY, drawing.BYTES),
+        Measure.of(rows, "Joules per sample", columns.ENERGY, drawing.NUMBER),
     ]
     for name in dict.fromkeys(row.monitor.name for row in rows if row.monitor):
         found.append(Measure.of(rows, f"Validation {name}", columns.score_column(name), score_ticks(name)))

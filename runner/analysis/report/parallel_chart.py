@@ -22,7 +22,17 @@ _MAX_LABEL_LENGTH = 18
 _AXIS_PIXELS = 110
 _BELOW_THE_AXIS = -0.1
 
-_COSTS = {c.metric: c for c in (columns.SPEED, columns.MEMORY, columns.TO_TARGET, columns.LATENCY)}
+_COSTS = {
+    c.metric: c
+    for c in (
+        columns.SPEED,
+        columns.MEMORY,
+        columns.TO_TARGET,
+        columns.LATENCY,
+        columns.ENERGY,
+        columns.POWER,
+    )
+}
 
 _BEST = Series("the best", drawing.PALETTE[1])
 _GOOD = Series("the best quarter", drawing.PALETTE[0])

@@ -28,6 +28,10 @@ def survey_device(spec: Spec, timed: bool) -> Survey:
                 survey.precisions.append(precision)
             except (UnsupportedError, RuntimeError, TypeError) as error:
                 survey.refused[precision] = first_line(error)
+        try:
+            survey.energy_meter = device.energy_meter().name
+        except UnsupportedError as error:
+            survey.no_energy = str(error)
         if timed:
             survey.speed = time_device(device)
     except Exception as error:

@@ -13,11 +13,15 @@ import re
 import resource
 import struct
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 # Offsets in `struct rusage_info_v4` of <sys/resource.h>.
 _FOOTPRINT_OFFSET, _PEAK_FOOTPRINT_OFFSET, _RUSAGE_BYTES = 72, 240, 296
+_USER_TIME_OFFSET, _RUNNABLE_TIME_OFFSET = 16, 288
+# Apple silicon counts time in ticks of 125/3 ns.
+_TIMEBASE = (125, 3)
 
 
 def _release():
@@ -32,6 +36,21 @@ def _memory(pid):
     return SimpleNamespace(**absent | {name: int(size) * 1024 for name, size in counters})
 
 
+def _ticks(pid):
+    """The time that the process's threads have run, and that they have run or waited to."""
+    running = waiting = 0
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError), open(thread / "schedstat") as file:  # noqa: PTH123
+            ran, waited, _ = map(int, file.read().split())
+            running, waiting = running + ran, waiting + waited
+    return (nanoseconds * _TIMEBASE[1] // _TIMEBASE[0] for nanoseconds in (running, running + waiting))
+
+
+def _mach_timebase_info(buffer):
+    struct.pack_into("II", buffer, 0, *_TIMEBASE)
+    return 0
+
+
 def _getrusage(who):
     memory = _memory("self")
     return SimpleNamespace(ru_maxrss=memory.VmHWM - memory.RssShmem)
@@ -41,16 +60,19 @@ def _proc_pid_rusage(pid, flavor, buffer):
     if flavor != 4 or ctypes.sizeof(buffer._obj) < _RUSAGE_BYTES:
         raise AssertionError("macOS would write past this buffer")
     try:
-        memory = _memory(pid)
+        memory, (running, runnable) = _memory(pid), _ticks(pid)
     except OSError:
         return -1
+    struct.pack_into("QQ", buffer._obj, _USER_TIME_OFFSET, running - running // 4, running // 4)
+    struct.pack_into("Q", buffer._obj, _RUNNABLE_TIME_OFFSET, runnable)
     struct.pack_into("Q", buffer._obj, _FOOTPRINT_OFFSET, memory.RssAnon + memory.RssShmem)
     struct.pack_into("Q", buffer._obj, _PEAK_FOOTPRINT_OFFSET, memory.VmHWM - memory.RssFile)
     return 0
 
 
 def _load_library(name, **options):
-    return ctypes.CDLL(name, **options) if name else SimpleNamespace(proc_pid_rusage=_proc_pid_rusage)
+    system = SimpleNamespace(proc_pid_rusage=_proc_pid_rusage, mach_timebase_info=_mach_timebase_info)
+    return ctypes.CDLL(name, **options) if name else system
 
 
 class _StandIn:
