@@ -8,6 +8,8 @@ from unittest import mock
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# They take each other's cores too, which would leave their trials unranked at random.
+os.environ["RUNNER_IGNORE_BUSY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
@@ -17,7 +19,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import quiet, reuse, train_here
+from tests.support import reuse, train_here
 
 # A job in the background inherits an ignored Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -59,7 +61,6 @@ def pytest_collection_finish():
 def _reusing_repeated_work():
     with pytest.MonkeyPatch.context() as patch:
         reuse.install(patch)
-        quiet.never_busy(patch.setattr)
         yield
 
 

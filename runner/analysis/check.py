@@ -120,6 +120,8 @@ def _costs(row: Row, twin: Row, found: Check) -> Iterator[_Figure]:
         before, after = twin.metric(column.metric), row.metric(column.metric)
         if not (before and after and before.mean > 0 and after.mean > 0):
             found.unjudged[f"{noun}, which was not measured"].append(row)
+        elif column is SPEED and (row.is_busy or twin.is_busy):
+            found.unjudged["speed, which was measured on a busy machine"].append(row)
         elif min(before.count, after.count) < 2:
             found.unjudged[f"{noun}, which needs repeats=3 or more in both sweeps"].append(row)
         elif column is MEMORY and row.memory_is_lower_bound != twin.memory_is_lower_bound:

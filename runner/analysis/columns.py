@@ -186,7 +186,7 @@ def energy_columns(comparison: Comparison) -> Columns:
 
 
 def _with_energy(row: Row) -> list[Result]:
-    return [trial.result for trial in row.ok_trials if trial.result.energy_basis]
+    return [trial.result for trial in row.timed_trials if trial.result.energy_basis]
 
 
 def _measured(rows: Sequence[Row], metrics: Sequence[MetricColumn], margin: bool = True) -> Columns:
@@ -204,7 +204,10 @@ def _time_to_target(row: Row, margin: bool) -> str:
 
 
 def row_labels(comparison: Comparison) -> list[str]:
-    return [row.label + "!" * row.failed_check + "?" * _is_at_chance(row) for row in comparison.rows]
+    return [
+        row.label + "!" * row.failed_check + "?" * _is_at_chance(row) + "~" * row.is_busy
+        for row in comparison.rows
+    ]
 
 
 def _is_at_chance(row: Row) -> bool:
@@ -230,6 +233,10 @@ def captions(comparison: Comparison, with_ratios: bool = True) -> list[str]:
         found.append("! marks a row that failed the check against the CPU.")
     if any(map(_is_at_chance, comparison.rows)):
         found.append("? marks a row that learned nothing.")
+    if any(row.is_busy for row in comparison.rows):
+        found.append("~ marks a row that was timed on a busy machine.")
+    if left_out := sum(len(row.ok_trials) - len(row.timed_trials) for row in comparison.rows):
+        found.append(f"The timings leave out {left_out} of the runs, in which the machine was busy.")
     return found
 
 

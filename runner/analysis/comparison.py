@@ -40,8 +40,8 @@ class Comparison:
 
     @cached_property
     def baseline(self) -> Row | None:
-        """The first row that has a speed."""
-        return next((row for row in self.rows if row.speed), None)
+        """The first row that has a speed, from a quiet machine if there is one."""
+        return min((row for row in self.rows if row.speed), key=lambda row: row.is_busy, default=None)
 
     @cached_property
     def twins(self) -> dict[Row, Row]:

@@ -13,7 +13,7 @@ def crossovers(comparison: Comparison) -> list[str]:
     others = [key for key in comparison.keys if key not in ("device", "batch")]
     series: dict[str, dict[tuple[str, str], ByBatch]] = defaultdict(lambda: defaultdict(dict))
     for row in comparison.rows:
-        if row.speed and "batch" in row.settings:
+        if row.speed and not row.is_busy and "batch" in row.settings:
             device = row.value("device")
             if device == "auto":
                 device = row.ok_trials[0].result.environment.device or "cpu"

@@ -4,11 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from runner.analysis.columns import ACCURACY, LATENCY, MEMORY, SPEED, TO_TARGET, MetricColumn, score_column
+from runner.analysis.columns import (
+    ACCURACY,
+    ENERGY,
+    LATENCY,
+    MEMORY,
+    SPEED,
+    TO_TARGET,
+    MetricColumn,
+    score_column,
+)
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
 from runner.analysis.notes import first_and_more
 from runner.analysis.ranking import Ranking, rankings
+from runner.analysis.row import is_timing
 from runner.analysis.search_findings import best_found
 from runner.analysis.statistics import verdict
 from runner.analysis.tune_findings import conclusions
@@ -16,6 +26,7 @@ from runner.analysis.twin_findings import against_twins
 from runner.common.text import format_number
 
 _MEDIAN = replace(LATENCY, format=lambda ms: f"{format_number(ms)} ms")
+_JOULES = replace(ENERGY, format=lambda joules: f"{format_number(joules)} J per sample")
 
 
 def shared_settings(comparison: Comparison) -> str:
@@ -56,6 +67,7 @@ def key_findings(comparison: Comparison) -> list[str]:
         *(_at_chance(comparison) if _any_learned(comparison) else []),
         *_unfinished_folds(comparison),
         *best_scores(comparison),
+        *_busy(comparison),
         *against_twins(comparison),
         *_times_to_target(comparison),
         *([] if ranks_by_target else _in_each_mode(comparison, _fastest)),
@@ -73,6 +85,7 @@ def findings(comparison: Comparison) -> list[str]:
         *key_findings(comparison),
         *([] if _any_learned(comparison) else _at_chance(comparison)),
         *_in_each_mode(comparison, _smallest),
+        *_in_each_mode(comparison, _most_efficient),
         *_bottlenecks(comparison),
         *_problems(comparison),
     ]
@@ -87,6 +100,17 @@ def _in_each_mode(
 
 def _smallest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
     return _best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory")
+
+
+def _most_efficient(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
+    """A counter that stalled would flatter its row, so all must have been measured alike."""
+    if len({trial.result.energy_basis for row in rows for trial in row.timed_trials} - {None}) == 1:
+        yield from _best_by(comparison, rows, _JOULES, "the least energy", "needs the least energy")
+
+
+def _busy(comparison: Comparison) -> Iterator[str]:
+    if len(comparison.rows) > 1 and (rows := [row for row in comparison.rows if row.is_busy]):
+        yield f"Not ranked by speed, because the machine was busy: {_names(comparison, rows)}."
 
 
 def _names(comparison: Comparison, rows: Sequence[Row]) -> str:
@@ -164,7 +188,7 @@ def _best_score(comparison: Comparison, ranking: Ranking) -> Iterator[str]:
 
 
 def _fastest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
-    speeds = {row: row.speed.mean for row in rows if row.speed and row.speed.mean > 0}
+    speeds = {row: row.speed.mean for row in rows if row.speed and row.speed.mean > 0 and not row.is_busy}
     # Where every sweep has one row, the sentence on twins has said it all.
     if len(speeds) < 2 or len(comparison.rows) == len(comparison.twins) + 1:
         return
@@ -190,6 +214,8 @@ def _tie_clause(comparison: Comparison, ties: Sequence[Row]) -> str:
 
 
 def _why_no_verdict(comparison: Comparison) -> str:
+    if any(trial.result.busy and trial.settings.get("repeats", 1) != 1 for trial in comparison.trials):
+        return "Too few repeats had the machine to themselves for a verdict."
     if comparison.is_repeated:
         return "Some settings ran only once."
     if any(sweep.record.trials is None for sweep in comparison.sweeps):
@@ -203,6 +229,7 @@ def _best_by(
     comparison: Comparison, rows: Sequence[Row], column: MetricColumn, noun: str, claim: str
 ) -> Iterator[str]:
     """Names the row with the lowest cost. `claim` is the wording for one that clearly beats all others."""
+    rows = [row for row in rows if not (row.is_busy and is_timing(column.metric))]
     found = {row: estimate for row in rows if (estimate := row.metric(column.metric))}
     texts = {row: column.text(row, margin=False) for row in found}
     if len(set(texts.values())) < 2:
@@ -215,7 +242,7 @@ def _best_by(
         yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
     elif None in verdicts.values():
         yield f"{name} measured {noun}: {figures} (from single runs)."
-    elif column is MEMORY and best.memory_is_lower_bound:
+    elif column.is_lower_bound(best):
         yield f"{name} measured {noun}: {figures}."
     else:
         yield f"{name} {claim}: {figures}."

@@ -16,7 +16,7 @@ from runner.records.result import spell
 _ALWAYS = ("samples_per_second", "step_ms", "peak_memory_bytes", "val_accuracy", "val_loss")
 _IF_MEASURED = (
     *("tokens_per_second", "val_perplexity", "time_to_target_seconds", "compile_seconds"),
-    *("flops_per_second", "ceiling_share", "joules_per_sample"),
+    *("flops_per_second", "ceiling_share", "joules_per_sample", "mean_watts"),
 )
 # Markdown's special characters. An underscore inside a word needs no escape.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|^#(?=#* )|(?<![^\W_])_|_(?![^\W_])")
@@ -53,6 +53,8 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "sweep_wall_seconds": row.sweep.record.wall_seconds,
             "learned": row.learned,
             "memory_is_lower_bound": row.memory_is_lower_bound,
+            **(_energy_basis(row) if "joules_per_sample" in metrics else {}),
+            "busy": row.is_busy,
             "failed_check": row.failed_check,
             "slowdown": max((trial.slowdown for trial in row.trials if trial.slowdown), default=None),
             "reason": " ".join(row.reasons) or None,
@@ -104,6 +106,14 @@ def as_markdown(comparison: Comparison) -> str:
 def _twin(comparison: Comparison, row: Row) -> int | None:
     twin = comparison.reference(row)
     return twin.trials[0].number if twin and twin is not row else None
+
+
+def _energy_basis(row: Row) -> dict[str, object]:
+    methods = dict.fromkeys(filter(None, (trial.result.energy_method for trial in row.timed_trials)))
+    return {
+        "energy_method": "; ".join(methods) or None,
+        "energy_is_partial": columns.ENERGY.is_lower_bound(row),
+    }
 
 
 def _facts(row: Row) -> machines.Facts:

@@ -7,10 +7,11 @@ from typing import Any
 
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.protocol_changes import Change, coverage, diff_from_protocol
+from runner.analysis.row import is_timing
 from runner.records.recipe import Check, Published, Reference, Reproduction, Unit, Verdict
 from runner.records.result import Environment
 
-_DEPENDS_ON_HARDWARE = re.compile(r"second|_ms(_|$)|_bytes|joules|ceiling")
+_DEPENDS_ON_HARDWARE = re.compile(r"second|_ms(_|$)|_bytes|joules|watts|ceiling")
 _VENDOR_WORDS = {"nvidia", "geforce", "tesla", "apple"}
 # How sources name the kind of device, and in brackets how our own table names it.
 _CPU_WORDS, _GPU_WORDS = {"cpu", "(cpu)"}, {"gpu", "(gpu)", "(mps)", "(cuda)"}
@@ -104,7 +105,7 @@ def _measured(reference: Reference, row: Row) -> float | None:
 def _judge(
     reference: Reference, row: Row, ours: float | None, changes: Sequence[Change]
 ) -> tuple[Verdict, str]:
-    is_timing = bool(_DEPENDS_ON_HARDWARE.search(reference.metric))
+    needs_hardware = bool(_DEPENDS_ON_HARDWARE.search(reference.metric))
     results = [trial.result for trial in row.ok_trials]
     if not results:
         return "not comparable", f"the trial ended as {row.status}"
@@ -112,7 +113,7 @@ def _judge(
         return "not comparable", f"only {row.ok_draws} of its {row.planned_draws} runs finished"
     # Whether a target is reached depends neither on the hardware nor on the speed.
     missed = "to_target" in reference.metric and any(r.metrics.steps_to_target is None for r in results)
-    speed_counts = is_timing and not missed
+    speed_counts = needs_hardware and not missed
     if overrides := [change.override for change in changes if speed_counts or not change.is_speed_only]:
         return "not comparable", f"{' '.join(overrides)} changes the protocol"
     if not reference.has_tolerance:
@@ -121,17 +122,19 @@ def _judge(
         return "differs", "the target was never reached"
 
     environment, figures = results[0].environment, reference.figures
-    at_chance = is_timing and any(result.learned is False for result in results)
+    at_chance = needs_hardware and any(result.learned is False for result in results)
     same_hardware = [ends for name, ends in figures.items() if name and is_same_hardware(name, environment)]
-    if is_timing and not same_hardware:
+    if needs_hardware and not same_hardware:
         why = _why_not_the_same(reference, environment)
         return "not comparable", why + ", and the model did not learn" * at_chance
+    if row.is_busy and is_timing(reference.metric):
+        return "not comparable", "the machine was busy"
     if ours is None:
         return "not comparable", _NOT_MEASURED
     if at_chance:
         return "differs", "the model did not learn, so its time means nothing"
     # A metric that does not depend on hardware may lie anywhere in the range of all published runs.
-    ends = [end for pair in (same_hardware if is_timing else figures.values()) for end in pair]
+    ends = [end for pair in (same_hardware if needs_hardware else figures.values()) for end in pair]
     slack = reference.tolerance or (reference.tolerance_share or 0) * abs(fmean(ends))
     low, high = min(ends) - slack, max(ends) + slack
     # Round first, so that floating-point error cannot reject a value exactly on the boundary.

@@ -14,7 +14,7 @@ from runner.records.result import Monitor, Status, spell
 
 FOLD_KEY = "dataset.fold"
 _IS_SCORE = re.compile(r"(val|test|best_val)_(?!samples$)|train_loss$")
-_IS_COST = re.compile(r"second|_ms(_|$)|_bytes|joules|ceiling")
+_IS_COST = re.compile(r"second|_ms(_|$)|_bytes|joules|watts|ceiling")
 
 # A seed and a fold. Repeats share both, so together they are one sample of what a setting learns.
 Draw = tuple[int, int | None]
@@ -52,6 +52,16 @@ class Row:
     @property
     def ok_trials(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.result.status == "ok"]
+
+    @property
+    def timed_trials(self) -> list[Trial]:
+        """The trials whose timings count. Those from a busy machine do only if there are no others."""
+        return [trial for trial in self.ok_trials if not trial.result.busy] or self.ok_trials
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether all its timings come from a busy machine, so that they cannot be ranked."""
+        return any(trial.result.busy for trial in self.timed_trials)
 
     @property
     def status(self) -> Status:
@@ -132,7 +142,8 @@ class Row:
         """A score's samples are the seeds or folds, if there are several. Otherwise they are processes."""
         if _IS_SCORE.match(name) and self.planned_draws > 1:
             return self.mean_over(self.by_draw(name))
-        values = [value for trial in self.ok_trials if (value := trial.metric(name)) is not None]
+        trials = self.timed_trials if is_timing(name) else self.ok_trials
+        values = [value for trial in trials if (value := trial.metric(name)) is not None]
         return log_estimate(values) if _IS_COST.search(name) else estimate(values)
 
     def by_draw(self, name: str) -> dict[Draw, float]:
@@ -165,8 +176,13 @@ class Row:
 
     def verdict_against(self, other: "Row | None") -> Verdict | None:
         if other and other is not self and other.mode == self.mode and self.speed and other.speed:
-            return verdict(self.speed, other.speed)
+            return None if self.is_busy or other.is_busy else verdict(self.speed, other.speed)
         return None
+
+
+def is_timing(metric: str) -> bool:
+    """Whether other programs can change this metric."""
+    return bool(_IS_COST.search(metric)) and "_bytes" not in metric
 
 
 def _draw(trial: Trial) -> Draw:

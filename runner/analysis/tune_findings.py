@@ -38,8 +38,8 @@ def _winner(comparison: Comparison, tuning: Tuning, rows: dict[int, Row]) -> Ite
     column = _COSTS.get(tuning.objective)
     cost = f"{column.text(best)} {column.heading} and " if column else ""
     yield (
-        f"{SUPERLATIVES[tuning.objective].capitalize()} that fits: {_name(best)}, at {cost}{SPEED.text(best)} "
-        f"samples/s in {MEMORY.text(best)}, confirmed by a longer run (#{best.label})."
+        f"{SUPERLATIVES[tuning.objective].capitalize()} that fits: {_name(best)}, at {cost}"
+        f"{SPEED.text(best)} samples/s in {MEMORY.text(best)}, confirmed by a longer run (#{best.label})."
     )
     if (ratio := _gain(tuning, best, first)) > 1:
         gain = f"{1 / ratio:.2f}x the {tuning.objective}" if column else f"{ratio:.2f}x the speed"

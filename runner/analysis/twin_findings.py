@@ -30,7 +30,9 @@ def _speeds(comparison: Comparison, pairs: dict[Row, Row]) -> Iterator[str]:
     ratios = {
         row: ratio
         for row, twin in pairs.items()
-        if (ratio := row.ratio_to(twin)) and row in comparison.eligible_rows
+        if (ratio := row.ratio_to(twin))
+        and row in comparison.eligible_rows
+        and not (row.is_busy or twin.is_busy)
     }
     verdicts = {row: row.verdict_against(pairs[row]) for row in ratios}
     changed = [row for row in ratios if verdicts[row] != "cannot tell" and round(ratios[row], 2) != 1]

@@ -11,6 +11,7 @@ from runner.analysis.findings import best_scores
 from runner.analysis.ranking import Ranking, stored_rankings
 from runner.analysis.search_findings import best_found
 from runner.analysis.stored import read_sweep
+from runner.analysis.tune_findings import SUPERLATIVES
 from runner.cli.flags import Parser, hydra_parser
 from runner.common.redaction import hide_secrets, with_secrets
 from runner.common.text import as_started, format_command
@@ -27,7 +28,8 @@ def main(arguments: Sequence[str]) -> int:
     folder = SweepFolder.find(parser.parse_args(arguments).sweep)
     tuning = read_sweep(folder, with_curves=False).tuning
     if tuning and tuning.command:
-        print(f"To train with the fastest setting that fits:\n{as_started(tuning.command)}")
+        print(f"To train with the {SUPERLATIVES[tuning.objective]} setting that fits:")
+        print(as_started(tuning.command))
         return 0
 
     comparison, rankings = stored_rankings(folder)

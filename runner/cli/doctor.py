@@ -104,6 +104,8 @@ def _show_device(name: str, survey: Survey, cpu: Survey) -> None:
         lines.append(", ".join([found.chip, format_bytes(found.device_memory_bytes or 0), *extra_versions]))
         lines.append(f"Precisions: {', '.join(survey.precisions) or 'none'}")
     lines += [f"No {precision}: {reason}" for precision, reason in survey.refused.items()]
+    if survey.energy_meter or survey.no_energy:
+        lines.append(f"Energy: {survey.energy_meter or f'unknown. {survey.no_energy}'}")
     if survey.speed:
         lines += _speed_lines(survey.speed, None if survey is cpu else cpu.speed)
     if survey.problem:

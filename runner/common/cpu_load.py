@@ -26,6 +26,7 @@ class CpuLoad:
     waiting: dict[int, float]
     own: float
     everyone: float
+    idle: float
     # What the host of a virtual machine kept from it.
     stolen: float
     throttlings: int | None
@@ -36,6 +37,8 @@ class CpuLoad:
             return None
         waited = sum(max(0, seconds - before.waiting.get(task, 0)) for task, seconds in self.waiting.items())
         own, everyone = self.own - before.own, self.everyone - before.everyone
+        if self.idle - before.idle > everyone:
+            waited = 0  # Most cores were free, so this is only the time that threads take to wake.
         stolen = (self.stolen - before.stolen) * own / max(own, everyone) if own > 0 else 0
         return waited + stolen, everyone - own + stolen
 
@@ -61,8 +64,9 @@ def read(groups: Collection[int]) -> CpuLoad | None:
     if pinned and len(pinned) < len(cores):
         cores = [core for number, core in enumerate(cores) if number in pinned]
     everyone = sum(core.user + core.nice + core.system for core in cores)
+    idle = sum(core.idle for core in cores)
     stolen = sum(getattr(core, "steal", 0) for core in cores)
-    return CpuLoad(waiting, own, everyone, stolen, machine.throttlings()) if waiting else None
+    return CpuLoad(waiting, own, everyone, idle, stolen, machine.throttlings()) if waiting else None
 
 
 def _waiting_on_linux(pid: int) -> dict[int, float]:

@@ -40,6 +40,8 @@ def group_name(trial: TrackedTrial, same_setting: Iterable[TrackedTrial]) -> str
     # One fold at chance still counts in the mean, which would otherwise flatter the setting.
     if "failed check" in outcomes:
         return f"{MARK}{trial.setting} (failed check)"
+    if trial.outcome == "busy machine" and trial.fold is None:
+        return f"{MARK}{trial.setting} (busy machine)"
     return f"{MARK}{trial.setting} (learned nothing)" if outcomes == {"learned nothing"} else trial.setting
 
 

@@ -241,7 +241,7 @@ def test_a_search_is_drawn_against_each_key_and_as_parallel_coordinates(tmp_path
     )
     height = math.log(best.config["lr"] / min(rates)) / math.log(max(rates) / min(rates))
     assert lines["the best"]["y"][::3] == pytest.approx([height, 1])
-    assert lines["failed, or learned nothing"]["y"][-1] < 0
+    assert lines["failed, or marked in the table"]["y"][-1] < 0
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)

@@ -48,6 +48,15 @@ def test_a_time_is_judged_only_on_the_same_hardware_and_if_the_model_learned(
     assert judge([SPEED], trial({}, speed, machine={"chip": chip}, learned=learned)).verdict == verdict
 
 
+def test_a_time_from_a_busy_machine_is_not_judged(judge):
+    speed, accuracy = judge([SPEED, ACCURACY], trial({}, 100, busy=True)).checks
+    assert (speed.verdict, speed.why, accuracy.verdict) == (
+        "not comparable",
+        "the machine was busy",
+        "matches",
+    )
+
+
 @pytest.mark.parametrize("change", [{"epochs": 9}, {"seed": 5}, {"precision": "bf16"}, {"model": "lenet"}])
 def test_a_change_of_protocol_is_named(judge, change):
     found = judge([ACCURACY], trial(change))

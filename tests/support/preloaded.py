@@ -137,7 +137,6 @@ def _serve(scratch):
     _copy_new_databases_from(scratch / "template.db")
     from runner.sweep import children
 
-    runpy.run_path(str(Path(__file__).with_name("quiet.py")))["never_busy"]()
     children.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _fork_worker})
     gc.freeze()
     requests = socket.socket(fileno=0)

@@ -10,7 +10,10 @@ from runner import devices
 from runner.backends.keras.link import Link
 from runner.cli import doctor
 from runner.devices import mps
-from runner.errors import RequestError
+from runner.devices.cpu import Cpu
+from runner.errors import RequestError, UnsupportedError
+from runner.sweep import preflight
+from runner.sweep.children import Children
 from runner.tools.doctor import probes, speed
 from tests.support import command, faulty, small, spec_of
 
@@ -135,3 +138,13 @@ def test_it_says_whether_tensorflow_sees_a_gpu(run, monkeypatch, gpus, words):
     assert "tensorflow tensorflow 2.18.1, in" in text
     assert words in text
     assert "Its steps are not checked." in text
+
+
+def test_a_device_without_an_energy_counter_says_why_and_refuses_it_as_an_objective(run, monkeypatch):
+    def refuse(device):
+        raise UnsupportedError("It is hidden.")
+
+    monkeypatch.setattr(Cpu, "energy_meter", refuse)
+    assert "Energy: unknown. It is hidden." in run()[1]
+    with pytest.raises(RequestError, match=r"objective=power needs an energy counter\. It is hidden"):
+        preflight.check_devices([spec_of("device=cpu", "objective=power")], [], Children(False))

@@ -131,3 +131,14 @@ def test_removing_a_sweep_leaves_the_others(client, run, store_sweep, tmp_path):
 def test_a_number_that_is_no_port_is_called_so(run, port):
     status, printed = run("ui", f"--port={port}")
     assert (status, f"{port} is not a port" in printed) == (2, True)
+
+
+def test_energy_has_its_method_and_a_busy_repeat_stays_out_of_the_mean(client, run, tmp_path):
+    energy = {"metrics": {"mean_watts": 12.0}, "energy_method": "IOReport: GPU", "energy_lacks": ["CPU"]}
+    trials = [stored.trial({"lr": 0.1, "repeats": 2}, busy=busy, **energy) for busy in (False, True)]
+    stored.store(tmp_path / "outputs/sweep", trials, ["lr"])
+    assert run("sync")[0] == 0
+    quiet, busy = (each.data for each in mlflow_runs(tmp_path)[1])
+    assert (quiet.tags["setting"], busy.tags["setting"]) == ("lr=0.1", "⚠ lr=0.1 (busy machine)")
+    shown = quiet.metrics["mean_watts"], quiet.params["energy_method"], quiet.tags["energy_lacks"]
+    assert shown == (12, "IOReport: GPU", "CPU")

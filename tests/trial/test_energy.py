@@ -11,12 +11,15 @@ from runner.common import suspension
 from runner.devices import energy as meters
 from runner.devices.energy import AppleMeter, RaplMeter
 from runner.errors import TrialWarning, UnsupportedError
+from runner.records.outputs import TrialFolder
 from runner.records.result import Metrics, Result
 from runner.trial import energy
 from runner.trial.energy import EnergyGauge
 from runner.trial.stopwatch import Stopwatch, Timings
+from runner.trial.trial import Trial
 from tests import mps_sim
 from tests.mps_sim.site import zeus_apple_silicon as zeus
+from tests.support import small, spec_of
 
 SPEED = 100
 Monitor = zeus.AppleEnergyMonitor
@@ -208,11 +211,12 @@ def test_a_figure_is_never_zero_and_never_above_the_truth(windows):
 
 @pytest.mark.mps
 @pytest.mark.skipif(not mps_sim.is_active(), reason="knows the simulated Mac's power")
-@pytest.mark.parametrize("mode", [("epochs=3",), ("mode=inference", "steps=20")])
-def test_a_trial_on_the_simulated_mac(train, monkeypatch, mode):
+@pytest.mark.parametrize("mode", [small("epochs=3"), ["model=mlp", "mode=inference", "steps=20"]])
+def test_a_trial_on_the_simulated_mac(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(energy, "MIN_ENERGY_SECONDS", 0)
     monkeypatch.setenv("MPS_SIM_MACOS", "27")
-    result = train_in_mode(train, "device=mps", *mode)
+    spec = spec_of(*mode).model_copy(update={"device": "mps"})
+    result = Trial(spec, TrialFolder(tmp_path)).run()
     assert (result.energy_method, result.energy_lacks) == ("IOReport: GPU", ["CPU", "memory"])
     assert result.metrics.mean_watts == pytest.approx(12, rel=0.2)
     assert result.metrics.joules_per_sample == result.metrics.mean_watts / result.metrics.samples_per_second

@@ -7,6 +7,7 @@ from runner.analysis.columns import MetricColumn
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.report import drawing, standing
 from runner.analysis.report.drawing import Options
+from runner.analysis.row import is_timing
 from runner.analysis.statistics import Estimate
 
 
@@ -33,6 +34,9 @@ class Measure:
     def interval(self, row: Row) -> tuple[float, float] | None:
         # Repeats share their seed, so their spread would understate how much a score varies.
         return None if self.column.is_score and row.planned_draws == 1 else self.estimates[row].interval
+
+    def mark(self, row: Row) -> str | None:
+        return standing.mark(row, is_timing(self.column.metric))
 
     def caption(self, row: Row) -> str:
         return f"{self.column.heading}: {self.column.text(row)}"

@@ -37,7 +37,7 @@ _COSTS = {
 _BEST = Series("the best", drawing.PALETTE[1])
 _GOOD = Series("the best quarter", drawing.PALETTE[0])
 _REST = Series("the rest", drawing.GREY)
-_MARKED = Series("failed, or learned nothing", drawing.RED, "dot")
+_MARKED = Series("failed, or marked in the table", drawing.RED, "dot")
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ def parallel_chart(comparison: Comparison) -> Panel:
     result, maximises = goal
     axes = [_axis(key, layout.scale_of(key, rows), {row: row.value(key) for row in rows}) for key in keys]
     axes.append(_result_axis(comparison, result, maximises))
-    sound = [row for row in result.estimates if not standing.mark(row)]
+    sound = [row for row in result.estimates if not result.mark(row)]
     sound.sort(key=lambda row: result.estimates[row].mean, reverse=maximises)
     ranked = {row: _BEST if n == 0 else _GOOD if n < len(sound) / 4 else _REST for n, row in enumerate(sound)}
-    others = {row: _MARKED if standing.mark(row) else _REST for row in rows if row not in ranked}
+    others = {row: _MARKED if result.mark(row) else _REST for row in rows if row not in ranked}
 
     traces = []
     for row, series in reversed((ranked | others).items()):  # The best is drawn last, on top.

@@ -98,7 +98,7 @@ def _bars(
         shown = [row for row in rows if row in measure.estimates]
         options = _points(comparison, series, shown, measure, "error_x")
         if not measure.column.is_score:
-            fading = [0.35 if standing.mark(row) else 1 for row in shown]
+            fading = [0.35 if measure.mark(row) else 1 for row in shown]
             options |= {"type": "bar", "orientation": "h", "width": 0.65, "textposition": "none"}
             options["marker"] = {"color": series.colour, "opacity": fading}
             options["error_x"]["color"] = drawing.GREY
@@ -106,7 +106,7 @@ def _bars(
         traces.append(drawing.trace(series, means, map(places.__getitem__, shown), "markers", **options))
     labels = {y: _bar_label(row, keys) for row, y in places.items()}
     note = {"xref": "paper", "x": 1, "showarrow": False, "font": {"color": drawing.RED}}
-    notes = [note | {"y": y, "text": text} for row, y in places.items() if (text := standing.mark(row))]
+    notes = [note | {"y": y, "text": text} for row, y in places.items() if (text := measure.mark(row))]
     x_axis = _measure_axis(measure)
     if not measure.column.is_score:
         x_axis = measure.ticks | {"range": [0, 1.05 * max(_reach(measure))]}
@@ -133,7 +133,7 @@ def _points(
     comparison: Comparison, series: Series, rows: Sequence[Row], measure: Measure, whiskers: str
 ) -> Options:
     """The rows' markers, whiskers and captions. A marked row's marker is hollow."""
-    symbols = ["circle-open" if standing.mark(row) else "circle" for row in rows]
+    symbols = ["circle-open" if measure.mark(row) else "circle" for row in rows]
     means = [measure.estimates[row].mean for row in rows]
     intervals = [measure.interval(row) or (mean, mean) for row, mean in zip(rows, means, strict=True)]
     above = [high - mean or None for mean, (_, high) in zip(means, intervals, strict=True)]

@@ -12,20 +12,22 @@ from runner.analysis.twins import data_name
 _RUNAWAY = 100
 
 
-def mark(row: Row) -> str | None:
-    """Why the row's figures must not be taken for a result."""
+def mark(row: Row, is_timing: bool = True) -> str | None:
+    """Why the row's figures must not be taken for a result. A busy machine spoils only the timings."""
     if row.status != "ok":
         return row.status
     if row.failed_check:
         return "failed the check"
     if row.learned is False and not row.sweep.tuning:  # The probes of `tune` are too short to learn.
         return "learned nothing"
-    return None if row.is_whole else f"only {row.ok_draws} of {row.planned_draws}"
+    if not row.is_whole:
+        return f"only {row.ok_draws} of {row.planned_draws}"
+    return "busy machine" if is_timing and row.is_busy else None
 
 
-def tier(row: Row) -> int:
+def tier(row: Row, is_timing: bool = True) -> int:
     """0 for a sound row, 1 for a marked one and 2 for one that failed. Rankings go tier by tier."""
-    return bool(mark(row)) + (row.status != "ok")
+    return bool(mark(row, is_timing)) + (row.status != "ok")
 
 
 def title(comparison: Comparison, row: Row) -> str:
@@ -53,7 +55,7 @@ def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
 def best_first(comparison: Comparison, rows: Iterable[Row]) -> list[Row]:
     """Where there are several rankings, as for different data, their winners come first."""
     places = {row: place for ranking in rankings(comparison) for place, row in enumerate(ranking.rows)}
-    return sorted(rows, key=lambda row: (tier(row), places.get(row, len(places))))
+    return sorted(rows, key=lambda row: (tier(row, is_timing=False), places.get(row, len(places))))
 
 
 def without_runaways(values: Mapping[Row, Sequence[float]]) -> list[float]:
@@ -66,8 +68,8 @@ def without_runaways(values: Mapping[Row, Sequence[float]]) -> list[float]:
         kinds.setdefault((shown_trial(row).result.task, data_name(row)), []).append(row)
     kept = []
     for rows in kinds.values():
-        least = min(map(tier, rows))
-        soundest = [row for row in rows if tier(row) == least]
+        tiers = {row: tier(row, is_timing=False) for row in rows}
+        soundest = [row for row in rows if tiers[row] == min(tiers.values())]
         usual = median_low(abs(values[row][0]) for row in soundest)
         if gains := {row: gain for row in soundest if (gain := _gain(row)) is not None}:
             # A score such as BLEU may rightly grow a hundredfold.
