@@ -107,6 +107,7 @@ slurm:              # per job; null leaves it to the cluster
 timeout: null       # seconds per trial
 stall_timeout: 1800 # seconds without a sign of life
 checkpoint_every: 60  # seconds between the states that `resume` continues from
+state_limit: 2GB    # disk per sweep for the final states that `continue` needs; null keeps none
 
 mps:
   memory_fraction: 1.0  # cap, as a share of Metal's recommended maximum
@@ -130,6 +131,9 @@ hydra:
       python -m runner recipe=NAME             run a published benchmark, with a verdict
       python -m runner tune [key=value ...]    find the fastest setting that fits
       python -m runner resume [SWEEP]          continue a sweep that was stopped
+      python -m runner rerun TRIAL             train it again, with its stored code
+      python -m runner continue TRIAL epochs=N train it further
+      python -m runner extend SWEEP key=value  add values to a finished grid
       python -m runner compare [SWEEP ...]     compare trials, also across machines
       python -m runner doctor [key=value ...]  check the devices, or a model's step
       python -m runner predict TRIAL INPUT     answer with a trained model, as CSV

@@ -25,6 +25,7 @@ _IGNORED_KEYS = (
     "timeout",
     "stall_timeout",
     "checkpoint_every",
+    "state_limit",
     "objective",
     "metrics",
     "launcher",

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from runner.analysis import provenance
 from runner.analysis.comparison import Comparison
 from runner.analysis.machines import differences
 from runner.analysis.stored import StoredSweep, Trial
@@ -13,11 +14,16 @@ _THREAD_SETTINGS = {"threads": None, "parallel": 1, "processes": 1}
 
 def sweep_warnings(comparison: Comparison) -> list[str]:
     """Warnings about the comparison as a whole."""
-    found = [*_unfinished(comparison), *differences(comparison), *_differing_threads(comparison)]
+    found = [*_unfinished(comparison), *differences(comparison), *provenance.differences(comparison)]
+    found += _differing_threads(comparison)
     if len(comparison.sweeps) > 1 and any(
         row.verdict_against(comparison.reference(row)) for row in comparison.rows
     ):
         found.append("Separate sweeps are not interleaved, so a verdict between them includes any drift.")
+    if any(sweep.record.extensions for sweep in comparison.sweeps) and comparison.is_repeated:
+        found.append(
+            "Trials that `extend` added ran later, so a verdict against the others includes any drift."
+        )
     return found
 
 

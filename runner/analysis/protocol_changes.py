@@ -14,7 +14,7 @@ FlatSettings = dict[str, Any]
 # Overriding these is no protocol change.
 _NEUTRAL = (
     *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "repeats"),
-    *("timeout", "stall_timeout", "checkpoint_every", "profile", "profiler", "verify"),
+    *("timeout", "stall_timeout", "checkpoint_every", "state_limit", "profile", "profiler", "verify"),
     *("objective", "launcher", "slurm", "keras.python"),
     *("experiment", "dataset.folds", "dataset.fold", "metrics"),
 )

@@ -73,7 +73,7 @@ class Backend(ABC):
         """Say whether the steps from now on are to measure it."""
 
     def gradient_norm(self) -> SupportsFloat | None:
-        """The last step's, before clipping, if it was measured. It is read only once the clock has stopped."""
+        """The last step's, before clipping, if it was measured. Read it once the clock has stopped."""
         return None
 
     def call_after_backward(self, hook: Callable[[], None] | None) -> None:

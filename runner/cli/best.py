@@ -49,7 +49,10 @@ def _print_winner(comparison: Comparison, ranking: Ranking, here: Path) -> None:
     caveat = f", but {ranking.caveat}" if ranking.caveat else ""
     print(f"Best by val {name}: #{row.label}, {comparison.name(row)}{caveat}")
     print(f"  {figures}{f' (n={row.ok_draws})' * (row.planned_draws > 1)}")
-    print(f"Its best trial: {os.path.relpath(ranking.best_trial.folder.path, here)}")
+    path = os.path.relpath(ranking.best_trial.folder.path, here)
+    print(f"Its best trial: {path}")
+    if ranking.best_trial.folder.code_dir.is_dir():
+        print(f"To run that again with its stored code:\n{format_command(['rerun', path])}")
     try:
         command = _command(ranking)
     except RequestError as error:

@@ -3,6 +3,7 @@
 import argparse
 import glob
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +13,8 @@ from runner.cli import export_model
 from runner.cli.flags import Parser, split_settings
 from runner.cli.jobs import add_weights_flag
 from runner.cli.rows import print_download, print_row
-from runner.cli.trained import shown_path, writable
+from runner.cli.trained import check_code, shown_path, writable
+from runner.common import own_code
 from runner.common.text import format_bytes, some_of
 from runner.config.composer import Composer
 from runner.config.plan import Plan
@@ -99,6 +101,8 @@ def _from_trial(flags: argparse.Namespace, settings: list[str]) -> tuple[list[Sp
     changes = read_changes(settings, _CHANGEABLE)
     trial = _finished_trial(flags.trial)
     enter_project(SweepFolder(trial.path.parent))
+    check_code(trial)
+    os.environ[own_code.IMPORT_FROM] = str(trial.code_dir)
     return [stored_spec(trial, _PHONE_SETTINGS | changes)], list(changes), trial.checkpoint_file
 
 

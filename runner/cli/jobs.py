@@ -11,6 +11,7 @@ from rich.console import Console
 
 from runner.cli.flags import Parser
 from runner.cli.progress import ProgressDisplay
+from runner.common import own_code
 from runner.common.redaction import hide_secrets
 from runner.errors import JobError, RequestError
 from runner.records.inference import Answer, ChosenTrial, progress_file
@@ -33,10 +34,11 @@ def run_job(job: str, label: str, trial: ChosenTrial, **options: Any) -> dict[st
     with tempfile.TemporaryDirectory() as scratch, closing(Children(reuse_imports=False)) as children:
         answer_file, log = Path(scratch, "answer.json"), Path(scratch, "log")
         arguments = [str(answer_file), job, trial.model_dump(mode="json"), options]
+        stored = {own_code.IMPORT_FROM: str(trial.folder.code_dir)} if trial.uses_stored_code else {}
         try:
             with (
                 ProgressDisplay(console) as display,
-                children.start("use_trial", arguments, log, environment_for(trial.spec)) as child,
+                children.start("use_trial", arguments, log, environment_for(trial.spec) | stored) as child,
             ):
                 while (code := child.wait(_POLL_SECONDS)) is None:
                     with suppress(OSError, ValueError):  # It is not there yet, or is being written.

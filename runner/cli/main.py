@@ -16,7 +16,7 @@ from runner.errors import JobError, RequestError, StorageError
 # Each command is a module in this package with a `main(arguments)`, and is imported only when it runs.
 COMMANDS = {name: name for name in ("compare", "doctor", "export", "resume", "sync", "tune", "ui")}
 COMMANDS |= {"best": "best", "clean": "clean", "delete": "delete", "list": "listing"}
-COMMANDS |= {"evaluate": "evaluate", "predict": "predict"}
+COMMANDS |= {name: name for name in ("evaluate", "extend", "predict", "rerun")} | {"continue": "continuing"}
 
 STARTED = time.monotonic()
 

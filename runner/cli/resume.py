@@ -1,13 +1,18 @@
 """`python -m runner resume [SWEEP]`: finish a sweep that was stopped."""
 
+import os
+import sys
 from collections.abc import Sequence
 
 from runner.cli import main as entry
 from runner.cli import tune
 from runner.cli.flags import Parser, parse_hydra_flags, split_settings
 from runner.cli.train import exit_status_of, run_with_progress
+from runner.cli.trained import shown_path
+from runner.common import own_code
 from runner.config.composer import Composer
 from runner.config.plan import Plan
+from runner.config.rerunning import STORED
 from runner.config.stored import read_changes
 from runner.records.outputs import SweepFolder, enter_project
 from runner.spec.trial import CHANGEABLE
@@ -29,11 +34,23 @@ def main(arguments: Sequence[str]) -> int:
     enter_project(folder)
     if folder.tuning_file.exists():
         return tune.resume(folder, settings)
+    use_its_code(folder)
     return exit_status_of(
-        run_with_progress(lambda display: resume(folder, changes, _plan, display, entry.STARTED))
+        run_with_progress(lambda display: resume(folder, changes, plan_again, display, entry.STARTED))
     )
 
 
-def _plan(arguments: Sequence[str]) -> Plan:
-    flags = parse_hydra_flags(arguments)
-    return Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
+def plan_again(folder: SweepFolder) -> Plan:
+    """The sweep's request, composed with the YAML that it stored."""
+    sweep = folder.read()
+    if sweep.origin:
+        return Plan(Composer(sweep.origin.overrides, STORED, stored=folder.conf_dir))
+    flags = parse_hydra_flags(sweep.arguments)
+    return Plan(Composer(flags.overrides, flags.config_name, flags.config_dir, stored=folder.conf_dir))
+
+
+def use_its_code(folder: SweepFolder) -> None:
+    """A sweep that `rerun` or `continue` began goes on with the same stored code."""
+    if folder.code_dir.is_dir():
+        print(f"It runs the code that is stored in {shown_path(folder.code_dir)}.", file=sys.stderr)
+        os.environ[own_code.IMPORT_FROM] = str(folder.code_dir)

@@ -11,11 +11,14 @@ from rich.table import Table
 from runner.analysis import columns, notes
 from runner.analysis.comparison import Comparison
 from runner.analysis.findings import chosen_tasks, key_findings, shared_settings
+from runner.analysis.provenance import code_diffs
 from runner.analysis.tune_findings import SUPERLATIVES
 
 WIDTH = 80
 _GAP = 2
 _MIN_SETTINGS_WIDTH = 12
+_MAX_DIFF_LINES = 40
+_DIFF_STYLES = {"-": "red", "+": "green"}
 
 
 def print_comparison(console: Console, comparison: Comparison, recommend: bool = True) -> None:
@@ -29,6 +32,7 @@ def print_comparison(console: Console, comparison: Comparison, recommend: bool =
     print_sentences(console, [*key_findings(comparison), *notes.diagnoses(comparison)])
     _print_trace(console, comparison)
     print_sentences(console, [*notes.sweep_warnings(comparison), *notes.trial_notes(comparison)], "yellow")
+    _print_code_diffs(console, comparison)
     if recommend:
         print_recommendation(console, comparison)
 
@@ -43,6 +47,14 @@ def print_recommendation(console: Console, comparison: Comparison) -> None:
 def print_sentences(console: Console, sentences: Iterable[str], style: str | None = None) -> None:
     for sentence in sentences:
         console.print(_printable(console, sentence), style=style, width=min(WIDTH, console.width))
+
+
+def _print_code_diffs(console: Console, comparison: Comparison) -> None:
+    lines = [line for diff in code_diffs(comparison) for line in diff]
+    for line in lines[:_MAX_DIFF_LINES]:
+        console.print(_printable(console, line), style=_DIFF_STYLES.get(line[:1]), soft_wrap=True)
+    if lines[_MAX_DIFF_LINES:]:
+        print_sentences(console, [f"The report has the other {len(lines) - _MAX_DIFF_LINES:,} lines."], "dim")
 
 
 def _print_trace(console: Console, comparison: Comparison) -> None:

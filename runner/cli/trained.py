@@ -1,11 +1,13 @@
 """Finding the trial that `predict`, `evaluate`, `export` and `runner.load` are to use."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.analysis.ranking import find_trial
+from runner.common.text import some_of
 from runner.config.stored import read_changes, stored_spec
 from runner.errors import RequestError
 from runner.records.inference import ChosenTrial, Weights
@@ -60,8 +62,11 @@ def choose(trial: TrialFolder, weights: Weights | None, changes: Mapping[str, An
     spec = stored_spec(trial, {**_ON_THIS_MACHINE, **changes})
     if spec.keras.backend and not any(key.startswith("keras.") for key in changes):
         spec = stored_spec(trial, {**_ON_THIS_MACHINE, **_keras_here(spec.keras), **changes})
+    check_code(trial)
     usual: Weights = "best" if result and is_judged_by_best(result) else "last"
-    chosen = ChosenTrial(path=trial.path, spec=spec, weights=weights or usual)
+    chosen = ChosenTrial(
+        path=trial.path, spec=spec, weights=weights or usual, uses_stored_code=trial.code_dir.is_dir()
+    )
     if chosen.weights_file.is_file():
         return chosen
     other = chosen.model_copy(update={"weights": "last" if chosen.weights == "best" else "best"})
@@ -72,6 +77,15 @@ def choose(trial: TrialFolder, weights: Weights | None, changes: Mapping[str, An
     else:
         fix = "Restore the file from a copy, or train again."
     raise RequestError(f"{trial.path} has no {chosen.weights_file.name}. {fix}")
+
+
+def check_code(trial: TrialFolder) -> None:
+    """Says so if a module that the trial ran was too large to store, or has been edited or removed since."""
+    if missing := trial.missing_code():
+        print(
+            f"{shown_path(trial.path)} does not hold {some_of(missing)} as it ran. Its answers may differ.",
+            file=sys.stderr,
+        )
 
 
 def _keras_here(stored: KerasSpec) -> dict[str, None]:

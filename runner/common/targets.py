@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.common import own_code
 from runner.common.text import did_you_mean
 from runner.errors import RequestError
 
@@ -24,6 +25,7 @@ def search_own_folder(further: Iterable[str] = ()) -> None:
     sys.path.insert(place, str(Path.cwd()))
     sys.path += [entry for entry in further if entry and entry not in sys.path]
     importlib.invalidate_caches()
+    own_code.install()
 
 
 def finding_runner() -> dict[str, str]:
@@ -45,6 +47,8 @@ def check_module(target: str) -> None:
         )
     if not module or not dot or "/" in target or ":" in target or target.split(".")[1] == "py":
         raise RequestError(f"'{target}' is not a _target_. Write file.name, as mine.Net for Net in mine.py.")
+    if own_code.stored_path(module):
+        return
     own = _users_file(target)
     if own and module in sys.stdlib_module_names:
         raise _shadowed_error(own, f"Python's own module '{module}'")
@@ -59,7 +63,7 @@ def check_module(target: str) -> None:
 def check_not_hidden(target: str) -> None:
     """Refuse a target in one of the user's files if another module of the same name would be imported."""
     own, module = _users_file(target), target.partition(".")[0]
-    found = importlib.util.find_spec(module) if own else None
+    found = importlib.util.find_spec(module) if own and not own_code.stored_path(module) else None
     if own is None or found is None or found.origin is None:
         return
     if Path(found.origin).resolve() not in (own.resolve(), (Path(module) / "__init__.py").resolve()):

@@ -46,10 +46,18 @@ class Composer:
         config_name: str | None = None,
         config_dir: str | None = None,
         root: Path | None = None,
+        stored: Path | None = None,
     ) -> None:
-        """`root` is the folder with the user's conf/ and recipes/. It defaults to the working directory."""
+        """`root` is the folder with the user's conf/ and recipes/. It defaults to the working directory.
+
+        `stored` is a sweep's copy of the files that it used, which win over all others.
+        """
         self.overrides = allow_moved_data(tidy(overrides))
-        self._config_dirs = [config_dir, *self._pop_search_path()]
+        self._config_dirs = [
+            str(stored) if stored and stored.is_dir() else None,
+            config_dir,
+            *self._pop_search_path(),
+        ]
         settings, self._recipe_folders = search_folders(*self._config_dirs, root=root)
         self._folders = list(dict.fromkeys([*settings, *self._recipe_folders]))
         self.name = self._pop_recipe() or config_name or "config"
@@ -62,6 +70,10 @@ class Composer:
             version.setbase("1.3")
         self._loader = ConfigLoader(self._folders)
         self.hydra = Hydra("runner", self._loader)
+
+    @property
+    def used_files(self) -> dict[str, Path]:
+        return self._loader.used
 
     def as_published(self, *variant: str) -> "Composer":
         """The same request without its overrides. A built-in recipe also ignores the user's files."""

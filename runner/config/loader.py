@@ -28,6 +28,8 @@ class ConfigLoader(ConfigLoaderImpl):
     def __init__(self, folders: Sequence[Path]) -> None:
         """A file in an earlier folder wins over one of the same name in a later folder."""
         self._folders = folders
+        # The user's files that have gone into any config, by their paths inside their folders.
+        self.used: dict[str, Path] = {}
         for source in (FolderSource, TorchvisionSource):
             Plugins.instance().register(source)
         path, schema = create_config_search_path(None), SearchPathQuery(provider="schema")
@@ -60,6 +62,8 @@ class ConfigLoader(ConfigLoaderImpl):
         """Give text settings their spelling back. Only now are their full keys and `_target_`s known."""
         config = super()._compose_config_from_defaults_list(defaults, repo)
         for file, package in self._users_files(defaults):
+            folder = next(folder for folder in self._folders if file.is_relative_to(folder))
+            self.used[file.relative_to(folder).as_posix()] = file
             settings = OmegaConf.to_container(config)
             for own_keys, spelling in read_yaml(file).spellings.items():
                 keys = _full_keys(package, own_keys)

@@ -15,6 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.composer import Composer, explaining
+from runner.config.overrides import tidy
 from runner.errors import RequestError
 from runner.spec import GROUPS, Spec
 from runner.spec.dataset_traits import dataset_traits
@@ -22,7 +23,7 @@ from runner.spec.dataset_traits import dataset_traits
 MAX_TRIALS = 10_000
 
 # These apply to a sweep as a whole, so they cannot be swept.
-_SWEEP_WIDE = ("name", "mode", "objective", "parallel", "launcher", "slurm")
+SWEEP_WIDE = ("name", "mode", "objective", "parallel", "launcher", "slurm")
 
 
 class PlannedTrial(NamedTuple):
@@ -82,7 +83,7 @@ class Plan:
         first = settings[0]
         if any(spec.tracking != first.tracking for spec in settings):
             raise RequestError("A sweep is tracked in one place. Give tracking.* one value each.")
-        for key in _SWEEP_WIDE:
+        for key in SWEEP_WIDE:
             if any(getattr(spec, key) != getattr(first, key) for spec in settings):
                 raise RequestError(f"{key} holds for the whole sweep. Give it one value.")
         if first.launcher == "slurm" or first.parallel > 1:
@@ -117,6 +118,18 @@ class Plan:
         """The overrides of each setting, once however often it is repeated."""
         return [[*self._hydra_overrides, *job] for job in self.jobs]
 
+    def widened(self, jobs: list[list[str]], overrides: Sequence[str]) -> list[list[str]]:
+        """These jobs, and each of them with every combination of the further values."""
+        with explaining():
+            parser = OverridesParser.create(config_loader=self.composer.hydra.config_loader)
+            axes = [_grid([axis]) for axis in parser.parse_overrides(tidy(overrides))]
+        for axis in axes:
+            if len(jobs) * (len(axis) + 1) > MAX_TRIALS:
+                raise RequestError(f"The sweep has more than {MAX_TRIALS:,} trials. Sweep fewer values.")
+            more = [_with_override(job, word) for job in jobs for (word,) in axis]
+            jobs = list(map(list, dict.fromkeys(map(tuple, jobs + more))))
+        return jobs
+
     def spec_of(self, job: Sequence[str]) -> Spec:
         return self.composer.spec([*self._hydra_overrides, *job])
 
@@ -137,6 +150,19 @@ class Plan:
                 with explaining():
                     return Path(self.composer.master.hydra[name].dir)
         return None
+
+
+def key_of(override: str) -> str:
+    key = override.lstrip("+~").partition("=")[0]
+    return "lr" if key == "optimizer.lr" else key
+
+
+def _with_override(job: Sequence[str], override: str) -> list[str]:
+    """A key that the job has keeps its place, and any `+` before it."""
+    key, value = key_of(override), override.partition("=")[2]
+    if key not in map(key_of, job):
+        return [*job, override]
+    return [f"{word.partition('=')[0]}={value}" if key_of(word) == key else word for word in job]
 
 
 def by_fold(spec: Spec, overrides: Sequence[str]) -> list[tuple[Spec, Sequence[str]]]:

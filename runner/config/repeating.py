@@ -12,7 +12,7 @@ from runner.records.result import flatten, spell
 from runner.spec import GROUPS, Spec
 
 # These shaped the sweep that the trial was part of, and not the trial.
-_OF_THE_SWEEP = ("repeats", "objective", "parallel", "experiment")
+OF_THE_SWEEP = ("repeats", "objective", "parallel", "experiment")
 _FOLD_KEYS = ("dataset.folds", "dataset.fold")
 # An override can change a value that is interpolated from it, which then needs an override too.
 _MAX_ROUNDS = 5
@@ -55,7 +55,7 @@ def overrides_for(spec: Spec, shown: Sequence[str], config_dir: str | None) -> l
 
 
 def _settings(spec: Spec) -> dict[str, Any]:
-    left_out = _OF_THE_SWEEP + (_FOLD_KEYS if spec.folds else ())
+    left_out = OF_THE_SWEEP + (_FOLD_KEYS if spec.folds else ())
     names_of_hooks = [f"hooks.{name}" for name in spec.hooks]
     flat = flatten(spec.as_config())
     return {key: value for key, value in flat.items() if key not in (*left_out, *names_of_hooks)}

@@ -26,12 +26,12 @@ PRIMARY = "primary+"
 _PRIMARY_FILE = "file+"
 EXPERIMENT = "experiment"
 # The built-in config.yaml, under a name that the user's own does not hide.
-_DEFAULTS = "runner_defaults"
+DEFAULTS = "runner_defaults"
 _DEFAULTS_FILE = BUILT_IN / "conf" / "config.yaml"
 
 
 def find_file(folders: Path | Sequence[Path], name: str) -> Path | None:
-    if name == _DEFAULTS:
+    if name == DEFAULTS:
         return _DEFAULTS_FILE
     stem = re.sub(r"\.ya?ml$", "", name.removeprefix(_PRIMARY_FILE))
     searched = [folders] if isinstance(folders, Path) else folders
@@ -96,9 +96,9 @@ def _on_top_of_defaults(file: Path, content: dict[str, Any]) -> dict[str, Any]:
     if not any(
         isinstance(entry, str) and entry != "_self_" and "/" not in entry.lstrip("/") for entry in entries
     ):
-        entries.insert(0, _DEFAULTS if file.stem == "config" else "config")
+        entries.insert(0, DEFAULTS if file.stem == "config" else "config")
     elif file.stem == "config":
-        entries.insert(0, _DEFAULTS)
+        entries.insert(0, DEFAULTS)
     return content | {"defaults": entries + ["_self_"] * ("_self_" not in entries)}
 
 

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -30,6 +31,24 @@ def describe_host() -> Environment:
         },
         git_commit=_output("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"),
     )
+
+
+def imported_versions() -> dict[str, str]:
+    """Asking which distribution holds each module would take a second, so modules go by their own names."""
+    names = {name for name in list(sys.modules) if name.isidentifier() and not name.startswith("_")}
+    versions = {name: _version_of(name) for name in sorted(names - sys.stdlib_module_names)}
+    return {name: version for name, version in versions.items() if version}
+
+
+@cache
+def _version_of(module: str) -> str | None:
+    # Some modules import more, or warn, when they are asked for an attribute.
+    if isinstance(own := getattr(sys.modules.get(module), "__dict__", {}).get("__version__"), str):
+        return str(own)
+    try:
+        return importlib.metadata.version(module)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def cpu_name() -> str:

@@ -4,7 +4,7 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from runner.devices.torch_private import buffer_table
 from runner.errors import RequestError, TrialWarning, UnsupportedError
 from runner.inference import recording
 from runner.inference.loader import PreparedLoader
+from runner.inference.stored_code import importing_from
 from runner.models.weights import read_weights
 from runner.records.inference import ChosenTrial
 from runner.records.outputs import OUTPUTS, read_record
@@ -55,7 +56,7 @@ class Restored:
 
     @torch.no_grad()
     def run(self, inputs: Any) -> Any:
-        with self.device.autocast():
+        with _its_code(self.trial), self.device.autocast():  # `forward` may import a module of its own.
             return self.task.run_model(self.model, inputs)
 
 
@@ -90,14 +91,19 @@ def restore(trial: ChosenTrial) -> Restored:
 
 @contextmanager
 def in_project(trial: ChosenTrial) -> Iterator[None]:
-    """The user's modules and relative paths are found as in training, if the trial still lies in outputs/."""
+    """The user's modules are those that the trial stored. Relative paths need it to lie in outputs/ still."""
     outputs = trial.path.parent.parent
     project = outputs.parent if outputs.name == OUTPUTS.name else Path.cwd()
     here = str(Path.cwd())
     with chdir(project):
         if str(project) not in sys.path or here not in sys.path:
             targets.search_own_folder([here])
-        yield
+        with _its_code(trial):
+            yield
+
+
+def _its_code(trial: ChosenTrial) -> AbstractContextManager[None]:
+    return importing_from(trial.folder.code_dir) if trial.uses_stored_code else nullcontext()
 
 
 def load_own_data(trial: ChosenTrial, device: Device) -> tuple[TaskChoice, Data]:
@@ -151,7 +157,7 @@ def _check_importable(component: Component, role: str) -> None:
     except RequestError:
         module = component.target.partition(".")[0]
         raise RequestError(
-            f"The trial's {role} is '{component.target}', and a trial does not hold that code. "
+            f"The trial's {role} is '{component.target}', and the trial does not hold that code. "
             f"Run from the folder that has {module}.py, or install the package {module}."
         ) from None
 

@@ -18,6 +18,8 @@ class ChosenTrial(Record):
     path: Path
     spec: Spec
     weights: Weights
+    # Otherwise the user's modules are today's files.
+    uses_stored_code: bool = False
     # Keys of `dataset` that say how to read new inputs, such as `sheet`.
     reading: dict[str, Any] = Field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -15,6 +16,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from runner.common import own_code
 from runner.common.redaction import without_secrets
 from runner.common.text import did_you_mean
 from runner.errors import RequestError, StorageError
@@ -74,6 +76,15 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """For files that are only ever replaced whole, so that they can share their bytes."""
+    with replacing(target) as scratch:
+        try:
+            scratch.hardlink_to(source)
+        except OSError:  # exFAT and many network drives have no links.
+            shutil.copyfile(source, scratch)
+
+
 def remove_scratch_files(folder: Path, of: str = "*") -> None:
     """Remove the scratch files that `replacing` leaves when its process is killed."""
     for file in folder.glob(f".{of}.{'[0-9a-f]' * 8}*"):
@@ -110,6 +121,9 @@ class TrialFolder:
         self.best_task_file = path / "best_task.pt"
         self.preprocessing_file = path / "preprocessing.json"
         self.resume_file = path / "resume.pt"
+        # The resume.pt after the last step, with the stash that it refers to, for `continue`.
+        self.state_dir = path / "state"
+        self.code_dir = path / "code"
         self.confusion_file = path / "confusion.json"
         self.diagnostics_file = path / "diagnostics.json"
         self.profile_dir = path / "profile"
@@ -145,6 +159,13 @@ class TrialFolder:
 
     def read_result(self) -> Result | None:
         return read_record(self.result_file, Result)
+
+    def missing_code(self) -> list[str]:
+        """The user's modules that ran, and are not in code/ as they were then."""
+        result = self.read_result()
+        ran = result.provenance.code if result and result.provenance else {}
+        stored = own_code.checksums(self.code_dir)
+        return [name for name in ran if stored.get(name) != ran[name] or not (self.code_dir / name).is_file()]
 
     def read_events(self, offset: int = 0, strict: bool = False) -> tuple[list[Event], int]:
         """The whole lines of metrics.jsonl from byte `offset` on, and the offset after them."""
@@ -189,6 +210,19 @@ class SweepFolder:
     @property
     def tuning_file(self) -> Path:
         return self.path / "tuning.json"
+
+    @property
+    def conf_dir(self) -> Path:
+        return self.path / "conf"
+
+    @property
+    def code_dir(self) -> Path:
+        """Only `rerun` and `continue` make it. The sweep's trials import the user's modules from there."""
+        return self.path / "code"
+
+    @property
+    def diff_file(self) -> Path:
+        return self.path / "uncommitted.diff"
 
     @property
     def argument(self) -> str:

@@ -148,6 +148,16 @@ class Best(Record):
     scores: Scores
 
 
+class Provenance(Record):
+    """What a trial ran, so that two results can be told apart by more than their settings."""
+
+    # The SHA-256 of each of the user's modules, by its path in the trial's code/.
+    code: dict[str, str] = Field(default_factory=dict)
+    # The version of each imported package, by the name under which it is imported.
+    packages: dict[str, str] = Field(default_factory=dict)
+    data: str | None = None
+
+
 class Result(Record):
     """result.json: how one trial ended, and what it measured."""
 
@@ -157,6 +167,7 @@ class Result(Record):
     config: dict[str, Any]
     environment: Environment = Field(default_factory=Environment)
     applied: Applied = Field(default_factory=Applied)
+    provenance: Provenance | None = None
     metrics: Metrics = Field(default_factory=Metrics)
     task: str | None = None
     scores: Scores = Field(default_factory=dict)
@@ -211,6 +222,15 @@ class SearchRecord(Record):
     written_off: list[int] = Field(default_factory=list)
 
 
+class Origin(Record):
+    """The stored trial that `rerun` or `continue` made a sweep from."""
+
+    command: Literal["rerun", "continue"]
+    trial: str
+    # They apply to the trial's settings, which the sweep keeps in its conf/.
+    overrides: list[str]
+
+
 class Sweep(Record):
     """sweep.json: what was asked for, and how the whole command went."""
 
@@ -230,6 +250,9 @@ class Sweep(Record):
     search: SearchRecord | None = None
     # The settings that `resume` changed.
     changes: dict[str, Any] = Field(default_factory=dict)
+    origin: Origin | None = None
+    # The overrides of each `extend`.
+    extensions: list[list[str]] = Field(default_factory=list)
     verdict: Verdict | None = None
     recipe: Reproduction | None = None
 

@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import runner
@@ -60,8 +61,11 @@ def _imported() -> Iterator[tuple[str, Path]]:
     for name, module in list(sys.modules.items()):
         # Some of torch's modules invent any attribute that they are asked for.
         spec = getattr(module, "__dict__", {}).get("__spec__")
-        if spec and spec.name == name and spec.has_location and Path(spec.origin).is_file():
-            yield name, Path(spec.origin).absolute()
+        if spec and spec.name == name and spec.has_location:
+            # A stored module is read from another file than the one that it names as its origin.
+            file = Path(spec.loader.path if isinstance(spec.loader, SourceFileLoader) else spec.origin)
+            if file.is_file():
+                yield name, file.absolute()
 
 
 def _is_model_code(name: str, file: Path) -> bool:

@@ -43,7 +43,8 @@ def _signature(model: runner_model.TrainedModel, example: Example) -> ModelSigna
     answers = model.predict(None, example.inputs, {"length": 1} if example.params else None)
     # MLflow has no type for the bytes of a mask, but it has one for lists of integers.
     answers = answers.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) else cell)
-    return ModelSignature(example.schema, infer_signature(answers).inputs, example.params)
+    # MLflow's annotation leaves out None, which is its own default.
+    return ModelSignature(example.schema, infer_signature(answers).inputs, example.params)  # type: ignore[arg-type]
 
 
 def _copy_trial(chosen: ChosenTrial, destination: Path) -> None:
@@ -51,7 +52,10 @@ def _copy_trial(chosen: ChosenTrial, destination: Path) -> None:
     folder = chosen.folder
     other = chosen.model_copy(update={"weights": "last" if chosen.weights == "best" else "best"})
     records = (folder.log_file, folder.metrics_file, folder.confusion_file, folder.diagnostics_file)
-    left_out = (other.weights_file, other.task_file, folder.resume_file, folder.profile_dir, *records)
+    states = (folder.resume_file, folder.state_dir)
+    left_out = {other.weights_file, other.task_file, folder.profile_dir, *states, *records}
     shutil.copytree(
-        folder.path, destination, ignore=shutil.ignore_patterns(*(path.name for path in left_out))
+        folder.path,
+        destination,
+        ignore=lambda parent, names: [name for name in names if Path(parent, name) in left_out],
     )

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from runner.spec.memory import parse_size
 from runner.spec.slurm import SlurmSpec
 from runner.spec.torchrun import world_size
 from runner.spec.values import Count, Positive, Settings
@@ -17,6 +18,16 @@ class LaunchSpec(Settings):
     timeout: Positive | None
     stall_timeout: Positive | None
     checkpoint_every: Positive | None
+    state_limit: str | None = "2GB"
+
+    @property
+    def state_limit_bytes(self) -> int:
+        return parse_size(self.state_limit) if self.state_limit else 0
+
+    @field_validator("state_limit", mode="before")
+    @classmethod
+    def _check_state_limit(cls, limit: Any) -> str | None:
+        return str(limit) if limit and parse_size(str(limit)) else None
 
     @field_validator("processes", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Writes a trial's result.json from what its process left behind."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from runner.records.outputs import DamagedError, TrialFolder, read_record, repla
 from runner.records.profile import LOG_MARK
 from runner.records.result import RESUMABLE, Result, Status
 from runner.sweep.conditions import Conditions
+from runner.sweep.provenance import add_code
 
 RESUMED_MARK = "--- resumed ---\n"
 
@@ -23,6 +25,7 @@ def conclude(
     ending: Ending,
     conditions: Conditions | None = None,
     check: StepCheck | None = None,
+    earlier_code: Mapping[str, str] | None = None,
 ) -> Result:
     """`ending` gives the status and reason, unless the process recorded its own."""
     result = Result(status="killed", config=without_secrets(config))
@@ -36,6 +39,7 @@ def conclude(
     if (hidden := hide_secrets(log)) != log:  # Output from C libraries bypasses the child's redaction.
         with replacing(folder.log_file) as scratch:
             scratch.write_text(hidden, encoding="utf-8")
+    add_code(result, folder, earlier_code or {})
     if check:
         _add_check(result, check)
     if conditions:

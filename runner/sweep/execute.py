@@ -29,7 +29,7 @@ from runner.records.outputs import (
 from runner.records.recipe import Protocol
 from runner.records.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
-from runner.sweep import preflight, recovery
+from runner.sweep import preflight, provenance, recovery
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.launchers import torchrun
@@ -37,6 +37,7 @@ from runner.sweep.launchers.choice import choose_launcher
 from runner.sweep.launchers.slurm import queue, request
 from runner.sweep.naming import check_name_is_free, create_folder
 from runner.sweep.search import Search
+from runner.sweep.source import Source
 from runner.sweep.trial_runner import TrialRunner
 from runner.sweep.watcher import Observer, Watcher
 from runner.tracking.locations import chosen_uri
@@ -86,7 +87,9 @@ class Workload:
     resumed: Collection[int] = ()
 
 
-def execute(plan: Plan, arguments: Sequence[str], display: Display, started: float) -> Outcome:
+def execute(
+    plan: Plan, arguments: Sequence[str], display: Display, started: float, source: Source | None = None
+) -> Outcome:
     """`started` is when the command began, by `time.monotonic`. An interrupt ends in an outcome too."""
     torchrun.follow_unless_first()
     torchrun.check_one_trial(plan.specs, plan.is_local and not plan.is_search)
@@ -110,8 +113,10 @@ def execute(plan: Plan, arguments: Sequence[str], display: Display, started: flo
                 folder.trial(number).write_config(spec.as_config())
             if protocol:
                 write_record(folder.protocol_file, protocol)
+            provenance.store_yaml(plan.composer.used_files, folder)
+            resumed = source.fill(folder, sweep) if source else []
             launch = partial(_launch, plan, sweep, display)
-            work = Workload(launch, uri, None if plan.has_plugin_launcher else children)
+            work = Workload(launch, uri, None if plan.has_plugin_launcher else children, resumed)
             return run_sweep(folder, sweep, work, display, started)
 
 
@@ -159,8 +164,10 @@ def run_sweep(folder: SweepFolder, sweep: Sweep, work: Workload, display: Displa
     sweep.status = "running"
     folder.write(sweep)  # From here on, `resume` can take over.
     mirror = Mirror(folder, sweep, work.tracking_uri)
+    patches = provenance.uncommitted_changes()
     try:
         _run_trials(folder, sweep, work, display, mirror)
+        provenance.store_diff(patches, folder)
         return _summarise(folder, sweep, mirror, started)
     except StorageError as error:
         error.add_note(f"Finished trials are whole. To go on: {format_command(['resume', folder.argument])}")

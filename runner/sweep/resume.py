@@ -28,7 +28,7 @@ MORE_TRIALS = "hydra.sweeper.n_trials"
 def resume(
     folder: SweepFolder,
     changes: Mapping[str, Any],
-    plan_of: Callable[[Sequence[str]], Plan],
+    plan_of: Callable[[SweepFolder], Plan],
     display: Display,
     started: float,
 ) -> Outcome:
@@ -37,7 +37,7 @@ def resume(
     Only a search, which has yet to pick its further trials, is planned again from its arguments.
     """
     sweep, changes = folder.read(), dict(changes)
-    plan = plan_of(sweep.arguments) if sweep.search else None
+    plan = plan_of(folder) if sweep.search else None
     if MORE_TRIALS in changes:
         _set_trial_count(sweep, folder, changes.pop(MORE_TRIALS), plan.trials_per_pick if plan else 1)
     uri = stored_uri(sweep, changes.get("tracking.uri"))

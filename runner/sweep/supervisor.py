@@ -4,7 +4,7 @@ import math
 import signal
 import time
 
-from runner.common import machine
+from runner.common import machine, own_code
 from runner.common.locks import holding
 from runner.errors import RequestError
 from runner.records.checkup import StepCheck
@@ -15,6 +15,7 @@ from runner.sweep.children import Child, Children, NoAnswerError, environment_fo
 from runner.sweep.conclusion import RESUMED_MARK, Ending, conclude, read_log
 from runner.sweep.conditions import Conditions
 from runner.sweep.memory_guard import MemoryGuard
+from runner.sweep.provenance import code_variables
 
 _CHECK_EVERY_SECONDS = 1.0
 # A longer gap between two checks means that the job was suspended. That time does not count for timeouts.
@@ -36,6 +37,7 @@ def run_trial(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     config, check = spec.as_config(), None
     conditions = Conditions(folder.path.parent, children.slot)
+    code = own_code.checksums(folder.code_dir)
     try:
         check = _verify(spec, folder, children) if spec.verify else None
         if check and check.disagreement:
@@ -49,14 +51,16 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     except NoAnswerError as error:
         ending = ("killed", str(error))
     except KeyboardInterrupt:
-        conclude(folder, config, ("interrupted", "The sweep was interrupted."), conditions, check)
+        conclude(folder, config, ("interrupted", "The sweep was interrupted."), conditions, check, code)
         raise
-    return conclude(folder, config, ending, conditions, check)
+    return conclude(folder, config, ending, conditions, check, code)
 
 
 def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Conditions) -> Ending:
     arguments = [str(folder.path), spec.as_config()]
-    with children.start("train", arguments, folder.log_file, environment_for(spec)) as child:
+    with children.start(
+        "train", arguments, folder.log_file, environment_for(spec) | code_variables(folder)
+    ) as child:
         try:
             return _wait(child, spec, folder, conditions)
         except KeyboardInterrupt:
@@ -70,7 +74,9 @@ def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
     file = folder.path / "check.json"
     file.unlink(missing_ok=True)
     arguments = [str(file), spec.as_config(), False]
-    with children.start("check_step", arguments, folder.log_file, environment_for(spec)) as child:
+    with children.start(
+        "check_step", arguments, folder.log_file, environment_for(spec) | code_variables(folder)
+    ) as child:
         _, reason = _wait(child, spec, folder, Conditions(folder.path.parent))
     return read_record(file, StepCheck) or StepCheck(problem=reason)
 

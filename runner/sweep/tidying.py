@@ -13,6 +13,7 @@ from runner.common.locks import is_held
 from runner.errors import RequestError
 from runner.records.outputs import OUTPUTS, SweepFolder, TrialFolder
 from runner.records.result import flatten
+from runner.sweep import final_states
 from runner.sweep.conclusion import is_unfinished
 from runner.sweep.launchers.slurm import queue
 
@@ -71,7 +72,7 @@ def weights_of(trial: TrialFolder) -> list[Path]:
     files = [*models, trial.task_file, trial.best_task_file, trial.resume_file]
     files += [file.with_suffix(".weights.h5") for file in models]  # Those of Keras.
     files += [file for file in trial.path.glob("stash-*.pt") if file.stem.removeprefix("stash-").isdecimal()]
-    return [] if trial.path.is_symlink() else _plain(files)
+    return [] if trial.path.is_symlink() else _plain(files + final_states.files_of(trial))
 
 
 def plan_cleaning(folders: Sequence[SweepFolder], keep_best: bool) -> list[Cleaning]:

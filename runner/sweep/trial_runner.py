@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from runner.records.outputs import DamagedError, SweepFolder
 from runner.records.result import Result
 from runner.spec import Spec
+from runner.sweep import final_states
 from runner.sweep.children import Children
 from runner.sweep.slot import Slot
 from runner.sweep.supervisor import run_trial
@@ -30,6 +31,7 @@ class TrialRunner:
         trial.result_file.unlink(missing_ok=True)
         self.follow(number)
         result = run_trial(spec, trial, children)
+        final_states.keep_best(self.folder, spec.state_limit_bytes)
         children.slot = Slot()
         for watcher in self.watchers:
             watcher.wake()  # Between two trials, their work disturbs no timing.

@@ -6,12 +6,11 @@ never get as good again.
 """
 
 import os
-import shutil
 from pathlib import Path
 
 from runner.backends.base import Backend
 from runner.errors import warn
-from runner.records.outputs import TrialFolder, replacing, writing
+from runner.records.outputs import TrialFolder, link_or_copy, writing
 from runner.trial.state import BestEvaluation, TrainState
 
 
@@ -46,6 +45,11 @@ class BestWeights:
         self._saved = self._stash()
         self._remove_all_but(self._saved)
 
+    def copy_to(self, folder: Path) -> None:
+        """For a resume.pt in that folder."""
+        if stash := self._stash():
+            link_or_copy(stash, folder / stash.name)
+
     def publish(self) -> None:
         """Write best.pt, and score it on the test set. Every process calls it at the very end."""
         backend, state, stash = self._backend, self._state, self._stash()
@@ -78,8 +82,4 @@ class BestWeights:
     def _link_to_last(self) -> None:
         files = (self._backend.weight_files(self._folder, best) for best in (False, True))
         for last, best in zip(*files, strict=True):
-            with replacing(best) as scratch:
-                try:
-                    scratch.hardlink_to(last)
-                except OSError:  # exFAT and many network drives have no links.
-                    shutil.copyfile(last, scratch)
+            link_or_copy(last, best)

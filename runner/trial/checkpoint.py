@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,42 @@ from runner.backends.base import Backend, State
 from runner.common.redaction import without_secrets
 from runner.common.text import some_of
 from runner.errors import RequestError, warn
-from runner.records.outputs import replacing
+from runner.records.outputs import TrialFolder, replacing
 from runner.records.result import Result
 from runner.trial.checkpoint_formats import FORMAT, upgrade
 from runner.trial.hooks import Hooks
+from runner.trial.loop import Loop
 from runner.trial.state import TrainState
 
 
 def write(file: Path, state: TrainState, backend: Backend, hooks: Hooks, result: Result) -> None:
     """Every process must call it."""
+    content = _gather(state, backend, hooks, result)
+    if content and (refused := _save(content, file)):
+        warn(
+            f"The trial cannot be resumed: its state holds {some_of(sorted(refused))}. "
+            "Have your state_dict() return only tensors and plain values."
+        )
+    backend.process_group.barrier()
+
+
+def write_final(folder: TrialFolder, loop: Loop, result: Result, max_bytes: int) -> None:
+    """Keep what `continue` needs, if it is small enough. Every process must call it."""
+    content = _gather(loop.state, loop.backend, loop.hooks, result)
+    if content is None or _bytes_in(content) > max_bytes:
+        return
+    is_whole = False
+    try:
+        folder.state_dir.mkdir(exist_ok=True)
+        loop.best_weights.copy_to(folder.state_dir)
+        is_whole = not _save(content, folder.state_dir / folder.resume_file.name)
+    finally:
+        if not is_whole:
+            shutil.rmtree(folder.state_dir, ignore_errors=True)
+
+
+def _gather(state: TrainState, backend: Backend, hooks: Hooks, result: Result) -> State | None:
+    """Only the leader gets the content."""
     group = backend.process_group
     _, words, *rest = np.random.get_state()
     own = {
@@ -35,23 +63,29 @@ def write(file: Path, state: TrainState, backend: Backend, hooks: Hooks, result:
         },
     }
     ranks = group.all_gather(own)
-    if group.is_leader:
-        content = {
-            "format": FORMAT,
-            "result": json.dumps(without_secrets(result.model_dump(mode="json"))),
-            "data": backend.data.fingerprint,
-            "train_state": _plain(TypeAdapter(TrainState).dump_python(state, warnings=False)),
-            "backend": _plain(backend.state_dict()),
-            "ranks": ranks,
-        }
-        with replacing(file) as scratch, scratch.open("wb") as opened:
-            torch.save(content, opened)
-        if refused := torch.serialization.get_unsafe_globals_in_checkpoint(file):
-            warn(
-                f"The trial cannot be resumed: its state holds {some_of(sorted(refused))}. "
-                "Have your state_dict() return only tensors and plain values."
-            )
-    group.barrier()
+    if not group.is_leader:
+        return None
+    return {
+        "format": FORMAT,
+        "result": json.dumps(without_secrets(result.model_dump(mode="json"))),
+        "data": backend.data.fingerprint,
+        "train_state": _plain(TypeAdapter(TrainState).dump_python(state, warnings=False)),
+        "backend": _plain(backend.state_dict()),
+        "ranks": ranks,
+    }
+
+
+def _save(content: State, file: Path) -> list[str]:
+    """Returns the names of the classes in it that `read` would refuse."""
+    with replacing(file) as scratch, scratch.open("wb") as opened:
+        torch.save(content, opened)
+    return torch.serialization.get_unsafe_globals_in_checkpoint(file)
+
+
+def _bytes_in(state: Any) -> int:
+    if isinstance(state, dict | list | tuple):
+        return sum(map(_bytes_in, state.values() if isinstance(state, dict) else state))
+    return state.numel() * state.element_size() if isinstance(state, torch.Tensor) else 0
 
 
 def read(file: Path) -> State | None:

@@ -53,8 +53,12 @@ class Loop:
     def __post_init__(self) -> None:
         self.best_weights = BestWeights(TrialFolder(self.hooks.view.folder), self.backend, self.state)
 
-    def run(self, between_windows: Callable[[], None] = lambda: None) -> None:
-        """`between_windows` is called where the state is whole and nothing is being timed."""
+    def run(
+        self,
+        between_windows: Callable[[], None] = lambda: None,
+        after_last_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Both functions are called where the state is whole and nothing is being timed."""
         backend, state = self.backend, self.state
         lengths = {"total_steps": backend.total_steps, "epoch_steps": backend.data.train.sampler.steps}
         self.metrics_log.add("start", state.steps, lengths)
@@ -70,6 +74,7 @@ class Loop:
         first, last = state.first_point, state.last_point
         if first and last and last.loss > _RUNAWAY_FACTOR * max(first.loss, 1):
             raise DivergedError(f"The loss grew from {first.loss:.3g} to {last.loss:.3g}.")
+        after_last_step()
         if backend.data.test:
             state.test_score = backend.evaluate(backend.data.test)
         backend.check_memory_limit()

@@ -20,7 +20,7 @@ from torch import distributed
 from torch.distributed import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from runner.common import targets
+from runner.common import own_code, targets
 from runner.common.redaction import HidingStream
 from runner.distributed.gloo_group import GlooGroup
 from runner.records.outputs import TrialFolder, write_record
@@ -37,7 +37,8 @@ _RECORDING_TIMEOUT = timedelta(seconds=10)
 
 
 def describe(spec: Spec, folder: TrialFolder) -> str:
-    return json.dumps({"config": spec.as_config(), "folder": str(folder.path), "path": sys.path})
+    job = {"config": spec.as_config(), "folder": str(folder.path), "path": sys.path}
+    return json.dumps(job | {"code": os.environ.get(own_code.IMPORT_FROM, "")})
 
 
 def lead(spec: Spec, folder: TrialFolder) -> bool:
@@ -69,6 +70,7 @@ def _follow(rank: int) -> bool:
     """Run the trial as another rank. Returns whether the leader has recorded how it ended."""
     store = _connect()
     job = json.loads(store.get("job"))
+    os.environ[own_code.IMPORT_FROM] = job["code"]
     targets.search_own_folder(job["path"])
     spec = Spec.model_validate(job["config"])
     with tempfile.TemporaryDirectory() as scratch:
@@ -111,3 +113,5 @@ def main() -> NoReturn:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # A loader's worker that was spawned, as on macOS.
+    own_code.install()

@@ -12,15 +12,16 @@ from runner import devices
 from runner.backends.base import Backend, backend_class
 from runner.common import suspension
 from runner.common.text import first_line
+from runner.data import fingerprint
 from runner.devices import Device, failures, process_memory
-from runner.devices.environment import describe_host
+from runner.devices.environment import describe_host, imported_versions
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import STOP_SIGNAL, RequestError, StoppedError, StorageError, TrialWarning, warn
 from runner.inference import recording
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import TrialFolder, write_record
 from runner.records.profile import LOG_MARK
-from runner.records.result import Metrics, Result
+from runner.records.result import Metrics, Provenance, Result
 from runner.spec import Spec
 from runner.tools.profiler.profiler import write_profile
 from runner.trial import checkpoint, summary
@@ -43,6 +44,7 @@ class Trial:
         # What the processes before this one measured, if the trial was resumed.
         self._earlier = Metrics()
         self._must_stop = False
+        self._data: str | None = None
 
     def run(self) -> Result:
         result = self.result
@@ -64,6 +66,7 @@ class Trial:
                 with suppress(Exception):  # What was measured is kept, if the device still answers.
                     self._measure()
         result.metrics.total_seconds = self._seconds()
+        result.provenance = Provenance(packages=imported_versions(), data=self._data)
         if self.spec.profile and self.loop and result.status == "ok":
             self._profile(self.loop.backend)
         write_record(self.folder.draft_file, result)
@@ -84,10 +87,12 @@ class Trial:
         # Read before the backend is built, or it would count as the model's memory.
         saved = group.broadcast(checkpoint.read(self.folder.resume_file))
         log = MetricsLog(self.folder.metrics_file)
+        file_checksum = fingerprint.of_file(spec.dataset.path)
         backend = backend_class(spec.framework)(spec, device, group, log.heartbeat)
         cleanup.enter_context(closing(backend))
         result.task, result.monitor = backend.task_choice.name, backend.scoring.monitor
         result.config["dataset"]["size"] = backend.data.facts.get("image_size")
+        self._data = f"{backend.data.fingerprint:08x}{file_checksum}"
         if group.is_leader:
             recording.describe(backend.task_choice, backend.data).write(self.folder.preprocessing_file)
         print(
@@ -115,7 +120,7 @@ class Trial:
     def _train(self, loop: Loop) -> None:
         result, backend, state = self.result, loop.backend, loop.state
         with self._stopping_on_request():
-            loop.run(lambda: self._save_if_due(loop))
+            loop.run(lambda: self._save_if_due(loop), lambda: self._save_final(loop))
         if self.process_group.is_leader:
             self._record_last_weights(loop)
         loop.best_weights.publish()  # After the measuring, so that it adds nothing to the peak memory.
@@ -183,6 +188,13 @@ class Trial:
                 raise StoppedError(
                     f"Stopped after step {loop.state.steps:,} of {loop.backend.total_steps:,}."
                 )
+
+    def _save_final(self, loop: Loop) -> None:
+        if self.spec.state_limit_bytes and not self.spec.stop_after:
+            self._measure()
+            self.result.metrics.total_seconds = self._seconds()
+            with _only_warning("The state for `continue` could not be kept"):
+                checkpoint.write_final(self.folder, loop, self.result, self.spec.state_limit_bytes)
 
     def _seconds(self) -> float:
         return suspension.clock() - self._started + (self._earlier.total_seconds or 0)

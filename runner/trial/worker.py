@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from runner.common import processes, targets
+from runner.common import own_code, processes, targets
 from runner.common.redaction import HidingStream
 from runner.records.outputs import TrialFolder, write_record
 from runner.spec import Spec
@@ -147,3 +147,5 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # A loader's worker that was spawned, as on macOS.
+    own_code.install()

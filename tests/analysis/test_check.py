@@ -121,7 +121,12 @@ def failure_rate(settings, runs, noise, slowdown=1, margin=0.05, checks=400):
     def made(seed, batch, speed, memory, score):
         metrics = SimpleNamespace(samples_per_second=speed, peak_memory_bytes=memory)
         result = SimpleNamespace(
-            status="ok", metrics=metrics, verified=None, memory_is_lower_bound=False, task="regression"
+            status="ok",
+            metrics=metrics,
+            verified=None,
+            memory_is_lower_bound=False,
+            task="regression",
+            busy=False,
         )
         made = Trial(SimpleNamespace(number=0), result, {"seed": seed, "batch": batch})
         made.scores, made.monitor = {"val_rmse": score}, monitor

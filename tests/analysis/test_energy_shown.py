@@ -91,4 +91,4 @@ def test_tune_aims_at_its_objective(tmp_path, objective, batch, claim):
     request = TuneRequest(["model=mlp", "batch=4,16,64,256", *fixed], None, None)
     tuning = Tuning(time_budget=180, memory_bytes=10**10, objective=objective)
     Probing(request, request.space, folder, tuning).search(SimpleNamespace(run=run), time.monotonic())
-    assert f"{claim} that fits: batch={batch}," in table(compared(folder))
+    assert f"{claim} that fits: batch={batch} " in table(compared(folder))

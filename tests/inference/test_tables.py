@@ -78,7 +78,8 @@ def test_an_unseen_category_works_and_a_missing_column_is_named(model):
     answers = model.predict(
         [{"area": 90, "town": town, "built": "2005-05-05"} for town in ("Hull", "Rye", "Ely")]
     )
-    assert answers.prediction[0] == answers.prediction[1] != answers.prediction[2]
+    # A matrix product may round the rows of one batch differently.
+    assert answers.prediction[0] == pytest.approx(answers.prediction[1], rel=1e-6) != answers.prediction[2]
     with pytest.raises(RequestError, match="no column 'town'"):
         model.predict(NEW.drop(columns="town"))
 

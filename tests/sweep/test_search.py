@@ -199,7 +199,7 @@ def test_no_best_is_named_when_every_trial_failed(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["objective=acuracy"], "objective should be loss, accuracy"),
+        (["objective=acuracy"], "Did you mean 'accuracy'"),
         (["objective=time_to_target"], "needs a target"),
         (["objective=loss,speed"], "Give it one value"),
         (["objective=speed", "hydra.sweeper.direction=minimize"], "Leave out hydra.sweeper.direction"),

@@ -94,7 +94,8 @@ def test_the_gpus_share_is_a_mean_over_the_time_that_has_readings(time, shares, 
 def test_a_macs_other_gpu_clients_are_added_up(monkeypatch):
     def listing(*clients):
         return "".join(
-            f'+-o AGXDeviceUserClient  <class AGXDeviceUserClient>\n  "IOUserClientCreator" = "pid {pid}, a b"\n'
+            "+-o AGXDeviceUserClient  <class AGXDeviceUserClient>\n"
+            f'  "IOUserClientCreator" = "pid {pid}, a b"\n'
             f'  "AppUsage" = ({{"API"="Metal","accumulatedGPUTime"={int(1e9 * seconds)}}})\n'
             for pid, seconds in clients
         )
@@ -109,7 +110,9 @@ def test_a_macs_other_gpu_clients_are_added_up(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux can pin a process to a core")
-def test_a_program_on_the_trials_core_marks_it(train):
+def test_a_program_on_the_trials_core_marks_it(train, monkeypatch):
+    # A real trial has a process group of its own. Here, pytest's other workers share it.
+    monkeypatch.setattr(cpu_load, "members", lambda groups: [os.getpid()])
     if cpu_load.read([os.getpgrp()]) is None:
         pytest.skip("this kernel does not count waiting")
     cores = os.sched_getaffinity(0)

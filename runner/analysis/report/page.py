@@ -12,6 +12,7 @@ import jinja2
 from runner.analysis import columns, machines, notes, reproduction_tables
 from runner.analysis.comparison import Comparison, Row, letter
 from runner.analysis.findings import chosen_tasks, findings, shared_settings
+from runner.analysis.provenance import code_diffs
 from runner.analysis.report import standing
 from runner.analysis.report.drawing import Panel
 from runner.analysis.report.front_chart import front_chart
@@ -49,6 +50,7 @@ def render(comparison: Comparison, folder: Path | None = None) -> str:
         shared_settings=shared_settings(comparison),
         findings=findings(comparison),
         sweep_warnings=notes.sweep_warnings(comparison),
+        code_diffs=list(code_diffs(comparison)),
         recipe=recipe,
         recipe_headline=recipe and reproduction_tables.headline(recipe),
         recipe_blocks=recipe and reproduction_tables.blocks(recipe, comparison),
@@ -112,7 +114,8 @@ def _template(comparison: Comparison, folder: Path) -> jinja2.Template:
 def _repeat_command(sweep: StoredSweep) -> str:
     # Leave the output folder out, because it now holds this sweep.
     folders = ("hydra.sweep.dir=", "hydra.run.dir=")
-    return format_command(word for word in sweep.record.arguments if not word.startswith(folders))
+    first = [word for word in sweep.record.arguments if not word.startswith(folders)]
+    return "\n".join(map(format_command, [first, *(["extend", *more] for more in sweep.record.extensions)]))
 
 
 def _resume_command(sweep: StoredSweep) -> str | None:

@@ -28,7 +28,8 @@ class Values:
         if not self.names:
             return self.numbers
         # The cells share their strings. An array of text would give each the room of the longest.
-        return np.array([*self.names, ""], object)[np.nan_to_num(self.numbers, nan=-1).astype(np.int64)]
+        places = np.nan_to_num(self.numbers, nan=-1).astype(np.int64)
+        return np.asarray(np.array([*self.names, ""], object)[places])
 
 
 def write_features(column: ColumnEncoding, values: Values, out: np.ndarray) -> None:

@@ -32,7 +32,7 @@ class ByGroup:
 
     def _shuffled(self, rows: np.ndarray, random: np.random.RandomState) -> np.ndarray:
         groups = _ranks(self.groups[rows])
-        return random.permutation(groups.max() + 1)[groups]
+        return np.asarray(random.permutation(groups.max() + 1)[groups])
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ def test_what_cannot_be_read_is_named(tmp_path, content, message):
 def test_too_large_a_file_is_refused_before_it_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "likely_available_memory", lambda: 500)
     monkeypatch.setattr(workbook, "MAX_BYTES", 500)
-    with pytest.raises(RequestError, match="of memory for 6. rows of 4 inputs"):
+    with pytest.raises(RequestError, match=r"of memory for 6\d rows of 4 inputs"):
         read_text(tmp_path, with_cell("area", "large"))
     TABLE.to_excel(tmp_path / "a.xlsx")
     with pytest.raises(RequestError, match="unpacks to more than the limit"):
