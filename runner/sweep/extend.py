@@ -46,29 +46,30 @@ def extend(
         raise RequestError(
             f"{fixed[0]} holds for the whole sweep, so it cannot be extended. Start a new one."
         )
-    with recovery.claiming(folder):
-        sweep = folder.read()
-        specs = _new_specs(folder, sweep, plan, overrides)
-        order = interleave(len(specs), specs[0].repeats)
-        first = max(folder.numbers(), default=-1) + 1
-        if first + len(order) > MAX_TRIALS:
-            raise RequestError(f"The sweep would have more than {MAX_TRIALS:,} trials. Add fewer values.")
-        trials = [PlannedTrial(number, specs[index]) for number, index in enumerate(order, first)]
-        uri, is_local = stored_uri(sweep), specs[0].launcher == "local"
-        torchrun.check_one_trial(specs, is_local)
+    sweep, numbers = folder.read(), folder.numbers()
+    specs = _new_specs(folder, sweep, plan, overrides)
+    order = interleave(len(specs), specs[0].repeats)
+    if len(numbers) + len(order) > MAX_TRIALS:
+        raise RequestError(f"The sweep would have more than {MAX_TRIALS:,} trials. Add fewer values.")
+    trials = [PlannedTrial(n, specs[index]) for n, index in enumerate(order, max(numbers, default=-1) + 1)]
+    uri, is_local = stored_uri(sweep), specs[0].launcher == "local"
+    torchrun.check_one_trial(specs, is_local)
 
-        def launch(trial_runner: TrialRunner) -> None:
-            choose_launcher(specs[0], trial_runner, display.warn).launch(trials)
+    def launch(trial_runner: TrialRunner) -> None:
+        choose_launcher(specs[0], trial_runner, display.warn).launch(trials)
 
-        with preparing(specs, display, is_local) as children:
-            if is_local:
-                preflight.check_devices(specs, ["extend", folder.argument, *overrides], children)
-                preflight.check_signatures([plan.specs[0], *specs], children)
+    with preparing(specs, display, is_local) as children:
+        if is_local:
+            preflight.check_devices(specs, ["extend", folder.argument, *overrides], children)
+            preflight.check_signatures([plan.specs[0], *specs], children)
+        with recovery.claiming(folder):
+            if folder.numbers() != numbers:
+                raise RequestError(f"Another command has just extended {folder.argument}. Run this again.")
             for trial in trials:
                 folder.trial(trial.number).write_config(trial.spec.as_config())
             provenance.store_yaml(plan.composer.used_files, folder)
             sweep.keys = list(dict.fromkeys([*sweep.keys, *keys]))
-            sweep.trials = len(folder.numbers())
+            sweep.trials = len(numbers) + len(trials)
             sweep.extensions = [*sweep.extensions, without_secrets(list(overrides))]
             return run_sweep(folder, sweep, Workload(launch, uri, children), display, started)
 

@@ -29,7 +29,10 @@ def is_our_name(name: str, trial: TrackedTrial) -> bool:
     """False once the user has renamed the run."""
     setting = re.sub(r" fold=\d+( #\d+)?$| #\d+$", "", name.removeprefix(MARK))
     # Versions may spell a value differently, so only the keys count.
-    return re.sub(r"=\S*", "", setting) == re.sub(r"=\S*", "", trial.setting)
+    keys, now = (re.sub(r"=\S*", "=", text) for text in (setting, trial.setting))
+    # Before `extend` added a key, the name had fewer, or was the model's if nothing was swept.
+    is_earlier = (keys.endswith("=") and now.startswith(keys)) or setting == trial.config["model"]["name"]
+    return keys == now or (bool(trial.sweep.extensions) and is_earlier)
 
 
 def group_name(trial: TrackedTrial, same_setting: Iterable[TrackedTrial]) -> str:

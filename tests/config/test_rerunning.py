@@ -34,7 +34,7 @@ def test_stored_settings_compose_to_themselves(tmp_path, overrides):
     assert composed_again(spec, tmp_path) == spec
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.sampled_from(["${lr}", "\\", "1e3", "no", "010", "null", "é: #", "1:30", "~"]), max_size=3

@@ -43,7 +43,7 @@ def test_two_epochs_and_two_more_are_four(project):
     assert snapshot(project / "outputs/first") == before
     client, runs = mlflow_runs(project)
     (run,) = [run for run in runs if "continue" in run.data.tags["command"]]
-    assert [point.step for point in client.get_metric_history(run.info.run_id, "val_loss")] == [4, 8, 12, 16]
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "val/loss")] == [4, 8, 12, 16]
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_clean_removes_the_state_and_continue_then_names_rerun(project, tmp_path
     [
         ["ema=0.9", "accumulation=2", "batch=24"],
         ["model=simplecnn", "dataset.size=8", "mixup=true", "shuffle=global", "optimizer=sgd"],
-        ["lr=0.3", "monitor=loss", "eval_every=2"],  # Its best evaluation comes early.
+        ["monitor=max:loss"],  # This makes the first evaluation the best.
     ],
 )
 @pytest.mark.parametrize("steps", [6, 8])
