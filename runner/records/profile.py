@@ -61,6 +61,8 @@ class Evidence(Record):
     train_samples: int
     replayed: bool
     augmented: bool
+    # The overrides that turn each augmentation off.
+    without_augmentation: list[str] = Field(default_factory=lambda: ["augment=none"])
     can_drop_optimizer_state: bool
     # None if the data is resident.
     workers: int | None

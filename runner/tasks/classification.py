@@ -1,7 +1,6 @@
 """One class for each sample."""
 
 import copy
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,29 +12,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.data.loaded import Examples
-from runner.errors import RequestError, warn
+from runner.errors import RequestError
 from runner.records.diagnostics import Diagnostics
 from runner.records.result import Confusion
 from runner.spec.task_traits import TargetKind
 from runner.tasks.base import Observed, Score
+from runner.tasks.class_losses import (
+    ELEMENTWISE,
+    TAKE_LOGITS,
+    TAKE_PROBABILITIES,
+    check_last_layer,
+    check_values,
+    kind_and_options,
+)
 from runner.tasks.mistakes import MAX_CURVES, worst_mistakes
 from runner.tasks.ranking import Ranking
 from runner.tasks.supervised import Supervised
 
-# These compare each output with a target of its own, so they are given the labels one-hot.
-_ELEMENTWISE = (
-    nn.BCELoss,
-    nn.BCEWithLogitsLoss,
-    nn.HuberLoss,
-    nn.KLDivLoss,
-    nn.L1Loss,
-    nn.MSELoss,
-    nn.MultiLabelSoftMarginLoss,
-    nn.SmoothL1Loss,
-)
-_TAKE_LOG_PROBABILITIES = (nn.NLLLoss, nn.KLDivLoss, functional.nll_loss, functional.kl_div)
-_TAKE_PROBABILITIES = (nn.BCELoss, functional.binary_cross_entropy)
-_TAKE_LOGITS = (nn.CrossEntropyLoss, functional.cross_entropy)
 # Losses built on a similarity go down to -1. No sound loss of classes goes far below that.
 _LOWEST_PLAUSIBLE_LOSS = -10
 
@@ -57,7 +50,7 @@ class Classification(Supervised):
         """`label_counts` are those of the validation set. They are None if the labels are random."""
         super().__init__()
         self.classes, self._label_counts = classes, label_counts
-        self._loss_kind, options = _kind_and_options(loss_function)
+        self._loss_kind, options = kind_and_options(loss_function)
         self.sums_gradients = options.get("reduction") == "sum"
         self.ignored_label = options.get("ignore_index", -100)
         self._has_checked_outputs = False
@@ -72,7 +65,7 @@ class Classification(Supervised):
         self.register_buffer("class_weights", class_weights, persistent=False)
         self.loss_function = loss_function
         self._is_weighted = class_weights is not None
-        self._takes_one_hot = isinstance(loss_function, _ELEMENTWISE)
+        self._takes_one_hot = isinstance(loss_function, ELEMENTWISE)
 
     def fits(self, tensor: Tensor) -> bool:
         return tensor.shape[1:] == (len(self.classes),) or self._is_single_logit(tensor)
@@ -81,7 +74,7 @@ class Classification(Supervised):
         outputs = self.predictions_in(outputs)
         is_single = self._is_single_logit(outputs)
         if not self._has_checked_outputs and not torch.compiler.is_compiling():
-            self._check_last_layer(outputs)
+            check_last_layer(self._loss_kind, outputs)
         outputs = self._per_class(outputs)
         are_mixed = targets.is_floating_point()  # A row of the classes' shares for each sample.
         self._check_shape(outputs, targets[:, 0] if are_mixed else targets)
@@ -89,11 +82,12 @@ class Classification(Supervised):
         spare = scores.shape[1] - len(self.classes)
         labels = functional.pad(targets, [0, spare]) if are_mixed else targets.flatten()
         if not self._has_checked_outputs and not torch.compiler.is_compiling():
-            self._check_values(scores.detach()[:, int(is_single) :])
+            self._has_checked_outputs = True
+            check_values(self._loss_kind, scores.detach()[:, int(is_single) :])
         if self._takes_one_hot and not are_mixed:
             labels = torch.zeros_like(scores).scatter_(1, labels[:, None], 1.0)
         function = self.loss_function
-        if is_single and self._loss_kind not in _TAKE_LOGITS:
+        if is_single and self._loss_kind not in TAKE_LOGITS:
             scores, labels = scores[:, 1:], labels[:, 1:] if are_mixed else targets.float().view(-1, 1)
             if type(function) is nn.BCEWithLogitsLoss and function.pos_weight is not None:
                 # With a value for each class, as balance=weights gives, the second class's applies.
@@ -126,7 +120,7 @@ class Classification(Supervised):
             return super().why_no_mixing()
         if self.ignored_label >= 0:
             return "a mixed sample cannot be ignored in part. Leave out loss.ignore_index"
-        if self._loss_kind in _TAKE_LOGITS or self._takes_one_hot:
+        if self._loss_kind in TAKE_LOGITS or self._takes_one_hot:
             return None
         return "its loss may take only one class for each sample. Use loss=cross_entropy"
 
@@ -139,7 +133,7 @@ class Classification(Supervised):
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         scores = self._of_known_classes(outputs).float()
-        return scores if self._loss_kind in _TAKE_PROBABILITIES else scores.softmax(-1)
+        return scores if self._loss_kind in TAKE_PROBABILITIES else scores.softmax(-1)
 
     def answers(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {
@@ -248,7 +242,7 @@ class Classification(Supervised):
             return outputs
         second = outputs.reshape(-1)
         return torch.stack(
-            [1 - second if self._loss_kind in _TAKE_PROBABILITIES else torch.zeros_like(second), second],
+            [1 - second if self._loss_kind in TAKE_PROBABILITIES else torch.zeros_like(second), second],
             dim=1,
         )
 
@@ -280,36 +274,3 @@ class Classification(Supervised):
                 f"The model returned shape {tuple(outputs.shape)}, but a score for each of {classes} "
                 f"classes needs {(*targets.shape, classes)}. Size its last layer by num_classes."
             )
-
-    def _check_last_layer(self, outputs: Tensor) -> None:
-        takes_logits = self._loss_kind in (*_TAKE_LOGITS, nn.BCEWithLogitsLoss)
-        if takes_logits and outputs.grad_fn and outputs.grad_fn.name().startswith("Sigmoid"):
-            warn("The model ends in a sigmoid, but the loss takes logits. Take it out, or use nn.BCELoss.")
-
-    def _check_values(self, scores: Tensor) -> None:
-        """Catch a model whose outputs are not what the loss takes. It waits for the device, so runs once."""
-        self._has_checked_outputs = True
-        scores, name = scores[:64].cpu(), getattr(self._loss_kind, "__name__", "The loss")
-        low, high = scores.min(), scores.max()
-        if self._loss_kind in _TAKE_LOG_PROBABILITIES and high > 1e-3:
-            raise RequestError(
-                f"{name} takes log-probabilities, but the model returned values up to {high:.3g}. "
-                "End the model with log_softmax, or use loss=cross_entropy."
-            )
-        if self._loss_kind in _TAKE_PROBABILITIES and (low < 0 or high > 1):
-            raise RequestError(
-                f"{name} takes probabilities, but the model returned values from {low:.3g} to {high:.3g}. "
-                "Use torch.nn.BCEWithLogitsLoss."
-            )
-        if self._loss_kind in _TAKE_LOGITS and low >= 0 and ((scores.sum(-1) - 1).abs() < 0.01).all():
-            warn("The model seems to end in a softmax, which cross-entropy applies again. Take it out.")
-
-
-def _kind_and_options(function: Any) -> tuple[Any, dict[str, Any]]:
-    """The class of a loss object, or the function under any partials; and its arguments."""
-    if isinstance(function, partial):
-        kind, options = _kind_and_options(function.func)
-        return kind, options | function.keywords
-    return (
-        (function, {}) if inspect.isroutine(function) else (type(function), getattr(function, "__dict__", {}))
-    )

@@ -21,23 +21,27 @@ def table_in(output):
 def test_each_command_works_and_prints_the_table_that_follows_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNNER_DATA", str(tmp_path / "data"))
+    follow_tutorial(tmp_path, lambda line: run(shlex.split(line), tmp_path))
+
+
+def follow_tutorial(folder, run_line):
     outputs, tables = [], []
     for block in nodes(parsed(ROOT / "docs/tutorial.md"), "fence"):
         if block.info in ("python", "yaml"):
-            file = tmp_path / text_of(block.previous_sibling).removesuffix(":")
+            file = folder / text_of(block.previous_sibling).removesuffix(":")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(block.content)
         elif block.info == "sh":
-            outputs += [run(shlex.split(line), tmp_path) for line in block.content.splitlines()]
+            outputs += map(run_line, block.content.splitlines())
         elif block.info == "text":
             tables.append((table_in(outputs[-1]), table_in(block.content)))
 
-    assert len(tables) == 3
+    assert len(tables) == 4
     assert [printed for printed, _ in tables] == [shown for _, shown in tables]
-    assert (tmp_path / "outputs/first/report.html").is_file()
-    with (tmp_path / "sevens.csv").open() as file:
+    assert (folder / "outputs/first/report.html").is_file()
+    with (folder / "sevens.csv").open() as file:
         predictions = [row["prediction"] for row in csv.DictReader(file)]
-    assert predictions.count("7") > 0.9 * len(list(tmp_path.glob("handwriting/7/*")))
+    assert predictions.count("7") > 0.9 * len(list(folder.glob("handwriting/7/*")))
     assert "chance" not in "".join(outputs)
 
 

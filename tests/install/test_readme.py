@@ -11,8 +11,11 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from PIL import Image
+from sklearn.datasets import load_diabetes, load_digits
 
 from tests import mps_sim
+from tests.docs.test_tutorial import follow_tutorial
 from tests.support import ROOT, own_temp, require, stored_results
 from tests.support.environments import install, new_environment
 
@@ -26,15 +29,16 @@ def lines_of(language):
     return [line.removeprefix("$ ") for block in blocks for line in block.splitlines()]
 
 
-def commands_in_the_table():
-    table = re.search(r"^\| `python -m runner …` .*\n\|[-|]+\n((?:\|.*\n)+)", README, re.MULTILINE)[1]
-    return [words for row in table.splitlines() for words in re.findall("`(.*?)`", row.split("|")[1])]
+def commands_in_the_tables():
+    tables = re.findall(r"^\| \d\. .*\n\|[-|]+\n((?:\|.*\n)+)", README, re.MULTILINE)
+    cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    return [words for cell in cells for words in re.findall("`(.*?)`", cell)]
 
 
 BLOCKS = lines_of("(?:sh|console)")
 MAKE = [line for line in BLOCKS if line.startswith("make ")]
 ACTIVATE, FIRST_SWEEP = (line for line in BLOCKS if line not in MAKE)
-TABLE = commands_in_the_table()
+TABLE = commands_in_the_tables()
 
 
 def paste(folder, line, **variables):
@@ -114,7 +118,7 @@ def test_the_first_sweep_and_the_commands_that_read_it(after_the_first_sweep):
     assert "samples/s" in printed
     assert run(folder, f"{ACTIVATE}\npython -c 'import runner; print(runner)'").count(str(folder)) == 1
     outputs = {words: run(folder, f"{ACTIVATE}\npython -m runner {words}") for words in QUICK}
-    assert set(QUICK) <= set(TABLE)
+    assert all(f"`{words}`" in README for words in QUICK)
     assert "samples/s" in outputs["compare"]
     assert "raschka_lenet" in outputs["list"]
     assert "memory_limit" in outputs["--help"]
@@ -154,14 +158,52 @@ def test_ui_serves_until_it_is_interrupted(after_the_first_sweep):
     assert shell.returncode == 0, output
 
 
+def write_own_data(folder):
+    """The files that the README's commands name."""
+    digits = load_digits()
+    for number, (pixels, label) in enumerate(zip(digits.images[:300], digits.target, strict=False)):
+        image = Image.fromarray((pixels * 15).astype("uint8")).resize((32, 32))
+        mask = image.point(lambda value: int(value > 100))
+        for name, picture in {f"photos/{label}": image, "roads/images": image, "roads/masks": mask}.items():
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            picture.save(folder / name / f"{number}.png")
+    houses = load_diabetes(as_frame=True).frame.rename(columns={"target": "price"})
+    houses.to_csv(folder / "houses.csv", index=False)
+    houses.drop(columns="price").head().to_csv(folder / "new_houses.csv", index=False)
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("words", [words for words in TABLE if words not in (*QUICK, "ui")])
-def test_a_command_of_the_table(empty, words):
+@pytest.mark.parametrize("words", [w for w in TABLE if w not in (*QUICK, "ui") and "SWEEP" not in w])
+def test_a_command_of_the_tables(empty, words):
     """The recipe downloads MNIST, unless it is in the user's cache."""
+    write_own_data(empty)
     output = run(empty, f"{ACTIVATE}\npython -m runner {words}")
-    if not words.startswith(("doctor", "export")):
+    if not words.startswith("doctor"):
         # A trial that runs out of memory is a finding, and leaves the exit status at 0.
         assert stored_results(empty)[0]["status"] == "ok", output
+
+
+@pytest.mark.long
+def test_the_commands_that_take_a_sweep(empty):
+    write_own_data(empty)
+    (train,) = [words for words in TABLE if "dataset=table" in words]
+    # The second name of `--check` is the only one that cannot be the same sweep.
+    commands = [words.replace("SWEEP --check", "b --check margin=0.9") for words in TABLE if "SWEEP" in words]
+    for words in [
+        f"{train} repeats=3 name=a",
+        f"{train} repeats=3 name=b",
+        *commands,
+        "clean --yes",
+        "delete b --yes",
+    ]:
+        run(empty, f"{ACTIVATE}\npython -m runner {words.replace('SWEEP', 'a')}")
+    assert len((empty / "prices.csv").read_text().splitlines()) == 6
+    assert list(empty.rglob("outputs/**/*.onnx"))
+
+
+@pytest.mark.long
+def test_the_tutorial(empty):
+    follow_tutorial(empty, lambda line: run(empty, f"{ACTIVATE}\n{line}", RUNNER_IGNORE_BUSY="1"))
 
 
 @pytest.mark.long

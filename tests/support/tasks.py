@@ -187,3 +187,17 @@ class Guessing(Task):
 
     def baseline(self, observed):
         return 0.5
+
+
+class RunningMean(Task):
+    """It has no parameters, but a buffer that training changes."""
+
+    def __init__(self, decay=0.5):
+        super().__init__()
+        self.decay = decay
+        self.register_buffer("mean", torch.zeros(()))
+
+    def loss(self, outputs, targets):
+        if self.training:
+            self.mean.lerp_(targets.float().mean(), 1 - self.decay)
+        return (outputs - self.mean).square().mean()

@@ -115,6 +115,12 @@ def test_a_tasks_own_weights_follow_the_seed_and_are_saved(train):
     assert not torch.equal(head(0), head(1))
 
 
+def test_a_tasks_buffers_are_saved_only_if_training_changes_them(train):
+    changed, fixed = (train(*use("task", "RunningMean", f"decay={decay}")) for decay in (0.5, 1))
+    assert 3 < torch.load(changed.folder.task_file)["mean"] < 6  # The labels run from 0 to 9.
+    assert (fixed.result.status, fixed.folder.task_file.exists()) == ("ok", False)
+
+
 def test_samples_in_both_parts_are_counted_though_they_differ_on_each_read(train):
     warnings = train(*REGRESSION, *use("dataset", "leaking")).result.warnings
     assert any("10 of the 10 validation samples" in sentence for sentence in warnings)

@@ -48,6 +48,11 @@ HALVED = ["batch=32", "accumulation=2"]
         (STARVED | {"workers": 7}, "data", []),
         (STARVED | {"untried": ["resident_data"]}, "data", ["speedups.resident_data=true"]),
         ({"transform_share": 0.6, "augmented": True}, "data", ["augment=none"]),
+        (
+            {"transform_share": 0.6, "augmented": True, "without_augmentation": ["mixup=null"]},
+            "data",
+            ["mixup=null"],
+        ),
         # Loading that hides behind the GPU's work, and a slow spell with a quick loader.
         ({"loading_ms": 90, "workers": 0}, "compute", []),
         ({"step_ms": 300, "loading_ms": 1, "workers": 0}, "compute", []),

@@ -81,6 +81,7 @@ class TorchBackend(Backend):
         self._hooks_need_watching = bool(spec.hooks) and not isinstance(self.schedule, TorchSchedule)
         self._lr: float | None = None
         self._mutated_state = MutatedState(self.model, self.task, device.torch)
+        self._first_task_buffers = weight_files.buffer_checksum(self.task)
         self._loss_sum = LossSum(step.loss_sum)
         self._evaluators = {
             part: Evaluator(step, part, process_group, self.scoring) for part in (data.val, data.test) if part
@@ -275,7 +276,9 @@ class TorchBackend(Backend):
         files = (
             [folder.best_file, folder.best_task_file] if best else [folder.checkpoint_file, folder.task_file]
         )
-        return files if any(parameter.requires_grad for parameter in self.task.parameters()) else files[:1]
+        is_trained = any(parameter.requires_grad for parameter in self.task.parameters())
+        has_changed = is_trained or weight_files.buffer_checksum(self.task) != self._first_task_buffers
+        return files if has_changed else files[:1]
 
     def save_weights(self, folder: TrialFolder, best: bool = False) -> None:
         with self._scored_weights():

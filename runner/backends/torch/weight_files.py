@@ -1,12 +1,14 @@
 """Writing a module's weights: portably for the user, or quickly for the trial's own use."""
 
 import pickle
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from runner.backends.torch import model_state
 from runner.distributed.process_group import ProcessGroup
@@ -17,6 +19,17 @@ def save(module: nn.Module, path: Path) -> None:
     state = {name: _portable(x) if isinstance(x, Tensor) else x for name, x in module.state_dict().items()}
     with replacing(path) as scratch, scratch.open("wb") as file:
         torch.save(state, file)
+
+
+def buffer_checksum(module: nn.Module) -> int:
+    """Of the dense buffers that `save` writes."""
+    saved, checksum = module.state_dict().keys(), 0
+    for name, buffer in module.named_buffers():
+        if name in saved and buffer.layout == torch.strided and not is_lazy(buffer):
+            checksum = zlib.crc32(
+                buffer.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, checksum
+            )
+    return checksum
 
 
 def _portable(tensor: Tensor) -> Tensor:

@@ -60,7 +60,10 @@ def _data(evidence: Evidence) -> Diagnosis | None:
     if waiting + transforming < _DATA_SHARE * evidence.step_ms:
         return None
     if waiting < transforming:
-        advice, otherwise = ["augment=none"] if evidence.augmented else [], "a smaller dataset.size"
+        advice, otherwise = (
+            evidence.without_augmentation if evidence.augmented else [],
+            "a smaller dataset.size",
+        )
     elif evidence.workers is None:  # Resident data makes the device wait only while an epoch is shuffled.
         advice, otherwise = [], "a dataset with more steps to an epoch"
     else:

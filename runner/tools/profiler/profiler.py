@@ -60,7 +60,10 @@ def write_profile(spec: Spec, backend: Backend, metrics: Metrics, folder: TrialF
         accumulation=spec.accumulation,
         train_samples=sampler.used,
         replayed=engine.flags["cuda_graph"],
-        augmented=spec.augment != "none",
+        augmented=bool(spec.augmentations),
+        without_augmentation=[
+            f"{key}={'none' if key == 'augment' else 'null'}" for key in spec.augmentations
+        ],
         can_drop_optimizer_state=not isinstance(step.optimizer, torch.optim.SGD),
         workers=None if engine.flags["resident_data"] else backend.data.workers,
         cores=machine.usable_cores(),
