@@ -436,7 +436,7 @@ def test_a_repeated_sweep_runs_in_rounds_and_logs_its_report(sweep_here, tmp_pat
     ] == [1, 2, 2, 1]
     (logged,) = tmp_path.glob("outputs/artifacts/*/artifacts/report.html")
     assert logged.read_text() == (sweep_folder(tmp_path) / "report.html").read_text()
-    assert "means of 2 processes" in Parsed(logged.read_text())["results"]
+    assert "means of 4 processes" in Parsed(logged.read_text())["results"]
 
 
 @pytest.mark.parametrize(("seeds", "done"), [("1,99", 1), ("99,1", 0)])

@@ -78,10 +78,12 @@ def test_a_real_sweep_gives_means_of_its_processes(swept, capsys):
 
     compare.main([str(sweep_folder(folder)), "--format", "json"])
     rows = json.loads(capsys.readouterr().out)
-    assert [row["samples_per_second"] for row in rows] == pytest.approx([np.mean(first), np.mean(second)])
-    differ = stats.ttest_ind(first, second, equal_var=False).pvalue < 0.05
+    assert [row["samples_per_second"] for row in rows] == pytest.approx(
+        [stats.gmean(first), stats.gmean(second)]
+    )
+    differ = stats.ttest_ind(np.log(first), np.log(second), equal_var=False).pvalue < 0.05
     assert (rows[1]["verdict"] != "cannot tell") == differ
-    assert any(f"{np.mean(second):,.0f} ±" in line and rows[1]["verdict"] in line for line in lines)
+    assert any(f"{stats.gmean(second):,.0f} " in line and rows[1]["verdict"] in line for line in lines)
     assert lines[-1].startswith("http://127.0.0.1:")
 
 

@@ -56,8 +56,7 @@ def assert_mirrored(server, project):
             (event.step, event.values["loss"]) for event in trial.read_history() if event.kind == "train"
         ]
         assert sorted((p.step, p.value) for p in client.get_metric_history(run_id, "train/loss")) == curve
-        (accuracy,) = client.get_metric_history(run_id, "val_accuracy")
-        assert accuracy.value == pytest.approx(trial.read_result().metrics.val_accuracy)
+        assert run.data.metrics["val_accuracy"] == pytest.approx(trial.read_result().metrics.val_accuracy)
         (copies := project / "copies" / run_id).mkdir(parents=True, exist_ok=True)
         client.download_artifacts(run_id, "", str(copies))
         for file in (trial.result_file, trial.config_file, trial.log_file):

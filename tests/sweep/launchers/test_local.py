@@ -124,7 +124,7 @@ def test_two_run_at_once_stop_together_and_resume_to_the_same_weights(tmp_path, 
     assert [(r["status"], r["shared_device"]) for r in stored_results(tmp_path)] == [
         ("interrupted", True)
     ] * 2
-    assert "#0, #1: It shared its device" in stdout
+    assert "#0: It shared its device" in stdout
 
     (tmp_path / "open").touch()
     assert command(tmp_path, "resume", "parallel=1").returncode == 0

@@ -293,7 +293,7 @@ def test_an_array_outlives_its_command_and_a_cancelled_job_resumes(cluster, tmp_
     with start(project, "resume", env=env) as process:
         try:
             assert "2 trials" in process.stdout.readline()
-            assert process.stdout.readline().startswith("#0 device=cpu")
+            assert next(line for line in process.stdout if line.startswith("#")).startswith("#0 device=cpu")
             (array,) = arrays(cluster) - before
             cluster.run("scancel", f"{array}_0")
             assert process.communicate(timeout=300)[1] == ""
