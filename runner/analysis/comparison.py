@@ -170,7 +170,10 @@ def _group_trials(sweep: StoredSweep) -> list[list[Trial]]:
         ignored = ["seed"]
         ignored += [FOLD_KEY] if trial.settings.get("folds") else []
         ignored += [] if SIZE_KEY in sweep.record.keys else [SIZE_KEY]
-        return repr(sorted((trial.settings | dict.fromkeys(ignored)).items()))
+        settings = trial.settings
+        if sweep.record.extensions:  # An earlier version, with fewer keys, may have stored the first trials.
+            settings = {key: settings.get(key) for key in sweep.record.keys}
+        return repr(sorted((settings | dict.fromkeys(ignored)).items()))
 
     # A trial that failed before it knew its image size belongs with the repeats that got further.
     sizes = {requested(trial): trial.image_size for trial in sweep.trials if trial.image_size}

@@ -12,7 +12,7 @@ from runner.analysis.comparison import Comparison
 from runner.analysis.stored import Trial
 from runner.common.redaction import hide_secrets
 from runner.common.text import some_of
-from runner.records.result import Provenance
+from runner.records.result import Provenance, Result
 
 # For each value of something, the trials that had it, each with its label.
 _Versions = dict[str, list[tuple[str, Trial]]]
@@ -35,6 +35,19 @@ def differences(comparison: Comparison) -> Iterator[str]:
         _code(t, t.result.provenance) for t in trials
     ):
         yield "Some trials were stored without their code, so it may differ."
+
+
+def changes_since(original: Result, again: Result) -> Iterator[str]:
+    """What `rerun` could not keep as it was."""
+    if not (original.provenance and again.provenance):
+        return
+    before, now = original.provenance, again.provenance
+    is_same_request = (original.config["dataset"], original.task) == (again.config["dataset"], again.task)
+    if is_same_request and before.data and now.data and before.data != now.data:
+        yield "the data has changed"
+    for name, version in before.packages.items():
+        if now.packages.get(name, version) != version:
+            yield f"{name} has gone from {version} to {now.packages[name]}"
 
 
 def code_diffs(comparison: Comparison) -> Iterator[list[str]]:

@@ -84,7 +84,7 @@ def stored_rankings(folder: SweepFolder) -> tuple[Comparison, list[Ranking]]:
     if comparison.tuning:
         why = "is a search of `tune`, which trains no model"
     elif any(row.mode == "inference" for row in comparison.rows):
-        why = "timed inference, and trained no model"
+        why = f"timed inference, so it has no best trial. Name one, as in {folder.argument}/0"
     else:
         why = "has no setting that finished with a score"
     raise RequestError(

@@ -78,7 +78,11 @@ class Row:
 
     @property
     def folds(self) -> int | None:
-        return self.settings.get("folds")
+        """None also for a sweep that was given one fold, as `rerun` of a single trial is."""
+        folds: int | None = self.settings.get("folds")
+        if folds and FOLD_KEY not in self.sweep.record.keys and len({_draw(t)[1] for t in self.trials}) == 1:
+            return None
+        return folds
 
     @property
     def planned_draws(self) -> int:

@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     folders = list(dict.fromkeys([find_unlinked(name) for name in flags.sweeps] or own))
     plans = plan_cleaning(folders, keep_best=not flags.best)
     for plan in plans:
-        trials = list(dict.fromkeys(f"#{file.parent.name}" for file in plan.files))
+        trials = list(dict.fromkeys(f"#{file.relative_to(plan.folder.path).parts[0]}" for file in plan.files))
         parts = [f"remove {format_bytes(size_of(plan.files))} of weights, of {some_of(trials)}"] * bool(
             trials
         )

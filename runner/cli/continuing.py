@@ -83,8 +83,9 @@ def _rate(before: Spec, spec: Spec, done: int, epoch_steps: int) -> str:
         if spec.scheduler.target.endswith(".OneCycleLR"):
             raise RequestError("OneCycleLR cannot step past its end. Add scheduler=constant and an lr.")
         return (
-            f"{name} goes on from step {done:,}. What its state_dict holds stays, such as its first length, "
-            "so check the curve of the rate."
+            f"{name} goes on from step {done:,} with the length that it first had. Past that, most schedules "
+            "stay at their last rate, which may be 0, and torch's cosine rises again. "
+            "scheduler=constant replaces it."
         )
     first, last, earlier = schedule(done), schedule(total - 1), _built_in(before, epoch_steps)
     if first == last and earlier and earlier(done - 1) == first:

@@ -4,10 +4,12 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from runner.analysis.provenance import changes_since
 from runner.analysis.ranking import find_trial
 from runner.cli import main as entry
 from runner.cli.flags import Parser, split_settings
@@ -31,7 +33,19 @@ from runner.sweep.source import Source
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("rerun", "Train a stored trial again, in a new sweep. Overrides may sweep: seed=0,1,2.")
     trial, settings = parse(parser, arguments)
-    return run("rerun", trial, settings)
+    return run("rerun", trial, settings, lambda plan: list(_caveats(trial, plan)))
+
+
+def _caveats(trial: TrialFolder, plan: Plan) -> Iterator[str]:
+    with suppress(RequestError):  # A trial that was copied alone has no sweep.
+        origin = SweepFolder(trial.path.parent).read().origin
+        if origin and origin.command == "continue":
+            yield (
+                f"That trial went on from {origin.trial}. This trains its last settings from the start, "
+                "which gives the same result only if the rate was constant throughout."
+            )
+    if len(folds := {spec.dataset.fold for spec in plan.specs}) == 1 and None not in folds:
+        yield "This is one fold. dataset.fold=null runs them all."
 
 
 def parse(parser: Parser, arguments: Sequence[str]) -> tuple[TrialFolder, list[str]]:
@@ -65,6 +79,12 @@ def run(
         print(sentence, *check(plan), sep="\n", file=sys.stderr)
         source = Source(trial, origin, with_code)
         outcome = run_with_progress(lambda display: execute(plan, arguments, display, entry.STARTED, source))
+    if original := trial.read_result():
+        changes = (
+            change for result in outcome.results.values() for change in changes_since(original, result)
+        )
+        for change in dict.fromkeys(changes):
+            print(f"Since {origin.trial}, {change}.", file=sys.stderr)
     return exit_status_of(outcome)
 
 

@@ -24,6 +24,10 @@ def of_samples(samples: list[Any], reading: Reading, may_pad: bool) -> SampleFor
     lengths = [_lengths(column) for column in columns.values()]
     counts = [key for key, column in columns.items() if (values := _singles(column)) and values in lengths]
     format = _choose_members(columns, reading, no_targets=counts)
+    firsts: dict[Key | None, Any] = {key: column[0] for key, column in columns.items()} or {None: samples[0]}
+    format.floats = [
+        key for key, first in firsts.items() if "float" in str(getattr(as_array(first), "dtype", ""))
+    ]
     ragged = [key for key in format.inputs if _is_ragged(columns[key])]
 
     if isinstance(reading.collate, str):

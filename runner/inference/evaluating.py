@@ -55,8 +55,12 @@ def _score(restored: Restored, loader: Loader, progress: Progress) -> Score:
     if {parameter.dtype for parameter in restored.model.parameters()} == {torch.float64}:
         loader.float_type = torch.float64
     evaluator, done = Evaluator(restored, loader, SINGLE_PROCESS, Scoring(restored.spec, restored.task)), 0
+    torch.manual_seed(restored.spec.seed)
     for batch in loader.batches(0):
+        before = torch.get_rng_state()
         evaluator([batch])
+        if not torch.equal(before, torch.get_rng_state()):
+            warn("The model or its loss draws random numbers, so the scores differ from those of training.")
         progress(done := done + len(batch[0]), loader.sampler.samples)
     return evaluator.score()
 

@@ -1,6 +1,7 @@
 """Tables that list images, prompts or arrays for `predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,17 @@ import numpy as np
 import pandas as pd
 
 from runner.common.encoding import decode_text
-from runner.common.text import first_line, some_of
+from runner.common.text import some_of
 from runner.data.sources import image_file
 from runner.data.sources.image_table import locate, matching_columns
+from runner.data.sources.tables import json_lines
 from runner.data.sources.tables.files import open_table
 from runner.errors import RequestError
 from runner.records.preprocessing import InputFormat
 
 ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson")
 _HEADINGS = ("input", "inputs", "x", "features", "prompt", "text")
+_IMAGE_HEADINGS = ("image", "path", "file", "filename", "image_path", "image_id")
 _LINES_PER_CHUNK = 256
 
 
@@ -25,7 +28,7 @@ def read(path: Path, input_format: InputFormat, options: Mapping[str, Any]) -> I
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         frames = _json_lines(path)
     elif input_format.kind in ("images", "text") or path.suffix.lower() == ".parquet":
-        table = open_table(path, ())
+        table = open_table(path, [*filter(None, [options.get("image_column")]), *_HEADINGS, *_IMAGE_HEADINGS])
         if any(Path(heading).suffix.lower() in image_file.ENDINGS for heading in table.headings):
             raise RequestError(f"{path} has no row of headings. Begin it with one, such as: path")
         frames = (chunk.to_pandas() for chunk in table.chunks(table.headings))
@@ -45,14 +48,9 @@ def read(path: Path, input_format: InputFormat, options: Mapping[str, Any]) -> I
 
 
 def _json_lines(path: Path) -> Iterator[pd.DataFrame]:
-    as_written: dict[str, Any] = {"dtype": False, "convert_dates": False, "precise_float": True}
-    try:
-        with pd.read_json(
-            path, lines=True, chunksize=_LINES_PER_CHUNK, encoding="utf-8-sig", **as_written
-        ) as chunks:
-            yield from chunks
-    except (ValueError, TypeError) as error:
-        raise RequestError(f"{path} does not hold a JSON object in each line: {first_line(error)}.") from None
+    rows = (row for _, row in json_lines.objects(path))
+    while block := list(islice(rows, _LINES_PER_CHUNK)):
+        yield pd.DataFrame(block)
 
 
 def read_prompt(path: Path) -> str:

@@ -30,6 +30,8 @@ class SampleFormat(Record):
     sequence: Key | None = None
     # The members for which the user's function gives a tuple of the samples' values.
     per_sample: list[Key] = []  # noqa: RUF012 (pydantic copies it)
+    # The members that hold fractions, where JSON may have whole numbers. None stands for the whole sample.
+    floats: list[Key | None] = []  # noqa: RUF012
     # One sample's target as the Dataset gives it. These are set if the loader converts it for a task.
     target_shape: tuple[int, ...] | None = None
     target_dtype: str | None = None

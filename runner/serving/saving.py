@@ -9,6 +9,7 @@ import numpy as np
 from mlflow.models import Model, ModelSignature, infer_signature
 
 import runner
+from runner.inference.restoring import in_project
 from runner.records.inference import ChosenTrial
 from runner.serving import dependencies, runner_model
 from runner.serving.examples import Example, example_for
@@ -25,7 +26,8 @@ def save_model(trial: Path, destination: Path, description: Model) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         code, files = Path(scratch, "code"), Path(scratch, "trial")
         _copy_trial(chosen, files)
-        requirements = dependencies.requirements(dependencies.copy_code(code), targets)
+        with in_project(chosen):  # Only here are the trial's stored modules among the imported ones.
+            requirements = dependencies.requirements(dependencies.copy_code(code), targets)
         mlflow.pyfunc.save_model(
             destination,
             mlflow_model=description,

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from runner.common import targets
+from runner.common import own_code, targets
 from runner.common.text import did_you_mean, first_line
 from runner.common.tracebacks import own_traceback
 from runner.errors import RequestError
@@ -38,6 +38,8 @@ def resolve(component: Component, without: tuple[str, ...] = ()) -> partial[Any]
     holder, _, name = component.target.rpartition(".")
     if holder in sys.modules and not hasattr(sys.modules[holder], name):
         hint = did_you_mean(name, dir(sys.modules[holder])) or " Check the _target_."
+        if own_code.stored_path(holder):
+            hint = " That is the trial's stored copy. Add code=current to run today's files."
         raise RequestError(f"Cannot load '{component.target}': {holder} has no '{name}'.{hint}")
     raise RequestError(
         f"Cannot load '{component.target}' for {component.name}: {first_line(cause).rstrip('.')}. "

@@ -88,7 +88,12 @@ def _new_specs(folder: SweepFolder, sweep: Sweep, plan: Plan, overrides: Sequenc
     planned = specs_of(jobs)
     if unplanned := [spec for identity, spec in stored.items() if identity not in planned]:
         raise _changed_error(folder, _settings(unplanned[0]), [_settings(spec) for spec in planned.values()])
-    wider = specs_of(plan.widened(jobs, overrides))
+    try:
+        wider = specs_of(plan.widened(jobs, overrides))
+    except RequestError as error:
+        raise RequestError(
+            f"{error} The new values are added to: {format_command(sweep.arguments)}"
+        ) from None
     if not (
         new := [
             spec for identity, spec in wider.items() if identity not in stored and identity not in planned

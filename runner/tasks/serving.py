@@ -16,7 +16,7 @@ from runner.data.own_datasets import own_collate
 from runner.devices import Device
 from runner.devices.torch_private import tree_map
 from runner.errors import RequestError
-from runner.records.sample_format import Padded, SampleFormat
+from runner.records.sample_format import Key, Padded, SampleFormat
 from runner.spec.data import DataSpec
 from runner.tasks.base import Task
 from runner.tasks.own_loss import OwnLoss
@@ -50,7 +50,7 @@ class SampleBatcher:
         """With None for each member that it lacks, so that the others are in their places."""
         format = self._format
         if not format.inputs:
-            return sample
+            return self._as_float(None, sample)
         keys = [*format.inputs, *([] if format.target is None else [format.target])]
         if isinstance(keys[0], str):
             given = dict(sample) if isinstance(sample, Mapping) else {keys[0]: sample}
@@ -59,11 +59,19 @@ class SampleBatcher:
             are_inputs = len(values) <= len(format.inputs)
             given = dict(zip(format.inputs, values, strict=False) if are_inputs else enumerate(values))
         lacking = [repr(key) for key in format.inputs if key not in given]
-        if lacking and format.target is not None and not self._splits_itself:
+        needs_all = format.target is not None and not self._splits_itself
+        if lacking and (needs_all or len(lacking) == len(format.inputs)):
             raise RequestError(f"A sample lacks the member {some_of(lacking)}, which the model takes.")
+        given = {key: self._as_float(key, value) for key, value in given.items()}
         if isinstance(keys[0], str):
             return {key: given.get(key) for key in keys}
         return tuple(given.get(place) if place in keys else None for place in range(int(max(keys)) + 1))
+
+    def _as_float(self, key: Key | None, value: Any) -> Any:
+        array = (
+            collation.as_array(value) if key in self._format.floats and type(value) in (list, int) else None
+        )
+        return value if array is None else torch.as_tensor(array, dtype=self._float_type)
 
     def _narrowed(self, leaf: Any) -> Any:
         return leaf.to(self._float_type) if isinstance(leaf, Tensor) and leaf.dtype == torch.float64 else leaf

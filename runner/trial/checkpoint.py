@@ -104,13 +104,14 @@ def read(file: Path) -> State | None:
     return upgrade(saved)
 
 
-def restore(saved: State, backend: Backend, hooks: Hooks) -> TrainState | None:
+def restore(saved: State, backend: Backend, hooks: Hooks, may_begin_again: bool = True) -> TrainState | None:
     """Returns None, and changes nothing, if the trial has to begin again."""
-    if saved["data"] not in (None, backend.data.fingerprint):
-        warn("The data has changed since the trial was stopped, so the trial began again.")
-        return None
-    if not backend.load_state_dict(saved["backend"]):
-        warn("The model has changed since the trial was stopped, so the trial began again.")
+    has_other_data = saved["data"] not in (None, backend.data.fingerprint)
+    if has_other_data or not backend.load_state_dict(saved["backend"]):
+        cause = f"The {'data' if has_other_data else 'model'} has changed since the trial"
+        if not may_begin_again:
+            raise RequestError(f"{cause} ended, so it cannot go on. Put it back, or use `rerun`.")
+        warn(f"{cause} was stopped, so the trial began again.")
         return None
     own = saved["ranks"][backend.process_group.rank]
     for name, part in _stateful_parts(backend, hooks).items():

@@ -15,8 +15,8 @@ from runner import devices
 from runner.backends.base import chosen_threads
 from runner.backends.torch.building import build_model_and_task, keep_float64
 from runner.backends.torch.forward import SPEEDUPS, Forward
-from runner.common import machine
-from runner.common.text import first_line
+from runner.common import machine, own_code
+from runner.common.text import first_line, some_of
 from runner.data.loaded import Data
 from runner.devices import Device, process_memory
 from runner.devices.speedups import SpeedupFlags
@@ -42,7 +42,7 @@ _COMPARED_SAMPLES = 256
 
 class InferenceTrial:
     def __init__(self, spec: Spec, device: Device, folder: TrialFolder, result: Result) -> None:
-        self._device, self._result = device, result
+        self._device, self._folder, self._result = device, folder, result
         self._log = MetricsLog(folder.metrics_file)
         if threads := chosen_threads(spec.threads, spec.parallel):
             torch.set_num_threads(threads)
@@ -64,6 +64,9 @@ class InferenceTrial:
         if source:
             restored = restore(source)
             model, task = restored.model, restored.task
+            trained, now = (own_code.checksums(each.code_dir) for each in (source.folder, self._folder))
+            if changed := [name for name in trained if now.get(name, trained[name]) != trained[name]]:
+                warn(f"It ran today's {some_of(changed)}, which has changed since the weights were trained.")
         else:
             model, task = build_model_and_task(spec, choice, data, device)
             device.place(model)

@@ -19,7 +19,7 @@ from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import STOP_SIGNAL, RequestError, StoppedError, StorageError, TrialWarning, warn
 from runner.inference import recording
 from runner.records.metrics_log import MetricsLog
-from runner.records.outputs import TrialFolder, write_record
+from runner.records.outputs import SweepFolder, TrialFolder, write_record
 from runner.records.profile import LOG_MARK
 from runner.records.result import Metrics, Provenance, Result
 from runner.spec import Spec
@@ -45,6 +45,7 @@ class Trial:
         self._earlier = Metrics()
         self._must_stop = False
         self._data: str | None = None
+        self._is_continuation = _is_continuation(folder)
 
     def run(self) -> Result:
         result = self.result
@@ -101,7 +102,9 @@ class Trial:
         write_record(self.folder.draft_file, result)  # MLflow shows the monitor while the trial runs.
 
         hooks = Hooks(TrialView(spec, backend.model, backend.optimizer, self.folder.path, log))
-        if saved and (state := checkpoint.restore(saved, backend, hooks)):
+        if self._is_continuation and not saved:
+            raise RequestError("The state to go on from is missing or damaged. Use `rerun`.")
+        if saved and (state := checkpoint.restore(saved, backend, hooks, not self._is_continuation)):
             self._note_resumption(Result.model_validate_json(saved["result"]), state.steps)
             del saved
             device.start_peak()  # Loading held the state twice, which is not the training's memory.
@@ -141,6 +144,12 @@ class Trial:
         result.learned = backend.task.has_learned(judged) if judged else None
         result.stopped_early = loop.stopped_early
         result.warnings += summary.warnings(result, state, backend, self.spec)
+        if self._is_continuation and not any(
+            event.values.get("lr")
+            for event in self.folder.read_history()
+            if event.step > result.resumed_at_steps[-1]
+        ):
+            warn("Its schedule had ended, so the rate stayed at 0. Add scheduler=constant and an lr.")
         backend.save_weights(self.folder)
         if state.score and state.score.sparse_confusion:
             write_record(self.folder.confusion_file, state.score.sparse_confusion)
@@ -241,6 +250,13 @@ class Trial:
             if earlier and conditions(earlier) == conditions(self.result):
                 return earlier.metrics.ceiling_flops_per_second
         return None
+
+
+def _is_continuation(trial: TrialFolder) -> bool:
+    with suppress(RequestError, OSError):
+        origin = SweepFolder(trial.path.parent).read().origin
+        return origin is not None and origin.command == "continue"
+    return False
 
 
 @contextmanager

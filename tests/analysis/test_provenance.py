@@ -1,6 +1,6 @@
 import hashlib
 
-from runner.analysis.provenance import code_diffs, differences
+from runner.analysis.provenance import changes_since, code_diffs, differences
 from runner.analysis.report.page import render
 from tests.support.stored import HOSTILE, compared, store, trial
 
@@ -64,3 +64,23 @@ def test_one_changed_cell_changes_a_tables_fingerprint_and_the_seed_does_not(tra
     assert fingerprint("seed=1") == first
     rows[150] = "150,3,375.0"
     assert fingerprint() != first
+
+
+def test_a_rerun_is_told_of_other_data_and_packages():
+    original, again, other = (
+        trial(settings, provenance={"packages": {"timm": version}, "data": data})[0]
+        for settings, version, data in [
+            ({}, "1", "a"),
+            ({"seed": 1}, "2", "b"),
+            ({"dataset.limit": 5}, "1", "c"),
+        ]
+    )
+    assert list(changes_since(original, again)) == ["the data has changed", "timm has gone from 1 to 2"]
+    assert not list(changes_since(original, other))
+
+
+def test_the_rerun_of_one_fold_shows_its_score(tmp_path):
+    (row,) = compared(
+        store(tmp_path / "a", [trial({"folds": 5, "dataset.folds": 5, "dataset.fold": 3})])
+    ).rows
+    assert (row.is_whole, row.score.mean) == (True, 0.9)

@@ -95,3 +95,21 @@ def test_a_users_task_answers_with_its_outputs(tmp_path, evaluate):
     model, black = runner.load(trained.folder.path), torch.zeros(3, 32, 32, dtype=torch.uint8)
     expected = model.module((black[None] - 0.305) / 0.315)[0]
     assert model.predict(black).prediction[0] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+class Noisy(Reconstruction):
+    def loss(self, outputs, targets):
+        return super().loss(outputs + torch.randn(outputs.shape), targets)
+
+
+def test_a_loss_that_draws_random_numbers_is_scored_repeatably_and_says_so(tmp_path, cli):
+    trained = finished(tmp_path, *use("task", f"{__name__}.Noisy"))
+    first, second = (cli("evaluate", trained.folder.path, "--format", "json") for _ in range(2))
+    assert json.loads(first.out) == json.loads(second.out)
+    assert "draws random numbers" in first.err
+
+
+def test_whole_numbers_serve_a_model_that_takes_floats(tmp_path):
+    model = runner.load(trained_on(tmp_path, "keyed_halves", "Two").folder.path)
+    whole, fractions = (model.predict([{"left": [1, x], "right": [3, 4]}]) for x in (2, 2.0))
+    assert whole.equals(fractions)

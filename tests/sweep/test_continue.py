@@ -117,3 +117,20 @@ def test_the_best_trials_keep_their_states_within_the_limit(tmp_path):
         (folder.trial(number).state_dir / "resume.pt").write_bytes(bytes(100))
     final_states.keep_best(folder, 250)
     assert [each.number for each in folder.trials() if each.state_dir.exists()] == [1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "words"),
+    [
+        (["dataset.limit=150"], "error", "The data has changed"),
+        (["model.hidden=[9]"], "error", "The model has changed"),
+        (["lr=0"], "ok", "the rate stayed at 0"),
+    ],
+)
+def test_it_never_begins_again_or_stands_still_in_silence(train, tmp_path, change, status, words):
+    origin = {"command": "continue", "trial": "first", "overrides": []}
+    (more := store(tmp_path / "more", [], origin=origin).trial(0)).path.mkdir()
+    final_states.start_from(train().folder, more)
+    result = Trial(spec_of(*small("epochs=2", *change)), more).run()
+    assert result.status == status
+    assert words in " ".join([result.reason or "", *result.warnings])

@@ -4,7 +4,7 @@ import pytest
 
 from runner.cli.main import main
 from tests.support import mlflow_runs
-from tests.support.stored import store, trial
+from tests.support.stored import compared, store, trial
 from tests.sweep.project import SETTINGS, losses, record_of, snapshot, succeed, trial_in, write_project
 
 
@@ -69,3 +69,10 @@ def test_a_sweep_that_cannot_be_extended_is_refused(tmp_path, monkeypatch, capsy
     store(tmp_path / "outputs/old", [trial({"epochs": 7})], arguments=["model=mlp", "device=cpu"], **fields)
     assert main(["extend", "old", "batch=8"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_seeds_that_an_earlier_version_ran_are_pooled_with_the_new_ones(tmp_path):
+    old, new = trial({"seed": 0}), trial({"seed": 1})
+    del old[1]["config"]["ema"]
+    (row,) = compared(store(tmp_path / "a", [old, new], ["seed"], extensions=[["seed=1"]])).rows
+    assert row.seeds == [0, 1]

@@ -11,7 +11,7 @@ from torch import nn
 import runner
 from runner.cli.main import main
 from runner.common import own_code
-from tests.support import ROOT, command, require
+from tests.support import ROOT, command, require, small
 from tests.sweep.project import (
     SETTINGS,
     change_activation,
@@ -169,3 +169,19 @@ def test_a_wrong_request_makes_no_sweep(project, monkeypatch, capsys, arguments,
     assert main(["rerun", "first", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert set(project.glob("outputs/*/sweep.json")) == before
+
+
+@pytest.mark.long
+def test_a_model_logged_from_stored_code_keeps_its_requirements(tmp_path):
+    (tmp_path / "own.py").write_text("import joblib\nfrom runner.models.small import mlp\n")
+    succeed(tmp_path, *small("model._target_=own.mlp", "name=first"))
+    (tmp_path / "own.py").unlink()
+    succeed(tmp_path, "rerun", "first", "tracking.log_model=true")
+    (requirements,) = tmp_path.rglob("requirements.txt")
+    assert "joblib==" in requirements.read_text()
+
+
+@pytest.mark.long
+def test_timing_a_trial_with_changed_code_warns(copy):
+    said = succeed(copy, "mode=inference", "trial=first/0", "device=cpu", "steps=5")
+    assert "It ran today's parts/layers.py, which has changed" in said

@@ -23,7 +23,8 @@ _CLASS_HEADING = re.compile(
     r"(.*[\W_])?(label|class|category|digit|species|type)(e?s|[\W_]?id)?", re.IGNORECASE
 )
 _SEPARATORS = ";|,"
-_MARKS = {**dict.fromkeys(("true", "yes", "y"), 1.0), **dict.fromkeys(("false", "no", "n"), 0.0)}
+_NUMBER_LIKE, _MOSTLY = re.compile(r"[-+]?\d[\d., ]*"), 0.9
+MARKS = {**dict.fromkeys(("true", "yes", "y"), 1.0), **dict.fromkeys(("false", "no", "n"), 0.0)}
 
 
 def read_targets(
@@ -35,6 +36,8 @@ def read_targets(
     """
     if len(columns) > 1:
         columns = {name: as_marks(column) for name, column in columns.items()}
+    elif wanted != "classes":
+        _refuse_vectors(columns)
     kind, reason = wanted, None
     if kind is None or kind == "auto":
         kind, reason = guess_kind(columns, prefers_classes, may_ask=wanted == "auto")
@@ -52,6 +55,9 @@ def guess_kind(columns: Columns, prefers_classes: bool, may_ask: bool) -> tuple[
     if (numbers := _as_numbers(column)) is None:
         if _separator(column, _SEPARATORS):
             return "labels", f"'{name}' lists several labels for a sample"
+        cells = set(column.tolist())
+        if sum(map(bool, map(_NUMBER_LIKE.fullmatch, cells))) > max(_FEW_VALUES, _MOSTLY * len(cells)):
+            return "numbers", f"'{name}' holds numbers"  # Reading them will name the cell that is none.
         return "classes", f"'{name}' holds names"
     values = np.unique(numbers)
     if len(values) <= 2:
@@ -115,9 +121,9 @@ def as_names(column: np.ndarray) -> list[str]:
 
 def as_marks(column: np.ndarray) -> np.ndarray:
     """Yes and no, or true and false, as 1 and 0. Any other column stays as it is."""
-    if column.dtype.kind not in "OU" or not all(cell.lower() in _MARKS for cell in set(column.tolist())):
+    if column.dtype.kind not in "OU" or not all(cell.lower() in MARKS for cell in set(column.tolist())):
         return column
-    return np.array([_MARKS[cell.lower()] for cell in column.tolist()])
+    return np.array([MARKS[cell.lower()] for cell in column.tolist()])
 
 
 def split_labels(column: np.ndarray) -> list[list[str]]:
@@ -125,6 +131,22 @@ def split_labels(column: np.ndarray) -> list[list[str]]:
     cells = as_names(column)
     separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in cells)), None)
     return [_parts(cell, separator or _separator(column, " ")) for cell in cells]
+
+
+def _refuse_vectors(columns: Columns) -> None:
+    """A list such as [0, 1, 1] or [0.2, 0.5] has a value for each target, and does not name labels."""
+    ((name, column),) = columns.items()
+    lists = (
+        [re.split("[;, ]+", cell.strip("[] ")) for cell in column[:1000]] if column.dtype.kind in "OU" else []
+    )
+    if not lists or len(set(map(len, lists))) > 1 or not re.search(r";|^\[.*[, ]", column[0]):
+        return
+    numbers = _as_numbers(np.array(lists))
+    if numbers is not None and (np.isin(numbers, (0, 1)).all() or (numbers % 1).any()):
+        raise RequestError(
+            f"'{name}' holds a list of {len(lists[0])} numbers in each row. Give each number a column, and "
+            "list those columns as the target."
+        )
 
 
 def _guess_from_several(columns: Columns) -> tuple[TargetKind, str]:
@@ -158,7 +180,14 @@ def _read_numbers(columns: Columns, place: Place) -> tuple[np.ndarray, list[str]
     for name, column in columns.items():
         if (numbers := _as_numbers(column)) is None:
             numbers = np.array([_number_or_nan(cell) for cell in column])
-        _refuse_cells(~np.isfinite(numbers), name, column, place, "a number")
+        _refuse_cells(
+            ~np.isfinite(numbers),
+            name,
+            column,
+            place,
+            "a number",
+            "Correct it or, for codes, use task=classification",
+        )
         table.append(numbers)
     return np.stack(table, axis=1), list(columns)
 
@@ -216,5 +245,7 @@ def _separator(column: np.ndarray, candidates: str) -> str | None:
 
 
 def _parts(cell: str, separator: str | None) -> list[str]:
-    parts: Sequence[str] = cell.split(separator) if separator else [cell]
-    return [part.strip() for part in parts if part.strip()]
+    is_list = cell.startswith("[") and cell.endswith("]")  # As pandas saves one: ['a', 'b'].
+    inside, around = (cell[1:-1], " '\"") if is_list else (cell, None)
+    parts: Sequence[str] = inside.split(separator) if separator else [inside]
+    return [part.strip(around) for part in parts if part.strip(around)]

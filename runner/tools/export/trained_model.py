@@ -24,6 +24,7 @@ from runner.inference.restoring import Restored, in_project, restore
 from runner.records.export import ExportedModel, Slot
 from runner.records.inference import ChosenTrial
 from runner.tasks import Task
+from runner.tasks.segmentation import Segmentation
 from runner.tasks.supervised import Supervised
 from runner.tools.export import formats
 
@@ -57,9 +58,12 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
     nests = list(map(_example_maker(restored), _BATCHES))
     examples = [tuple(leaf.clone() for leaf in _tensors(nest)) for nest in nests]
     if len({tree_flatten(nest)[1].num_leaves for nest in nests} | set(map(len, examples))) > 1:
-        raise RequestError(
-            "export needs a model whose inputs are a fixed number of tensors. This one's are not."
-        )
+        if path.suffix != ".safetensors":
+            raise RequestError(
+                f"{path.suffix[1:]} needs a model whose inputs are a fixed number of tensors. This one's are "
+                "not. --format safetensors writes its weights alone."
+            )
+        nests, examples = nests[:1], examples[:1]
     original = _Inference(restored.model, restored.task, nests[0]).eval()
     expected = [original(*example) for example in examples]
     inputs, outputs = _slots("input", nests), _slots("output", expected)
@@ -71,8 +75,11 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
     except Exception as error:
         while error.__cause__ and isinstance(error.__cause__, Exception):
             error = error.__cause__
+        cause = first_line(error)[:300].rstrip(".")
+        if "Constraints violated" in cause:
+            cause = "its code fixes the batch size or a length, as len(x) or packing a sequence does"
         raise JobError(
-            f"The model cannot be written as {path.suffix[1:]}: {first_line(error)[:300].rstrip('.')}. "
+            f"The model cannot be written as {path.suffix[1:]}: {cause}. "
             "--format safetensors writes its weights alone."
         ) from None
     worst = float(torch.stack(list(map(_error, found, expected))).max())
@@ -82,7 +89,9 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
             "nothing was written. Check whether its forward draws random numbers or keeps state in Python."
         )
     record, packages = restored.record, ["torch", *["onnx", "onnxruntime"] * (path.suffix == ".onnx")]
-    is_built_in = isinstance(restored.task, Supervised) and record.task_target.startswith("runner.")
+    is_built_in = isinstance(restored.task, Supervised | Segmentation) and record.task_target.startswith(
+        "runner."
+    )
     exported = ExportedModel(
         weights=str(trial.weights_file),
         versions={name: importlib.metadata.version(name) for name in packages},
@@ -93,7 +102,7 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
         if record.targets and is_built_in
         else "What run_model returns.",
         preprocessing=record,
-        checked_batches=sorted(_BATCHES),
+        checked_batches=sorted(_BATCHES[: len(nests)]),
         error=worst,
     ).model_dump(mode="json")
     exported["model"] = without_secrets(exported["model"])

@@ -136,8 +136,10 @@ def test_half_precision_is_used_and_scaled_back(train, in_keras, precision, dtyp
 
 
 @slow
-def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_keras, on_tensorflow, monkeypatch):
-    settings = ("model.dropout=0.3", "dataset.size=8", "epochs=3", "log_every=1", *on_tensorflow)
+@pytest.mark.parametrize("library", ["tensorflow", "torch"])
+def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_keras, on_tensorflow, monkeypatch, library):
+    settings = ("model.dropout=0.3", "dataset.size=8", "epochs=3", "log_every=1")
+    settings += tuple(on_tensorflow) if library == "tensorflow" else ()
     settings += ("scheduler=constant", FallingRate.SETTING)
     with monkeypatch.context() as patch:
         patch.setattr(FallingRate, "at_step_6", lambda _: signal.raise_signal(STOP_SIGNAL))

@@ -54,6 +54,10 @@ class Backend(ABC):
     @abstractmethod
     def gpu_peak(self) -> int | None: ...
 
+    def generator(self) -> Any:
+        """The module with `get_rng_state`, if Keras's layers draw from the library's own generator."""
+        return None
+
 
 class TensorFlow(Backend):
     def gpus(self) -> list[str]:
@@ -131,6 +135,9 @@ class Torch(Backend):
 
     def gpu_peak(self) -> int | None:
         return int(self.library.cuda.max_memory_allocated()) if self.device == "cuda" else None
+
+    def generator(self) -> Any:
+        return self.library if self.device == "cpu" else getattr(self.library, self.device)
 
 
 def load_backend() -> Backend:

@@ -90,11 +90,16 @@ class Trainer:
     def state(self) -> bytes:
         """The weights, the optimizer's state, and the state of each layer's random generator."""
         content = io.BytesIO()
-        np.savez(content, *map(_read, self._variables()))
+        generator = self._backend.generator()
+        drawn: dict[str, Any] = {self._backend.device: generator.get_rng_state().numpy()} if generator else {}
+        np.savez(content, *map(_read, self._variables()), **drawn)
         return content.getvalue()
 
     def restore(self, state: bytes) -> None:
-        saved = list(np.load(io.BytesIO(state)).values())
+        arrays = np.load(io.BytesIO(state))
+        saved = [value for name, value in arrays.items() if name.startswith("arr_")]
+        if (generator := self._backend.generator()) and self._backend.device in arrays:
+            generator.set_rng_state(self._backend.library.from_numpy(arrays[self._backend.device]))
         if [value.shape for value in saved] != [tuple(variable.shape) for variable in self._variables()]:
             raise RequestError("The model has changed since the trial was stopped. Delete its resume.pt.")
         for variable, value in zip(self._variables(), saved, strict=True):

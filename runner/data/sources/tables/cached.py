@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from runner.data.sources.tables.table import Table
 
 # Raise this whenever the same file would be parsed differently.
-_FORMAT = 1
+_FORMAT = 2
 
 
 class ParsedTable:

@@ -1,5 +1,6 @@
 """Reading a column's cells once it is known what they hold, and settling how they are spelled."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -48,11 +49,25 @@ def tidy(cells: pa.Array | pa.ChunkedArray, kind: ColumnKind, missing: Sequence[
     if missing is None:
         usual = _MISSING if kind == "categories" else _MISSING_NUMBER
         missing = [spell(word) for word in usual for spell in (str, str.lower, str.upper, str.title)]
+    else:
+        missing = [spelling for word in missing for spelling in _with_decimals(word)]
     text = cells.cast(pa.large_string())
     # Trimming copies every cell, and most columns of numbers have no space anywhere.
     content = np.frombuffer(text.buffers()[2] or b"", np.int8)
     has_spaces = content.min(initial=127) <= ord(" ")  # As int8, the bytes of Unicode's spaces are negative.
     return _without(pc.utf8_trim_whitespace(text) if has_spaces else text, ["", *missing])
+
+
+def _with_decimals(word: str) -> list[str]:
+    """In a column of fractions, -999 is saved as -999.0 or -999,00."""
+    if not (whole := re.fullmatch(r"(-?\d+)(\.0+)?", word)):
+        return [word]
+    # Three zeros could be thousands.
+    return [
+        word,
+        whole[1],
+        *(whole[1] + mark + "0" * count for mark in ".," for count in (1, 2, *range(4, 19))),
+    ]
 
 
 def sample(cells: pa.Array) -> pa.Array:
@@ -114,14 +129,13 @@ def settle(
 
 def bad_cell(column: ColumnFormat, cells: pa.Array, rows: np.ndarray, place: Place) -> str:
     """The start of a message about the cells in `rows`, which cannot be read."""
+    unit = f" {column.unit}" if column.unit[:1].isalpha() else column.unit
     like = {
-        "point": f"a number such as 1234.5{column.unit}",
-        "comma": f"a number such as 1234,5{column.unit}",
+        "point": f"a number such as 1234.5{unit}",
+        "comma": f"a number such as 1234,5{unit}",
         "day_first": "a date such as 31/12/2024",
         "month_first": "a date such as 12/31/2024",
-        None: f"a number such as 12{column.unit}"
-        if column.kind == "numbers"
-        else "a date such as 2024-12-31",
+        None: f"a number such as 12{unit}" if column.kind == "numbers" else "a date such as 2024-12-31",
     }[column.spelling]
     others = f" So are {len(rows) - 1:,} more." if len(rows) > 1 else ""
     row = int(rows[0])

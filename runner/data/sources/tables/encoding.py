@@ -11,11 +11,12 @@ import pyarrow as pa
 from runner.data.sources.tables import cells as reading
 from runner.data.sources.tables.features import OTHER, Values, positions, write_features
 from runner.data.sources.tables.files import open_table
-from runner.data.sources.tables.headings import find_columns, name_columns
+from runner.data.sources.tables.headings import find_columns, name_columns, quoted
+from runner.data.sources.tables.json_lines import JsonLines
 from runner.data.sources.tables.numbers import find_unit, is_currency
 from runner.data.sources.tables.table import Table, WrittenTable
 from runner.data.sources.targets import Place
-from runner.errors import RequestError
+from runner.errors import RequestError, warn
 from runner.records.table_encoding import ColumnEncoding, Spelling, TableEncoding
 
 _NEEDED = "The model was trained with it: add it, even if its cells are empty."
@@ -45,7 +46,7 @@ def encode(frame: Any, encoding: TableEncoding) -> np.ndarray:
     columns = [_as_arrow(by_heading[heading]) for heading in found]
     if len(set(map(len, columns))) > 1:
         raise RequestError("The table's columns differ in length. Give each a cell for every row.")
-    return _inputs(columns, encoding.columns, encoding.missing, lambda row: f"Row {row}")
+    return _inputs(columns, encoding.columns, encoding.missing, lambda row: f"Row {row}", set())
 
 
 def read_rows(
@@ -57,9 +58,9 @@ def read_rows(
     table = open_table(source, names, sheet) if isinstance(source, Path) else source
     found = find_columns(table.source, table.headings, names[:count], _NEEDED)
     found += find_columns(table.source, table.headings, names[count:], "Scores need the true values.")
-    if isinstance(table, WrittenTable):
+    if isinstance(table, WrittenTable | JsonLines):
         columns = _respelled(table, found, columns, encoding.missing)
-    start = 0
+    start, warned = 0, set[str]()
     for chunk in table.chunks(found):
 
         def place(row: int, start: int = start) -> str:
@@ -69,19 +70,38 @@ def read_rows(
             column.name: _target(column, _values(column, cells, encoding.missing, place))
             for column, cells in zip(columns[count:], chunk.columns[count:], strict=True)
         }
-        inputs = _inputs(chunk.columns[:count], columns[:count], encoding.missing, place)
+        inputs = _inputs(chunk.columns[:count], columns[:count], encoding.missing, place, warned)
         yield Rows(start, inputs, targets, place)
         start += len(chunk)
 
 
 def _inputs(
-    cells: Sequence[Any], columns: Sequence[ColumnEncoding], missing: Sequence[str] | None, place: Place
+    cells: Sequence[Any],
+    columns: Sequence[ColumnEncoding],
+    missing: Sequence[str] | None,
+    place: Place,
+    warned: set[str],
 ) -> np.ndarray:
+    """`warned` gathers the columns whose new categories have been reported."""
     ends = np.cumsum([column.width for column in columns])
     inputs = np.zeros((len(cells[0]), ends[-1]), np.float32)
     for column, given, end in zip(columns, cells, ends, strict=True):
-        write_features(column, _values(column, given, missing, place), inputs[:, end - column.width : end])
+        values = _values(column, given, missing, place)
+        write_features(column, values, inputs[:, end - column.width : end])
+        if column.name not in warned and (new := _new_categories(column, values)):
+            warned.add(column.name)
+            warn(
+                f"'{column.name}' has {quoted(new)}, which the model has not learned. "
+                f"It knows {quoted(column.categories)}."
+            )
     return inputs
+
+
+def _new_categories(column: ColumnEncoding, values: Values) -> list[str]:
+    """Where training had rare ones too, some more are expected. Then only a column of nothing else counts."""
+    names = list(filter(None, values.names))
+    new = [name for name, n in zip(names, positions(names, column.categories), strict=True) if n == OTHER]
+    return new if not column.has_other or len(new) == len(names) else []
 
 
 def _values(column: ColumnEncoding, given: Any, missing: Sequence[str] | None, place: Place) -> Values:

@@ -1,11 +1,14 @@
 """From a column's values to the model's inputs. Training and prediction both go through here."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 
 from runner.data.sources.tables.headings import folded
+from runner.data.sources.targets import MARKS
 from runner.records.table_encoding import ColumnEncoding, Cycle
 
 _DAY = 86_400
@@ -53,7 +56,16 @@ def write_features(column: ColumnEncoding, values: Values, out: np.ndarray) -> N
 
 
 def positions(names: Sequence[str], categories: Sequence[str]) -> list[int]:
-    """Each name's place among the categories. 7 finds "007", since spreadsheets drop such zeros."""
-    known = {folded(category): number for number, category in enumerate(categories)}
-    known = {key.lstrip("0") or "0": number for key, number in known.items() if key.isdecimal()} | known
-    return [known.get(folded(name), OTHER) for name in names]
+    """Each name's place among the categories, by its spelling or else by its value."""
+    spelled = {folded(category): number for number, category in enumerate(categories)}
+    is_flag = len(categories) <= 2
+    valued = {_value(category, is_flag): number for number, category in enumerate(categories)}
+    return [spelled.get(folded(name), valued.get(_value(name, is_flag), OTHER)) for name in names]
+
+
+def _value(name: str, is_flag: bool) -> object:
+    """Programs save one value as 7, 7.0 or 007, and a flag as True, yes or 1."""
+    name = folded(name)
+    if is_flag and name in MARKS:
+        return Decimal(MARKS[name])
+    return Decimal(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else name

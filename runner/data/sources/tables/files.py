@@ -17,6 +17,7 @@ from runner.errors import RequestError
 
 # A zip archive, and the container of Excel's older .xls.
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_GZIP_START = b"\x1f\x8b"
 
 
 def open_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
@@ -28,11 +29,13 @@ def open_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> T
             start = file.read(4)
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}. Make it readable.") from None
+    if start.startswith(_GZIP_START):
+        raise RequestError(f"{path} is compressed. Unpack it with gunzip.")
     if start in _WORKBOOK_STARTS:
         return Sheet(path, wanted, sheet)
     if sheet is not None:
         raise RequestError(f"{path} is not a workbook. Leave out dataset.sheet.")
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return JsonLines(path, wanted)
     return ParquetFile(path, wanted) if start == b"PAR1" else CsvFile(path, wanted)
 

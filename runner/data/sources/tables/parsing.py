@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from runner.data.sources.tables import cells as reading
 from runner.data.sources.tables.features import OTHER, Values
-from runner.data.sources.tables.numbers import find_unit
+from runner.data.sources.tables.numbers import find_unit, is_currency
 from runner.data.sources.tables.roles import Roles
 from runner.data.sources.tables.table import Table
 from runner.data.sources.tables.transposing import Transposed
@@ -34,6 +34,7 @@ class _Doubt(NamedTuple):
     column: ColumnFormat
     row: int
     cell: str
+    suggests_thousands: bool
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ class Parser:
             elif parsed is not None:
                 shown.add(parsed[0].spelling)
                 yield parsed
-        for column, row, cell in doubts:
-            column.spelling = reading.settle(column, cell, shown, self.table.suggests_decimal_comma)
+        for column, row, cell, suggests_thousands in doubts:
+            suggests_comma = suggests_thousands or self.table.suggests_decimal_comma
+            column.spelling = reading.settle(column, cell, shown, suggests_comma)
             if column.spelling is None:
                 raise reading.in_doubt(column, cell, self.table.place(row), _FIXES[column.kind])
             cells = reading.tidy(transposed.column(column.name), column.kind, self.options.missing)
@@ -93,8 +95,23 @@ class Parser:
             warn(f"'{column.name}' has codes such as {code}, so it is read as categories and not as numbers.")
             return None
         if (row := reading.first_doubt(readings)) is not None:
-            return _Doubt(column, row, cells[row].as_py())
+            return _Doubt(column, row, cells[row].as_py(), _suggests_thousands(column, readings))
+        if column.kind == "numbers" and not reading.kind_of_type(cells):
+            self._warn_of_other_meanings(column, cells, values)
         return column, Values(values)
+
+    def _warn_of_other_meanings(self, column: ColumnFormat, cells: pa.Array, values: np.ndarray) -> None:
+        if column.unit and not is_currency(column.unit):
+            is_bare = pc.invert(pc.match_substring(cells, column.unit)).fill_null(False)
+            if (rows := np.flatnonzero(is_bare.to_numpy(zero_copy_only=False) & (values != 0))).size:
+                warn(
+                    f"{self.table.place(int(rows[0]))}: '{column.name}' is '{cells[rows[0]]}', without the "
+                    f"{column.unit} of other cells. It is read as {values[rows[0]]:g} {column.unit}."
+                )
+        is_guess = not (self.options.decimal or self.table.suggests_decimal_comma or column.unit)
+        may_be_labels = is_guess and column.spelling == "comma" and self.roles.targets == [column.name]
+        if may_be_labels and not pc.all(pc.match_substring(cells, ",")).as_py():
+            warn(f"'{column.name}' is read with decimal commas. If it lists labels, add task=multilabel.")
 
     def _categories(self, name: str, cells: pa.Array) -> Parsed | None:
         coded = cells.dictionary_encode()
@@ -103,6 +120,7 @@ class Parser:
             warn(f"'{name}' is left out: it holds free text, which cannot be read as categories.")
             return None
         keys = pc.utf8_lower(pc.utf8_normalize(pc.replace_substring_regex(spellings, r"\s+", " "), "NFC"))
+        keys = pc.replace_substring_regex(keys, r"^(-?\d+)\.0$", r"\1")
         category = pc.rank(keys, tiebreaker="dense").to_numpy().astype(np.int64) - 1
         spelled = coded.indices.fill_null(-1).to_numpy()
         uses = np.bincount(spelled[spelled >= 0], minlength=len(spellings))
@@ -117,6 +135,13 @@ class Parser:
         numbers = np.where(is_named, np.cumsum(is_named) - 1, OTHER)[category]
         names = spellings.take(by_use[is_first][is_named]).to_pylist() if name != self.roles.group else []
         return ColumnFormat(name=name, kind="categories"), Values(np.append(numbers, np.nan)[spelled], names)
+
+
+def _suggests_thousands(column: ColumnFormat, readings: dict[Spelling | None, np.ndarray]) -> bool:
+    """Whether 1.200 stands beside 950, or is a price. Measurements would all have their three decimals."""
+    first, second = readings.values()
+    undotted = np.count_nonzero((first == second) & (np.abs(first) >= 100))
+    return column.kind == "numbers" and (is_currency(column.unit) or bool(undotted > 1))
 
 
 def _is_plain(kind: pa.DataType, may_be_list: bool) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from runner.data.sources.tables.headings import name_columns
 from runner.data.sources.tables.rows import Row
@@ -14,6 +15,7 @@ from runner.errors import RequestError, warn
 CHUNK_CELLS = 500_000
 _MAX_FOOTER_ROWS = 10
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+_SUBTOTAL = r"^\s*((grand|sub)[ -]?)?totals?:?\s*$"
 
 
 class Table(ABC):
@@ -50,7 +52,7 @@ class WrittenTable(Table):
     row_word = "line"
 
     def __init__(self, source: str, header: Row, wanted: Sequence[str]) -> None:
-        self.source, self.header = source, header
+        self.source, self.header, self._has_totals = source, header, False
         self.headings = name_columns(source, header[1], wanted)
 
     @abstractmethod
@@ -63,11 +65,11 @@ class WrittenTable(Table):
             if held is not None and len(chunk) <= _MAX_FOOTER_ROWS:  # A footer may span two chunks.
                 chunk = pa.concat_tables([held, chunk])
             elif held is not None:
-                yield held.select(columns)
+                yield self._checked_for_totals(held, done).select(columns)
                 done += len(held)
             held = chunk
         if held is not None:
-            yield self._without_footer(held, done).select(columns)
+            yield self._checked_for_totals(self._without_footer(held, done), done).select(columns)
 
     def place(self, row: int) -> str:
         """This reads the table again, which spares the fast reader from counting lines."""
@@ -99,6 +101,19 @@ class WrittenTable(Table):
                 "around a cell that holds the separator."
             )
         return cells
+
+    def _checked_for_totals(self, chunk: pa.Table, first_row: int) -> pa.Table:
+        """Above the end, such a row may be data, so it stays."""
+        if not self._has_totals and len(chunk):
+            labels = chunk.column(0)
+            row = pc.index(pc.match_substring_regex(labels, _SUBTOTAL, ignore_case=True), True).as_py()
+            if row >= 0:
+                self._has_totals = True
+                warn(
+                    f"{self.place(first_row + row)} ('{labels[row]}') is read as data. "
+                    "If such rows add up others, remove them."
+                )
+        return chunk
 
     def _without_footer(self, chunk: pa.Table, first_row: int) -> pa.Table:
         for _ in range(min(_MAX_FOOTER_ROWS, len(chunk) - 1)):

@@ -25,7 +25,11 @@ def read_table_targets(table: ParsedTable, wanted: Wanted) -> tuple[np.ndarray, 
     if not is_complete.any():
         raise RequestError(f"No row of {table.source} has a value in {quoted(names)}. Check dataset.target.")
     if len(names) == 1 and not is_complete.all() and _lists_labels(columns, is_complete, wanted):
-        is_complete[:], wanted = True, "labels"  # An empty list of labels is an answer too.
+        # An empty list of labels is an answer too.
+        labels, info = read_targets(columns, "labels", table.place)
+        if wanted != "labels":
+            info = info.model_copy(update={"reason": f"'{names[0]}' lists several labels for a sample"})
+        return np.arange(table.rows), labels, info
     if lacking := np.count_nonzero(~is_complete):
         name = next(name for name in names if name in table.first_gaps)
         warn(
