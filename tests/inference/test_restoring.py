@@ -87,7 +87,9 @@ def test_a_users_model_must_be_importable_and_fetches_no_weights(tmp_path, monke
 
     del sys.modules["own_net"]
     (tmp_path / "own_net.py").unlink()
-    with pytest.raises(RequestError, match=r"'own_net.Net', and a trial does not hold that code.*own_net.py"):
+    with pytest.raises(
+        RequestError, match=r"'own_net.Net', and the trial does not hold that code.*own_net.py"
+    ):
         runner.load(trained.folder.path)
 
 

@@ -31,7 +31,7 @@ def with_column(cells, **options):
     ],
 )
 def test_a_category_is_found_by_its_value(tmp_path, trained, given):
-    encoding = read_text(tmp_path, with_column(trained), categories=["x"])[0].encoding
+    encoding = read_text(tmp_path, with_column(trained), categories=["x"])[0].table_encoding
     inputs = [encode({"name": ["a", "a"], "x": cells}, encoding) for cells in (trained, given)]
     assert np.array_equal(*inputs)
     assert not np.array_equal(*inputs[0])
@@ -39,14 +39,14 @@ def test_a_category_is_found_by_its_value(tmp_path, trained, given):
 
 def test_a_new_category_is_reported(tmp_path):
     with pytest.warns(TrialWarning, match="'name' has 'z', which the model has not learned"):
-        encode({"name": ["a", "z"]}, read_frame(tmp_path, PLAIN)[0].encoding)
+        encode({"name": ["a", "z"]}, read_frame(tmp_path, PLAIN)[0].table_encoding)
 
 
 @pytest.mark.parametrize("cell", ["-999", "-999.0", "-999.000000"])
 def test_a_missing_number_is_found_however_many_decimals_it_has(tmp_path, cell):
-    column = read_text(tmp_path, with_column(["0.25", "0.75", cell]), missing=["-999"])[0].encoding.columns[
-        -1
-    ]
+    column = read_text(tmp_path, with_column(["0.25", "0.75", cell]), missing=["-999"])[
+        0
+    ].table_encoding.columns[-1]
     assert (column.marks_missing, 0.25 < column.mean < 0.75) == (True, True)
 
 
@@ -73,7 +73,7 @@ def test_points_that_may_part_thousands_are_asked_about(tmp_path, cells):
     ids=["unit", "subtotal", "labels"],
 )
 def test_a_doubtful_reading_is_named(tmp_path, text, warning):
-    assert warning in " ".join(read_text(tmp_path, text)[1])
+    assert warning in read_text(tmp_path, text)[1]
 
 
 @pytest.mark.parametrize("lists", [[[0, 1, 1], [1, 0, 0], [1, 1, 0]], [[0.12, 0.5], [0.3, 0.25]]])
@@ -100,7 +100,7 @@ def test_one_word_does_not_turn_amounts_into_classes():
 
 def test_json_lines_may_spell_dates_unlike_the_trained_table(tmp_path):
     table = PLAIN.assign(day=pd.date_range("2021-09-13", periods=60))
-    encoding = read_frame(tmp_path, table)[0].encoding
+    encoding = read_frame(tmp_path, table)[0].table_encoding
     table.assign(day=table.day.dt.strftime("%d/%m/%Y")).to_json(
         tmp_path / "t.jsonl", orient="records", lines=True
     )
