@@ -107,7 +107,7 @@ def _measure(device: str, name: str, rows: int, is_mixed: bool) -> dict[str, flo
         path, stamp = Path(folder, name), Path(folder, "first-step")
         _apart(write_table, path, rows, is_mixed)
         table = ("dataset=table", f"dataset.path={path}", "dataset.target=label", f"data_dir={folder}")
-        hook = ("hooks.first._target_=benchmarks.large_table.FirstStep", f"hooks.first.file={stamp}")
+        hook = ("+hooks.first._target_=benchmarks.large_table.FirstStep", f"+hooks.first.file={stamp}")
         started = time.time()
         run = product.run("model=mlp", f"device={device}", "steps=1", *table, *hook)
         return _apart(read_once, path) | {

@@ -50,7 +50,7 @@ def test_a_sweep_from_the_command_to_its_files_and_mlflow(tmp_path):
         assert result["metrics"]["steps"] == 3 * -(-200 // batch)
         assert {file.name for file in (sweep / str(number)).iterdir()} == {
             *("config.yaml", "metrics.jsonl", "trial.log", "checkpoint.pt", "confusion.json", "result.json"),
-            *("best.pt", "preprocessing.json", "diagnostics.json"),
+            *("best.pt", "preprocessing.json", "diagnostics.json", "code", "state"),
         }
         speed = result["metrics"]["samples_per_second"]
         ratio, accuracy = (
