@@ -1,14 +1,11 @@
 """Passwords and tokens reach the code that needs them, and nothing that is stored or shown."""
 
-import os
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.common.redaction import hide_secrets, with_secrets, without_secrets
 from tests.support import command, small, stored_results
-from tests.support.planted_models import Linear
 
 TOKEN, PASSWORD = "hf_t0kenT0kenT0ken", "pa55-w0rd"
 
@@ -78,25 +75,33 @@ def test_a_secret_is_known_by_its_variables_name_or_by_its_look(monkeypatch, nam
     assert hide_secrets(f"refused '{value}'.") == f"refused '${{oc.env:{name}}}'."
 
 
-def talkative(token, source, fails):
-    assert (token, PASSWORD in source) == (os.environ["HF_TOKEN"], True)
+# A module of its own, since the sweep stores its text, and this file's holds the secrets.
+TALKATIVE = """
+import os
+
+from tests.support.planted_models import Linear
+
+def build(token, source, fails):
+    assert (token, "***" in source) == (os.environ["HF_TOKEN"], False)
     print(token, source)
-    os.write(2, f"{token}\n".encode())
+    os.write(2, f"{token}\\n".encode())
     if fails:
         raise RuntimeError(f"{source} refused {token}")
     return Linear()
+"""
 
 
 @pytest.mark.slow
 def test_a_whole_sweep_keeps_none(tmp_path):
-    model = ("model=lenet", "model._target_=tests.config.test_secrets.talkative", "+model.fails=false,true")
+    (tmp_path / "talkative.py").write_text(TALKATIVE)
+    model = ("model=lenet", "model._target_=talkative.build", "+model.fails=false,true")
     secrets = ("+model.token=${oc.env:HF_TOKEN}", f"+model.source=ftp://me:{PASSWORD}@host/weights")
     done = command(tmp_path, *small(*model, *secrets), env={"HF_TOKEN": TOKEN})
     results = stored_results(tmp_path)
     assert [result["status"] for result in results] == ["ok", "error"]
     assert "ftp://me:***@host/weights refused" in results[1]["reason"]
     kept = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
-    assert {"mlflow.db", "report.html", "trial.log"} <= {file.name for file in kept}
+    assert {"mlflow.db", "report.html", "trial.log", "planted_models.py"} <= {file.name for file in kept}
     for place, content in (kept | {"terminal": (done.stdout + done.stderr).encode()}).items():
         assert TOKEN.encode() not in content, place
         assert PASSWORD.encode() not in content, place

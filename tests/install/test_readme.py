@@ -140,7 +140,8 @@ def test_the_console_script_finds_the_users_modules_and_prints_commands_to_paste
         empty, f"{ACTIVATE}\nrunner {own} device=cpu experiment=debug name=first && runner best first"
     )
     assert "callback on_multirun_end" in printed
-    (line,) = re.findall(r"^runner .*", printed, re.MULTILINE)
+    rerun, line = re.findall(r"^runner .*", printed, re.MULTILINE)
+    assert rerun == "runner rerun outputs/first/0"
     assert "_target_: mine.net" in run(empty, f"{ACTIVATE}\n{line} --cfg job")
     # Where the environment is not active, neither `runner` nor `python` would find it.
     assert "\n.venv/bin/runner model=lenet" in run(empty, ".venv/bin/runner best first")
