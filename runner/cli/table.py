@@ -66,15 +66,16 @@ def _print_trace(console: Console, comparison: Comparison) -> None:
 
 def _print_tables(console: Console, comparison: Comparison) -> None:
     """Figures are never truncated. If they do not fit one table, scores and energy get their own."""
-    energy = columns.energy_columns(comparison)
-    figures, further = (
-        {
-            name: [_printable(console, cell) for cell in cells]
-            for name, cells in (table(comparison, True) | energy).items()
-        }
-        for table in (columns.metric_columns, columns.score_table)
+    figures, further, energy = (
+        {name: [_printable(console, cell) for cell in cells] for name, cells in table.items()}
+        for table in (
+            columns.metric_columns(comparison, True),
+            columns.score_table(comparison, True),
+            columns.energy_columns(comparison),
+        )
     )
-    settings_width = min(_MIN_SETTINGS_WIDTH, _width(columns.setting_columns(comparison)))
+    settings = columns.setting_columns(comparison)
+    settings_width = min(_MIN_SETTINGS_WIDTH, _width(settings))
     room = _space(console, comparison) - settings_width
     tables = [figures]
     if _width(figures) > room and further:
@@ -85,6 +86,10 @@ def _print_tables(console: Console, comparison: Comparison) -> None:
             tables[-1][name] = cells
     if _width(tables[0]) > room:
         tables[0].pop("ratio", None)
+    # Energy is no reason to wrap the settings.
+    if energy and _width(tables[-1] | energy) + _width(settings) > _space(console, comparison):
+        tables.append({})
+    tables[-1] |= energy
     for number, table in enumerate(tables):
         if number:
             console.print()

@@ -50,6 +50,16 @@ def test_energy_is_shown_with_its_method_and_a_partial_sum_is_labelled(tmp_path)
     ]
 
 
+@pytest.mark.parametrize(("name", "tables"), [("mlp", 1), ("efficientnet_v2_small", 2)])
+def test_energy_neither_wraps_the_settings_nor_parts_the_score_from_the_speed(tmp_path, name, tables):
+    metrics = {"mean_watts": 20, "joules_per_sample": 0.02}
+    trials = [trial({"model": name, "batch": batch}, 1000, metrics=metrics, **WHOLE) for batch in (8, 16)]
+    text = table(compared(store(tmp_path / "a", trials, ["model", "batch"])))
+    assert text.count(f" {name} 16 ") == text.count("# model batch") == tables
+    assert "samples/s ratio memory val accuracy" in text
+    assert "J/sample watts" in text
+
+
 @pytest.mark.parametrize("basis", [WHOLE, PARTIAL])
 def test_only_rows_that_were_measured_alike_are_ranked_by_energy(tmp_path, basis):
     comparison = compared(store(tmp_path / "a", [using(20, 8), using(12, 16, basis=basis)], ["batch"]))

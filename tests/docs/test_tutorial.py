@@ -14,7 +14,9 @@ from tests.support import command
 def table_in(output):
     """The headings of the printed table, and the label of each row."""
     headings, rows = re.search(r"^ *(#  .*)\n─+\n((?: *[AB]?\d+  .*\n)+)", output, re.MULTILINE).groups()
-    return headings.split(), [row.split()[0] for row in rows.splitlines()]
+    # Only some machines have an energy counter.
+    headings = [heading for heading in headings.split() if heading not in ("J/sample", "watts")]
+    return headings, [row.split()[0] for row in rows.splitlines()]
 
 
 @pytest.mark.slow
