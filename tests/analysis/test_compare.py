@@ -338,11 +338,11 @@ def test_time_to_target_and_the_other_costs_are_in_every_format(run, tmp_path):
     trials = [trial({"lr": 1, "target_accuracy": 0.9}, metrics=costs), trial({"target_accuracy": 0.9})]
     folder = store(tmp_path / "s", trials, ["lr"], wall_seconds=61.5)
     text = flowed(run(folder))
-    assert "memory to target compiling" in text
-    assert "50.0 MB 14.0 s 12.5 s" in text
-    assert "50.0 MB not reached -" in text
-    assert "val accuracy J/sample" in text
-    assert "90.0% 0.00200" in text
+    assert "memory val accuracy to target compiling" in text
+    assert "50.0 MB 90.0% 14.0 s 12.5 s" in text
+    assert "50.0 MB 90.0% not reached -" in text
+    assert "# lr J/sample" in text
+    assert "0 1 0.00200" in text
     assert "14.0 s|12.5 s|3.00 G|25.0%|0.00200" in "|".join(markdown_texts(run(folder, "--format", "md")))
     reached, missed = rows_of(run, folder)
     assert reached.items() >= (costs | {"reached_target": True, "sweep_wall_seconds": 61.5}).items()
