@@ -8,7 +8,6 @@ from runner.common.text import some_of
 from runner.errors import RequestError
 from runner.inference.restoring import Restored
 from runner.records.inference import Sampling
-from runner.tasks.supervised import Supervised
 
 
 def encode(text: str, vocabulary: list[str], name: str) -> list[int]:
@@ -25,14 +24,12 @@ def continue_text(restored: Restored, prompt: str, sampling: Sampling) -> str:
     if sampling.length < 1 or not 0 <= sampling.temperature < math.inf:
         raise RequestError("Give a length of 1 or more, and a temperature of 0 or more.")
     vocabulary, context = restored.record.classes, restored.record.facts["context"]
-    task = restored.task
     tokens = encode(prompt, vocabulary, "The prompt")
     # On the CPU, so that a seed means the same on every device.
     generator = torch.Generator().manual_seed(sampling.seed % 2**64)
     for _ in range(sampling.length):
         window = restored.device.receive(torch.tensor([tokens[-context:]]))
-        outputs = restored.run(window)
-        outputs = task.predictions_in(outputs) if isinstance(task, Supervised) else outputs
+        outputs = restored.task.predictions_in(restored.run(window))
         logits = outputs[0, -1, : len(vocabulary)].cpu().double()
         if sampling.temperature:
             chances = ((logits - logits.max()) / sampling.temperature).softmax(0)

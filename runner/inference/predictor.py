@@ -23,7 +23,6 @@ from runner.inference.preparing import Preparer, UnfitError, upright_size
 from runner.inference.restoring import Restored, in_project
 from runner.records.inference import Sampling
 from runner.records.preprocessing import Preprocessing
-from runner.tasks.own_loss import OwnLoss
 from runner.tasks.serving import SampleBatcher
 
 # The columns of some inputs' rows, `input` first.
@@ -148,7 +147,7 @@ class Predictor:
         """On the device, and through the task's `split`, which gets zeros for the unknown targets."""
         if self.preprocessing.inputs.kind == "samples":  # A list of them, or a tensor with one in each row.
             return self._batcher(list(batch))
-        if isinstance(self.restored.task, OwnLoss):  # Given no targets, it only predicts.
+        if self.restored.task.takes_bare_inputs:
             return self.restored.device.receive(batch)
         info = self.preprocessing.targets
         if info and info.kind in ("numbers", "labels"):

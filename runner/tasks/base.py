@@ -90,6 +90,8 @@ class Task(nn.Module, ABC):
     # Whether a CUDA graph may replay the methods below, which needs them to keep no state in Python.
     supports_cuda_graphs: ClassVar[bool] = False
     frameworks: ClassVar[tuple[str, ...]] = ("torch",)
+    # Whether `run_model` predicts from inputs that have not been through `split`.
+    takes_bare_inputs: ClassVar[bool] = False
 
     # Set it to have speed reported in tokens too.
     tokens_per_sample: int | None = None
@@ -153,9 +155,18 @@ class Task(nn.Module, ABC):
     def is_weighted(self) -> bool:
         return type(self).loss_denominator is not Task.loss_denominator
 
+    @property
+    def guesses_denominator(self) -> bool:
+        """Whether the loss is only assumed to be a mean over samples."""
+        return False
+
     def why_no_mixing(self) -> str | None:
         """None if `loss` takes the targets of `mixup` and `cutmix`, in which a class is a row of shares."""
         return "its loss may not take mixed targets. If it does, have its why_no_mixing() return None"
+
+    def predictions_in(self, outputs: Any) -> Any:
+        """The part of the model's outputs that holds its predictions."""
+        return outputs
 
     def predict(self, outputs: Any) -> Any:
         """The answers that the outputs stand for."""

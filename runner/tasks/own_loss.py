@@ -25,6 +25,7 @@ class WithTargets(NamedTuple):
 class OwnLoss(Task, ABC):
     """`run_model` returns a `WithLoss`."""
 
+    takes_bare_inputs = True
     # What the loss is a mean over, as `task.denominator` gives it. None if that is not known.
     denominator: Callable[[Any], Any] | Literal["samples"] | None = None
 
@@ -41,6 +42,10 @@ class OwnLoss(Task, ABC):
     @property
     def is_weighted(self) -> bool:
         return callable(self.denominator)
+
+    @property
+    def guesses_denominator(self) -> bool:
+        return self.denominator is None
 
 
 class ScoredByBatch(OwnLoss, ABC):

@@ -31,7 +31,6 @@ from runner.spec import Spec
 from runner.spec.components import ModelSpec
 from runner.tasks import Task
 from runner.tasks.building import TaskChoice, build_task, let_model_decide
-from runner.tasks.own_loss import OwnLoss
 
 _MIN_FILTERS_FOR_CHANNELS_LAST = 32
 
@@ -95,7 +94,7 @@ def build_step(
             "The model's training_step was not used: the task called forward and computed its own loss. "
             "To use it, write a task whose run_model calls it."
         )
-    if isinstance(task, OwnLoss) and task.denominator is None and data.train.sampler.accumulation > 1:
+    if task.guesses_denominator and data.train.sampler.accumulation > 1:
         warn(
             "The loss is taken to be a mean over samples. If it is one over tokens or boxes, a step's parts "
             "do not add up to one large batch. Say which with +task.denominator=samples, or name a function "

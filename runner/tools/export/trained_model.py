@@ -24,8 +24,6 @@ from runner.inference.restoring import Restored, in_project, restore
 from runner.records.export import ExportedModel, Slot
 from runner.records.inference import ChosenTrial
 from runner.tasks import Task
-from runner.tasks.segmentation import Segmentation
-from runner.tasks.supervised import Supervised
 from runner.tools.export import formats
 
 # The model is traced on the first size. torch would take a size of 1 to be fixed.
@@ -49,7 +47,7 @@ class _Inference(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         outputs = self.task.run_model(self.model, tree_unflatten(inputs, self._structure))
-        return self.task.predictions_in(outputs) if isinstance(self.task, Supervised) else outputs
+        return self.task.predictions_in(outputs)
 
 
 @torch.no_grad()
@@ -89,9 +87,7 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
             "nothing was written. Check whether its forward draws random numbers or keeps state in Python."
         )
     record, packages = restored.record, ["torch", *["onnx", "onnxruntime"] * (path.suffix == ".onnx")]
-    is_built_in = isinstance(restored.task, Supervised | Segmentation) and record.task_target.startswith(
-        "runner."
-    )
+    is_built_in = restored.task.target_kind and record.task_target.startswith("runner.")
     exported = ExportedModel(
         weights=str(trial.weights_file),
         versions={name: importlib.metadata.version(name) for name in packages},
