@@ -15,7 +15,8 @@ from omegaconf import OmegaConf
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from runner.records.outputs import SweepFolder, TrialFolder, read_record  # noqa: E402
+from runner.records.files import read_record  # noqa: E402
+from runner.records.outputs import SweepFolder, TrialFolder  # noqa: E402
 from runner.records.profile import Profile  # noqa: E402
 
 

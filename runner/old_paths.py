@@ -144,6 +144,7 @@ _RENAMED = {
     "distributed.process_group": {"Team": "ProcessGroup"},
     "optim.schedulers": {"SteppedSchedule": "TorchSchedule"},
     "records.metrics_log": {"Journal": "MetricsLog"},
+    "records.outputs": {name: f"records.files.{name}" for name in ("remove_scratch_files", "writing")},
     "spec.trial": {
         "MpsSpec": "spec.device.MpsSpec",
         "ProfilerSpec": "spec.device.ProfilerSpec",

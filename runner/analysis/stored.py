@@ -13,7 +13,8 @@ from typing import Any
 from runner.analysis.slowdown import slowdown, timed_windows
 from runner.common.text import format_command
 from runner.errors import RequestError
-from runner.records.outputs import DamagedError, SweepFolder, TrialFolder, read_record
+from runner.records.files import DamagedError, read_record
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.profile import Profile
 from runner.records.result import Confusion, Event, Monitor, Result, Sweep, flatten
 from runner.records.scores import judged_scores, ranking_score

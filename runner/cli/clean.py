@@ -9,7 +9,8 @@ from runner.cli.flags import Parser
 from runner.common.text import format_bytes, some_of
 from runner.config.composer import Composer
 from runner.config.locations import BUILT_IN
-from runner.records.outputs import OUTPUTS, SweepFolder, writing
+from runner.records.files import writing
+from runner.records.outputs import OUTPUTS, SweepFolder
 from runner.sweep.tidying import (
     cached_files,
     find_unlinked,

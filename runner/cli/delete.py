@@ -10,7 +10,8 @@ from runner.cli.confirmation import is_confirmed
 from runner.cli.flags import Parser
 from runner.common.text import format_bytes
 from runner.errors import RequestError
-from runner.records.outputs import DamagedError, SweepFolder, enter_project, writing
+from runner.records.files import DamagedError, writing
+from runner.records.outputs import SweepFolder, enter_project
 from runner.records.result import Sweep
 from runner.sweep import recovery
 from runner.sweep.tidying import files_in, find_unlinked, is_running, size_of

@@ -21,15 +21,14 @@ from runner.config.plan import Plan
 from runner.config.stored import read_changes, stored_spec
 from runner.errors import RequestError
 from runner.records.export import Export
+from runner.records.files import remove_scratch_files, write_record
 from runner.records.outputs import (
     OUTPUTS,
     SweepFolder,
     TrialFolder,
     enter_project,
     new_sweep_name,
-    remove_scratch_files,
     trial_name,
-    write_record,
 )
 from runner.spec import Spec
 from runner.spec.values import absolute

@@ -13,7 +13,8 @@ from runner.common.text import format_bytes
 from runner.config.stored import read_changes
 from runner.errors import RequestError
 from runner.records.export import ExportedModel, Slot
-from runner.records.outputs import OUTPUTS, new_sweep_name, writing
+from runner.records.files import writing
+from runner.records.outputs import OUTPUTS, new_sweep_name
 from runner.spec.values import absolute
 
 # Each format is also its file's ending. These are the packages that it needs.

@@ -22,8 +22,9 @@ from runner.cli.trained import (
     writable,
 )
 from runner.errors import RequestError
+from runner.records.files import read_record, replacing, writing
 from runner.records.inference import ChosenTrial, Sampling
-from runner.records.outputs import OUTPUTS, new_sweep_name, read_record, replacing, writing
+from runner.records.outputs import OUTPUTS, new_sweep_name
 from runner.records.preprocessing import Preprocessing
 from runner.spec.values import absolute
 

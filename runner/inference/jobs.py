@@ -13,8 +13,8 @@ import torch
 
 from runner.devices import failures
 from runner.errors import JobError, RequestError, StorageError, TrialWarning
+from runner.records.files import replacing
 from runner.records.inference import Answer, ChosenTrial, progress_file
-from runner.records.outputs import replacing
 
 # Is told how many inputs are done, and how many there are if that is known.
 Progress = Callable[[int, int | None], None]

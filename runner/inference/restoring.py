@@ -27,8 +27,9 @@ from runner.inference import recording
 from runner.inference.loader import PreparedLoader
 from runner.inference.stored_code import importing_from
 from runner.models.weights import read_weights
+from runner.records.files import read_record
 from runner.records.inference import ChosenTrial
-from runner.records.outputs import OUTPUTS, read_record
+from runner.records.outputs import OUTPUTS
 from runner.records.preprocessing import Preprocessing
 from runner.records.result import Confusion
 from runner.spec import Component, Spec, factories

@@ -17,8 +17,8 @@ from runner.inference.inputs import names_a_file
 from runner.inference.jobs import Progress
 from runner.inference.predictor import Predictor
 from runner.inference.restoring import restore
+from runner.records.files import writing
 from runner.records.inference import ChosenTrial, Sampling
-from runner.records.outputs import writing
 
 
 def write_predictions(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from runner.records.outputs import writing
+from runner.records.files import writing
 from runner.records.result import Event
 
 

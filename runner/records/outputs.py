@@ -1,25 +1,23 @@
 """The layout of outputs/, which is the record of every sweep."""
 
-import errno
 import os
 import re
 import secrets
-import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
-from pydantic_core import to_json
+from pydantic import ValidationError
 
 from runner.common import own_code
 from runner.common.redaction import without_secrets
 from runner.common.text import did_you_mean
-from runner.errors import RequestError, StorageError
+from runner.errors import RequestError
+from runner.records.files import DamagedError, read_record, replacing, write_record
 from runner.records.result import Event, Result, Sweep, flatten, spell
 
 OUTPUTS = Path("outputs")
@@ -27,13 +25,6 @@ OUTPUTS = Path("outputs")
 MARKER = ".running"
 # A file's name may have 255 bytes, and a character up to four.
 _MAX_FOLDER_CHARACTERS = 60
-_REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
-
-R = TypeVar("R", bound=BaseModel)
-
-
-class DamagedError(RequestError):
-    """A stored file is cut off or damaged."""
 
 
 def new_sweep_name() -> str:
@@ -47,66 +38,6 @@ def named_folder(label: str) -> Path:
     # MLflow, `compare` and `predict` keep their own files under these names.
     is_reserved = re.match(r"(artifacts|comparisons|predictions)$|mlflow\.", name, re.IGNORECASE)
     return OUTPUTS / (f"_{name}" if is_reserved else name)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failed write into a StorageError that names the file."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it.
-        if isinstance(cause, OSError) and cause.errno in _REFUSALS:
-            raise StorageError(cause.errno, cause.strerror, str(path)) from None
-        raise
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch file that becomes `path` only once it is whole."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with writing(path):
-            yield scratch
-            with scratch.open("rb") as written:
-                os.fsync(written.fileno())
-            scratch.replace(path)
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
-
-
-def link_or_copy(source: Path, target: Path) -> None:
-    """For files that are only ever replaced whole, so that they can share their bytes."""
-    with replacing(target) as scratch:
-        try:
-            scratch.hardlink_to(source)
-        except OSError:  # exFAT and many network drives have no links.
-            shutil.copyfile(source, scratch)
-
-
-def remove_scratch_files(folder: Path, of: str = "*") -> None:
-    """Remove the scratch files that `replacing` leaves when its process is killed."""
-    for file in folder.glob(f".{of}.{'[0-9a-f]' * 8}*"):
-        file.unlink(missing_ok=True)
-
-
-def write_record(path: Path, record: BaseModel) -> None:
-    content = without_secrets(record.model_dump(mode="json"))
-    with replacing(path) as scratch:
-        scratch.write_bytes(to_json(content, indent=2, inf_nan_mode="null") + b"\n")
-
-
-def read_record(path: Path, kind: type[R]) -> R | None:
-    """None if the file is not there yet."""
-    try:
-        return kind.model_validate_json(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValidationError as error:
-        if any(problem["loc"] == ("format",) for problem in error.errors()):
-            raise RequestError(f"{path} was written by a later version of runner. Upgrade it.") from None
-        raise DamagedError(f"{path} is cut off or damaged. Restore it from a copy.") from None
 
 
 class TrialFolder:

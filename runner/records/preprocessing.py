@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from runner.records.outputs import replacing
+from runner.records.files import replacing
 from runner.records.result import Record
 from runner.records.sample_format import SampleFormat
 from runner.records.table_encoding import TableEncoding

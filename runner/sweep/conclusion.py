@@ -7,7 +7,8 @@ from typing import Any
 
 from runner.common.redaction import hide_secrets, without_secrets
 from runner.records.checkup import StepCheck
-from runner.records.outputs import DamagedError, TrialFolder, read_record, replacing, write_record
+from runner.records.files import DamagedError, read_record, replacing, write_record
+from runner.records.outputs import TrialFolder
 from runner.records.profile import LOG_MARK
 from runner.records.result import RESUMABLE, Result, Status
 from runner.sweep.conditions import Conditions

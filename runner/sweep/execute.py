@@ -19,13 +19,8 @@ from runner.config.plan import Plan
 from runner.config.protocol import read_protocol
 from runner.config.sweeper import Sweeper
 from runner.errors import RequestError, StorageError
-from runner.records.outputs import (
-    DamagedError,
-    SweepFolder,
-    new_sweep_name,
-    read_record,
-    write_record,
-)
+from runner.records.files import DamagedError, read_record, write_record
+from runner.records.outputs import SweepFolder, new_sweep_name
 from runner.records.recipe import Protocol
 from runner.records.result import Result, SearchRecord, Sweep
 from runner.spec import Spec

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.errors import RequestError
-from runner.records.outputs import SweepFolder, TrialFolder, link_or_copy, writing
+from runner.records.files import link_or_copy, writing
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.scores import ranking_score
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from runner.common import machine
 from runner.common.text import format_bytes
-from runner.records.outputs import TrialFolder, read_record
+from runner.records.files import read_record
+from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.spec.advice import less_memory, no_room_to_set_up

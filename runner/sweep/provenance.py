@@ -10,7 +10,8 @@ from pathlib import Path
 from runner.common import own_code
 from runner.common.redaction import hide_secrets
 from runner.common.text import format_bytes, some_of
-from runner.records.outputs import SweepFolder, TrialFolder, writing
+from runner.records.files import writing
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.result import Provenance, Result
 
 _GIT_DIFF = ("git", "diff", "--no-ext-diff", "--no-textconv", "--no-color", "--full-index", "HEAD")

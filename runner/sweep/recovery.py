@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from runner.common.locks import HeldError, holding, is_held
 from runner.common.text import format_command
 from runner.errors import RequestError
-from runner.records.outputs import MARKER, OUTPUTS, SweepFolder, remove_scratch_files, writing
+from runner.records.files import remove_scratch_files, writing
+from runner.records.outputs import MARKER, OUTPUTS, SweepFolder
 from runner.spec.torchrun import is_follower
 from runner.sweep.conclusion import conclude
 from runner.sweep.launchers.slurm import queue

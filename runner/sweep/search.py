@@ -16,7 +16,8 @@ from runner.config.plan import PlannedTrial, by_fold
 from runner.config.stored import changed_spec
 from runner.config.sweeper import Picks, Rounds, Sweeper
 from runner.errors import RequestError
-from runner.records.outputs import SweepFolder, TrialFolder, read_record, write_record
+from runner.records.files import read_record, write_record
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.result import RESUMABLE, Sweep, flatten, spell
 from runner.spec import Spec
 from runner.spec.trial import CHANGEABLE

@@ -3,7 +3,8 @@
 import shutil
 from dataclasses import dataclass
 
-from runner.records.outputs import SweepFolder, TrialFolder, writing
+from runner.records.files import writing
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.result import Origin, Sweep
 from runner.sweep import final_states
 

@@ -8,7 +8,8 @@ from runner.common import machine, own_code
 from runner.common.locks import holding
 from runner.errors import RequestError
 from runner.records.checkup import StepCheck
-from runner.records.outputs import TrialFolder, read_record, writing
+from runner.records.files import read_record, writing
+from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.sweep.children import Child, Children, NoAnswerError, environment_for

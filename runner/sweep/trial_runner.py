@@ -3,7 +3,8 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from runner.records.outputs import DamagedError, SweepFolder
+from runner.records.files import DamagedError
+from runner.records.outputs import SweepFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.sweep import final_states

@@ -18,7 +18,7 @@ from sqlalchemy.exc import DBAPIError
 
 from runner.common.text import first_line
 from runner.errors import RequestError
-from runner.records.outputs import remove_scratch_files, replacing, writing
+from runner.records.files import remove_scratch_files, replacing, writing
 from runner.tracking.locations import ARTIFACTS, DATABASE, Notify, is_sqlite, sqlite_uri
 
 _BUSY_SECONDS = 30

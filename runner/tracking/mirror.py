@@ -6,7 +6,8 @@ from contextlib import suppress
 from mlflow import MlflowClient
 
 from runner.errors import RequestError, StorageError
-from runner.records.outputs import SweepFolder, TrialFolder, read_record
+from runner.records.files import read_record
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.recipe import Reproduction
 from runner.records.result import Event, Result, Sweep
 from runner.records.tuning import Tuning

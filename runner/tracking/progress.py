@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from runner.errors import RequestError
-from runner.records.outputs import TrialFolder, read_record, trial_name
+from runner.records.files import read_record
+from runner.records.outputs import TrialFolder, trial_name
 from runner.records.result import Event, Result, Sweep, flatten
 from runner.records.scores import ranking_score
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from runner.backends.base import Backend
 from runner.errors import warn
-from runner.records.outputs import TrialFolder, link_or_copy, writing
+from runner.records.files import link_or_copy, writing
+from runner.records.outputs import TrialFolder
 from runner.trial.state import BestEvaluation, TrainState
 
 

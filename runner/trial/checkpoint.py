@@ -15,7 +15,8 @@ from runner.backends.base import Backend, State
 from runner.common.redaction import without_secrets
 from runner.common.text import some_of
 from runner.errors import RequestError, warn
-from runner.records.outputs import TrialFolder, replacing
+from runner.records.files import replacing
+from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.trial.checkpoint_formats import FORMAT, upgrade
 from runner.trial.hooks import Hooks

@@ -23,7 +23,8 @@ from torch.distributed.rendezvous import rendezvous
 from runner.common import own_code, targets
 from runner.common.redaction import HidingStream
 from runner.distributed.gloo_group import GlooGroup
-from runner.records.outputs import TrialFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import TrialFolder
 from runner.spec import Spec
 from runner.trial.trial import Trial
 

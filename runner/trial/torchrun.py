@@ -12,7 +12,8 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from runner.errors import STOP_SIGNAL
-from runner.records.outputs import TrialFolder, read_record, write_record
+from runner.records.files import read_record, write_record
+from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.spec.torchrun import world_size

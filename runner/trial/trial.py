@@ -18,8 +18,9 @@ from runner.devices.environment import describe_host, imported_versions
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import STOP_SIGNAL, RequestError, StoppedError, StorageError, TrialWarning, warn
 from runner.inference import recording
+from runner.records.files import write_record
 from runner.records.metrics_log import MetricsLog
-from runner.records.outputs import SweepFolder, TrialFolder, write_record
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.profile import LOG_MARK
 from runner.records.result import Metrics, Provenance, Result
 from runner.spec import Spec

@@ -20,7 +20,8 @@ from typing import Any, NoReturn
 
 from runner.common import own_code, processes, targets
 from runner.common.redaction import HidingStream
-from runner.records.outputs import TrialFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import TrialFolder
 from runner.spec import Spec
 
 _PRELOADED = ("runner.trial.trial", "torchvision.models", "runner.backends.torch.backend")

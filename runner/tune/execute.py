@@ -9,7 +9,8 @@ from runner.common.redaction import hide_secrets
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
 from runner.records.checkup import Survey
-from runner.records.outputs import SweepFolder, read_record, write_record
+from runner.records.files import read_record, write_record
+from runner.records.outputs import SweepFolder
 from runner.records.tuning import Space, Tuning
 from runner.spec import Spec
 from runner.spec.objective import ENERGY_OBJECTIVES

@@ -6,7 +6,8 @@ from typing import Any
 
 from runner.analysis.search_findings import cost
 from runner.config.tune_request import TuneRequest
-from runner.records.outputs import SweepFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import SweepFolder
 from runner.records.result import Result
 from runner.records.tuning import Setting, Space, Tuning
 from runner.spec import Spec

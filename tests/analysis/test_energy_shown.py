@@ -13,7 +13,7 @@ from runner.analysis.report.page import render
 from runner.analysis.search_findings import cost
 from runner.cli.table import print_comparison
 from runner.config.tune_request import TuneRequest
-from runner.records.outputs import write_record
+from runner.records.files import write_record
 from runner.records.result import SearchRecord
 from runner.records.tuning import Tuning
 from runner.tune.probing import Probing

@@ -21,7 +21,7 @@ from runner.analysis.report.setting_charts import setting_charts
 from runner.analysis.report.trial_charts import curve_charts
 from runner.cli.compare import main
 from runner.errors import RequestError
-from runner.records.outputs import write_record
+from runner.records.files import write_record
 from runner.records.result import Event, Monitor, SearchRecord
 from runner.spec.objective import OBJECTIVES
 from runner.sweep import execute, trial_runner

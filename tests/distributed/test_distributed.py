@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from runner.data.loaders.sampler import Sampler
 from runner.errors import RequestError
-from runner.records.outputs import TrialFolder, read_record
+from runner.records.files import read_record
+from runner.records.outputs import TrialFolder
 from runner.records.result import Confusion, Result
 from runner.sweep.children import Children
 from runner.sweep.launchers.torchrun import check_one_trial

@@ -9,7 +9,7 @@ from PIL import Image
 
 from runner.cli import jobs
 from runner.cli.main import main
-from runner.records.outputs import write_record
+from runner.records.files import write_record
 from runner.trial import worker
 from tests.support import train_here
 

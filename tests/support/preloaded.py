@@ -152,7 +152,7 @@ def _serve(scratch):
 
 
 def _copy_new_databases_from(template):
-    from runner.records.outputs import replacing
+    from runner.records.files import replacing
     from runner.tracking import database
 
     create = database._create

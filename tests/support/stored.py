@@ -7,7 +7,8 @@ import math
 
 from runner.analysis.comparison import compare
 from runner.analysis.stored import read_sweep
-from runner.records.outputs import SweepFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import SweepFolder
 from runner.records.profile import Diagnosis, Layer, Operator, Profile
 from runner.records.result import Confusion, Environment, Event, Metrics, Result, Sweep
 from runner.spec import GROUPS

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from runner.records.outputs import TrialFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.sweep.conclusion import conclude
 from runner.sweep.conditions import Conditions, staying_awake

@@ -13,8 +13,9 @@ from runner import devices
 from runner.common import machine
 from runner.data import builtin
 from runner.errors import RequestError
+from runner.records.files import write_record
 from runner.records.metrics_log import MetricsLog
-from runner.records.outputs import TrialFolder, write_record
+from runner.records.outputs import TrialFolder
 from runner.records.result import Applied, Result
 from runner.spec.advice import less_memory
 from runner.spec.memory import parse_size

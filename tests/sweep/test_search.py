@@ -19,7 +19,8 @@ from runner.config.multirun import Multirun
 from runner.config.plan import Plan
 from runner.config.sweeper import Rounds, Sweeper
 from runner.errors import RequestError
-from runner.records.outputs import SweepFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import SweepFolder
 from runner.records.result import Metrics, Result, SearchRecord, Sweep
 from runner.sweep.search import Search
 from tests.support import (

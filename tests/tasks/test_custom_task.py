@@ -7,7 +7,7 @@ from torch.nn import functional
 from runner import devices
 from runner.backends.torch.backend import TorchBackend
 from runner.errors import TrialWarning
-from runner.records.outputs import read_record
+from runner.records.files import read_record
 from runner.records.profile import Profile
 from runner.tools.doctor.probes import check_step
 from tests.support import custom, small, spec_of, tasks

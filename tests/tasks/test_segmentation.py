@@ -19,7 +19,7 @@ from torch.nn import functional
 from runner.config.zoo import SEGMENTERS
 from runner.models.unet import UNet
 from runner.records.diagnostics import Diagnostics
-from runner.records.outputs import read_record
+from runner.records.files import read_record
 from runner.records.profile import Profile
 from runner.records.targets import MaskInfo, TargetInfo
 from runner.tasks.segmentation import Segmentation

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from runner.records.diagnostics import Diagnostics
-from runner.records.outputs import read_record
+from runner.records.files import read_record
 from runner.records.profile import Profile
 from runner.records.targets import TargetInfo
 from runner.tasks.multilabel import Multilabel

@@ -14,7 +14,7 @@ from runner.backends.torch import flops
 from runner.backends.torch.backend import TorchBackend
 from runner.data.loaders.transforms import SampleTransform
 from runner.devices.torch_private import TorchDispatchMode
-from runner.records.outputs import read_record
+from runner.records.files import read_record
 from runner.records.profile import Profile
 from runner.sweep.children import environment_for
 from runner.tools.profiler import pace, profiler

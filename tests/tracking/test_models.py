@@ -23,7 +23,8 @@ from packaging.utils import canonicalize_name
 from PIL import Image
 
 import runner
-from runner.records.outputs import SweepFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import SweepFolder
 from runner.records.result import Sweep
 from runner.sweep import recovery
 from runner.tracking.locations import sqlite_uri

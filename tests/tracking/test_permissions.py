@@ -6,7 +6,7 @@ import pytest
 import requests
 from mlflow import MlflowClient
 
-from runner.records.outputs import write_record
+from runner.records.files import write_record
 from tests.support import stored
 from tests.support.servers import MlflowServer
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.records.files import write_record
 from runner.records.metrics_log import MetricsLog
-from runner.records.outputs import write_record
 from runner.records.result import Best, Monitor, Result, Sweep
 from runner.sweep.watcher import Watcher
 from runner.tracking import labels

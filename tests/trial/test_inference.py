@@ -14,8 +14,9 @@ from runner.analysis.stored import read_sweep
 from runner.config.composer import Composer
 from runner.config.plan import Plan
 from runner.errors import RequestError
+from runner.records.files import write_record
 from runner.records.metrics_log import MetricsLog
-from runner.records.outputs import SweepFolder, TrialFolder, write_record
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.result import Metrics, Sweep
 from runner.trial.latency import LatencyTimer
 from runner.trial.stopwatch import Timings

@@ -16,7 +16,7 @@ from runner.common import machine
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
 from runner.records.checkup import Survey
-from runner.records.outputs import write_record
+from runner.records.files import write_record
 from runner.records.result import Environment
 from runner.records.tuning import Setting, Tuning
 from runner.tune.execute import _memory

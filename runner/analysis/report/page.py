@@ -25,7 +25,7 @@ from runner.analysis.report.trial_charts import curve_charts
 from runner.analysis.stored import StoredSweep, Trial
 from runner.common.locks import is_held
 from runner.common.text import format_bytes, format_command, format_number
-from runner.records.outputs import replacing
+from runner.records.files import replacing
 from runner.records.profile import Layer, Profile
 from runner.records.result import RESUMABLE
 

@@ -10,7 +10,7 @@ from runner.analysis.report.drawing import Chart, Options, Panel, Series
 from runner.analysis.report.trial_charts import confusion_image
 from runner.analysis.stored import Trial
 from runner.records.diagnostics import Diagnostics, RankingCurves, Scatter
-from runner.records.outputs import read_record
+from runner.records.files import read_record
 from runner.records.result import Confusion
 
 _MAX_CLASSES_IN_FULL = 20

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from runner.backends.torch import model_state
 from runner.distributed.process_group import ProcessGroup
-from runner.records.outputs import replacing
+from runner.records.files import replacing
 
 
 def save(module: nn.Module, path: Path) -> None:

@@ -24,7 +24,8 @@ from runner.common import machine
 from runner.common.text import format_bytes
 from runner.data.sources.overlap import hash_rows
 from runner.errors import RequestError, warn
-from runner.records.outputs import OUTPUTS, replacing
+from runner.records.files import replacing
+from runner.records.outputs import OUTPUTS
 
 FOLDER = ".decoded"
 MAX_BYTES = 20 * 10**9  # not counting the newest entry

@@ -20,7 +20,8 @@ from runner.devices.speedups import SpeedupFlags
 from runner.errors import RequestError, StorageError, TrialWarning, UnsupportedError, warn
 from runner.inference.restoring import load_trained
 from runner.records.export import Export, Sgd, Slot
-from runner.records.outputs import TrialFolder, read_record, replacing
+from runner.records.files import read_record, replacing
+from runner.records.outputs import TrialFolder
 from runner.records.result import Confusion
 from runner.spec import Spec
 from runner.tasks import Task

@@ -12,7 +12,8 @@ from runner.backends.torch.backend import TorchBackend
 from runner.backends.torch.closure_step import ClosureStep
 from runner.common import machine
 from runner.errors import UnsupportedError
-from runner.records.outputs import TrialFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import TrialFolder
 from runner.records.profile import Evidence, Profile
 from runner.records.result import Metrics
 from runner.spec import Spec

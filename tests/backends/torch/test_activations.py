@@ -11,7 +11,7 @@ import torch
 
 from runner.backends.torch import activations
 from runner.errors import RequestError
-from runner.records.outputs import read_record
+from runner.records.files import read_record
 from runner.records.profile import Profile
 from runner.tools.doctor.probes import check_step
 from runner.trial.trial import Trial

@@ -18,7 +18,8 @@ import torch
 from runner.cli.main import main
 from runner.config.plan import PlannedTrial
 from runner.errors import RequestError
-from runner.records.outputs import SweepFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import SweepFolder
 from runner.records.result import Result
 from runner.sweep.launchers.slurm import job, launcher, queue, request
 from runner.sweep.trial_runner import TrialRunner

@@ -6,7 +6,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from runner.common.redaction import with_secrets
-from runner.records.outputs import SweepFolder, TrialFolder, write_record
+from runner.records.files import write_record
+from runner.records.outputs import SweepFolder, TrialFolder
 from runner.spec import Spec
 from runner.sweep.children import Children
 from runner.sweep.conclusion import Ending

@@ -12,7 +12,8 @@ from pydantic import Field
 
 from runner.common.text import first_line
 from runner.errors import RequestError
-from runner.records.outputs import SweepFolder, read_record, write_record
+from runner.records.files import read_record, write_record
+from runner.records.outputs import SweepFolder
 from runner.records.result import Record
 
 _TIMEOUT_SECONDS = 60
