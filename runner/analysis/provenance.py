@@ -30,10 +30,8 @@ def differences(comparison: Comparison) -> Iterator[str]:
             for name, versions in packages.items()
         ]
         yield f"Packages differ. {'; '.join(found)}."
-    trials = [trial for trial in comparison.trials if trial.result.status == "ok"]
-    if any(t.result.provenance is None for t in trials) and any(
-        _code(t, t.result.provenance) for t in trials
-    ):
+    records = [trial.result.provenance for trial in comparison.trials if trial.result.status == "ok"]
+    if None in records and any(record and record.code for record in records):
         yield "Some trials were stored without their code, so it may differ."
 
 
@@ -61,8 +59,8 @@ def code_diffs(comparison: Comparison) -> Iterator[list[str]]:
                 yield list(difflib.unified_diff(before, after, first, title, lineterm=""))
 
 
-def _code(trial: Trial, provenance: Provenance | None) -> Mapping[str, str]:
-    return provenance.code if provenance else {}
+def _code(trial: Trial, provenance: Provenance) -> Mapping[str, str]:
+    return provenance.code
 
 
 def _packages(trial: Trial, provenance: Provenance) -> Mapping[str, str]:

@@ -63,7 +63,7 @@ def run(
     command: Literal["rerun", "continue"],
     trial: TrialFolder,
     settings: Sequence[str],
-    check: Callable[[Plan], list[str]] = lambda plan: [],
+    check: Callable[[Plan], list[str]],
 ) -> int:
     """`check` may refuse the plan, or return sentences to say before it runs."""
     enter_project(SweepFolder(trial.path.parent))

@@ -36,7 +36,7 @@ def hide_secrets(text: str) -> str:
 
 def without_secrets(value: Any) -> Any:
     """Apply `hide_secrets` to every string in nested dicts and lists."""
-    return _map_strings(value, _redactor())
+    return map_strings(value, _redactor())
 
 
 def with_secrets(value: Any) -> Any:
@@ -45,7 +45,7 @@ def with_secrets(value: Any) -> Any:
     def look_up(text: str) -> str:
         return re.sub(r"\$\{oc\.env:(\w+)\}", lambda found: os.environ.get(found[1], found[0]), text)
 
-    return _map_strings(value, look_up)
+    return map_strings(value, look_up)
 
 
 class HidingStream(io.TextIOWrapper):
@@ -101,9 +101,10 @@ def _pattern_for(secret: str) -> str:
     return re.escape(secret)
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Change every string in nested dicts and lists."""
     if isinstance(value, dict):
-        return {key: _map_strings(item, change) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from runner.common.redaction import HIDDEN, without_secrets
+from runner.common.redaction import HIDDEN, map_strings, without_secrets
 from runner.config.repeating import OF_THE_SWEEP
 from runner.config.source import DEFAULTS
 from runner.spec import GROUPS, Spec
@@ -15,7 +15,8 @@ STORED = "stored_trial"
 
 
 def write_configs(spec: Spec, folder: Path) -> None:
-    settings = without_secrets(_escaped(spec.as_config()))
+    # The values are resolved already, so what looks like an interpolation in them is text.
+    settings = without_secrets(map_strings(spec.as_config(), lambda text: text.replace("${", "\\${")))
     if HIDDEN in (settings["tracking"]["uri"] or ""):
         settings["tracking"]["uri"] = None  # MLFLOW_TRACKING_URI has to supply the password again.
     for group in GROUPS:
@@ -29,12 +30,3 @@ def write_configs(spec: Spec, folder: Path) -> None:
 def _write(file: Path, content: dict[str, Any]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(OmegaConf.to_yaml(content), encoding="utf-8")
-
-
-def _escaped(value: Any) -> Any:
-    """The values are resolved already, so what looks like an interpolation in them is text."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return value.replace("${", "\\${") if isinstance(value, str) else value

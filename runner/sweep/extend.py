@@ -94,11 +94,7 @@ def _new_specs(folder: SweepFolder, sweep: Sweep, plan: Plan, overrides: Sequenc
         raise RequestError(
             f"{error} The new values are added to: {format_command(sweep.arguments)}"
         ) from None
-    if not (
-        new := [
-            spec for identity, spec in wider.items() if identity not in stored and identity not in planned
-        ]
-    ):
+    if not (new := [spec for identity, spec in wider.items() if identity not in planned]):
         raise RequestError(f"{folder.argument} has {' '.join(overrides)} already. Give other values.")
     return [spec.model_copy(update={"tracking": next(iter(stored.values()), spec).tracking}) for spec in new]
 

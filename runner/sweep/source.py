@@ -18,7 +18,7 @@ class Source:
     def fill(self, folder: SweepFolder, sweep: Sweep) -> list[int]:
         """The new sweep gets copies, so it stands alone. Returns the trials that go on from a state."""
         sweep.origin = self.origin
-        if self.with_code and self.trial.code_dir.is_dir():
+        if self.with_code:
             with writing(folder.code_dir):
                 shutil.copytree(self.trial.code_dir, folder.code_dir, copy_function=shutil.copyfile)
         if self.origin.command != "continue":
