@@ -82,7 +82,7 @@ import os
 from tests.support.planted_models import Linear
 
 def build(token, source, fails):
-    assert (token, "***" in source) == (os.environ["HF_TOKEN"], False)
+    assert (token, "REVERSED"[::-1] in source) == (os.environ["HF_TOKEN"], True)
     print(token, source)
     os.write(2, f"{token}\\n".encode())
     if fails:
@@ -93,7 +93,7 @@ def build(token, source, fails):
 
 @pytest.mark.slow
 def test_a_whole_sweep_keeps_none(tmp_path):
-    (tmp_path / "talkative.py").write_text(TALKATIVE)
+    (tmp_path / "talkative.py").write_text(TALKATIVE.replace("REVERSED", PASSWORD[::-1]))
     model = ("model=lenet", "model._target_=talkative.build", "+model.fails=false,true")
     secrets = ("+model.token=${oc.env:HF_TOKEN}", f"+model.source=ftp://me:{PASSWORD}@host/weights")
     done = command(tmp_path, *small(*model, *secrets), env={"HF_TOKEN": TOKEN})
