@@ -74,7 +74,9 @@ def best_found(comparison: Comparison) -> Iterator[str]:
     figure += f" as the mean of {size} folds" * (size > 1)
     # Keep the sweeper's pick even if it learned nothing, so that it agrees with optimization_results.yaml.
     figure += ", but it learned nothing" * all(trial.result.learned is False for trial in best)
-    yield f"Best of {len(picks)} for objective={name}: #{row.label}, {comparison.name(row)}, with {figure}."
+    # The row bears the number of its first trial, which may be another seed's.
+    winner = f"#{best[0].number}, {comparison.name(row)}"
+    yield f"Best of {len(picks)} for objective={name}: {winner}, with {figure}."
     finished = [result for result in results if result.status == "ok"]
     if name in ENERGY_OBJECTIVES and (left := sum(cost(r, name, results) == math.inf for r in finished)):
         yield f"{left} of the trials counted as failed: their energy is unknown, or was measured otherwise."

@@ -191,6 +191,12 @@ def test_a_target_decides_in_place_of_speed(tmp_path):
     assert sentence.startswith("lr=1 measured the shortest time")
 
 
+def test_a_search_names_the_trial_that_won_and_not_the_first_of_its_row(tmp_path):
+    trials = [trial({"seed": 0}, status="killed"), trial({"seed": 1}, 900), trial({"lr": 1}, 100)]
+    folder = store(tmp_path / "s", trials, ["seed", "lr"], search={"objective": "speed"})
+    assert findings(compared(folder))[0].startswith("Best of 3 for objective=speed: #1,")
+
+
 def test_a_model_at_chance_wins_nothing_beside_one_that_learned(tmp_path):
     idle = trial({"lr": 0}, 900, metrics={"peak_memory_bytes": 1, "val_accuracy": 0.1}, learned=False)
     trials = [idle, *(trial({"lr": n}, 100 * n, learned=True) for n in (1, 2))]
