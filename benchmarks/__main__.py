@@ -1,13 +1,23 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import activations, inference, kernels, large_table, overhead, product, throughput, tune
+from benchmarks import (
+    activations,
+    fine_tuning,
+    inference,
+    kernels,
+    large_table,
+    overhead,
+    product,
+    throughput,
+    tune,
+)
 from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import RIVALS, workloads
 
 PARTS = (
     *("throughput", "startup", "per_trial", "scaling"),
-    *("table", "table_start", "inference", "activations", "tune"),
+    *("table", "table_start", "inference", "fine_tuning", "activations", "tune"),
 )
 
 
@@ -15,7 +25,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time runner beside its rivals.")
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
     parser.add_argument("--parts", nargs="+", choices=(*PARTS, "kernels"), default=PARTS)
-    parser.add_argument("--work", nargs="+", help="only these rows, for throughput, kernels or activations")
+    parser.add_argument(
+        "--work", nargs="+", help="only these rows, for throughput, kernels, fine_tuning or activations"
+    )
     parser.add_argument(
         "--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="for throughput and table"
     )
@@ -24,7 +36,7 @@ def main() -> None:
     flags = parser.parse_args()
     device = flags.device or in_fresh_process("best_device")
     known = {work.name: work for work in workloads(device)}
-    names = [*known, *(work.name for work in activations.WORKS)]
+    names = [*known, *(work.name for work in activations.WORKS), *fine_tuning.SHAPES]
     if unknown := set(flags.work or ()) - set(names):
         parser.error(f"no work named {', '.join(unknown)}; choose from {', '.join(names)}")
     wanted = flags.work or names
@@ -51,6 +63,9 @@ def main() -> None:
         large_table.report_start(device)
     if "inference" in flags.parts:
         inference.report(device, flags.rounds or 3)
+    if "fine_tuning" in flags.parts:
+        usual = fine_tuning.SHAPES[:1] if device == "cpu" else fine_tuning.SHAPES
+        fine_tuning.report(device, [shape for shape in fine_tuning.SHAPES if shape in (flags.work or usual)])
     if "activations" in flags.parts and (works := [w for w in activations.WORKS if w.name in wanted]):
         activations.report(works, device, rounds, flags.disk.absolute())
     if "tune" in flags.parts:

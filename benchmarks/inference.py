@@ -9,49 +9,39 @@ from benchmarks import product
 from benchmarks.tables import print_table
 
 _SIDE, _CLASSES = 224, 10
-# A model, a batch and a precision.
-_CASES = {
-    "cpu": [("resnet18", 1, "fp32"), ("resnet18", 8, "fp32")],
-    "gpu": [
-        ("resnet50", 1, "fp32"),
-        ("resnet50", 64, "fp32"),
-        ("resnet50", 64, "fp16"),
-        ("vit_b_16", 64, "fp16"),
-    ],
-}
-_SECONDS = 5
+# A model, its batches and its precisions.
+_CASES = {"cpu": ("resnet18", (1, 8), ("fp32",)), "gpu": ("resnet50", (1, 64), ("fp32", "fp16"))}
+_SECONDS = 3
 
 
 def report(device: str, rounds: int) -> None:
-    rows = []
-    for model, batch, precision in _CASES["cpu" if device == "cpu" else "gpu"]:
-        ours, theirs = [], []
-        for _ in range(rounds):  # In turn, so that a drift favours neither.
-            (result,) = product.run(
-                *("mode=inference", "engine=plain", f"model={model}"),
-                *(
-                    "dataset=synthetic",
-                    f"dataset.size={_SIDE}",
-                    "dataset.channels=3",
-                    f"dataset.classes={_CLASSES}",
-                ),
-                *(f"dataset.limit={batch}", f"dataset.val_limit={batch}"),
-                *(f"device={device}", f"batch={batch}", f"precision={precision}"),
-            ).results
-            ours.append(result["metrics"]["latency_ms_p50"])
-            case = json.dumps([device, model, batch, precision, result["applied"]["threads"]])
-            command = [sys.executable, "-m", __name__, case]
-            theirs.append(float(subprocess.check_output(command, cwd=product.ROOT)))
-        mine, reference = statistics.median(ours), statistics.median(theirs)
-        rows.append(
-            {
-                "work": f"{model}, batch {batch}, {precision}",
-                "runner": f"{mine:.2f}",
-                "torch.utils.benchmark": f"{reference:.2f}",
-                "difference": f"{mine / reference - 1:+.1%}",
-            }
-        )
-    print_table(f"Median milliseconds per call on {device}, the median of {rounds} processes", rows)
+    model, batches, precisions = _CASES["cpu" if device == "cpu" else "gpu"]
+    ours, theirs = [], []
+    for _ in range(rounds):  # In turn, so that a drift favours neither.
+        results = product.run(
+            *("mode=inference", "engine=plain", f"model={model}", f"device={device}", "dataset=synthetic"),
+            *(f"dataset.size={_SIDE}", "dataset.channels=3", f"dataset.classes={_CLASSES}"),
+            *(f"dataset.limit={max(batches)}", f"dataset.val_limit={max(batches)}"),
+            *(f"batch={','.join(map(str, batches))}", f"precision={','.join(precisions)}"),
+        ).results
+        ours.append([result["metrics"]["latency_ms_p50"] for result in results])
+        cases = [
+            [device, model, each["config"]["batch"], each["config"]["precision"], each["applied"]["threads"]]
+            for each in results
+        ]
+        command = [sys.executable, "-m", __name__, json.dumps(cases)]
+        theirs.append(json.loads(subprocess.check_output(command, cwd=product.ROOT)))
+    medians = (map(statistics.median, zip(*times, strict=True)) for times in (ours, theirs))
+    rows = [
+        {
+            "work": f"{model}, batch {batch}, {precision}",
+            "runner": f"{mine:.2f}",
+            "torch.utils.benchmark": f"{reference:.2f}",
+            "difference": f"{mine / reference - 1:+.1%}",
+        }
+        for (_, _, batch, precision, _), mine, reference in zip(cases, *medians, strict=True)
+    ]
+    print_table(f"Median milliseconds per call on {device}, the median of {rounds} rounds", rows)
 
 
 def _reference_ms(device: str, name: str, batch: int, precision: str, threads: int) -> float:
@@ -73,4 +63,4 @@ def _reference_ms(device: str, name: str, batch: int, precision: str, threads: i
 
 
 if __name__ == "__main__":
-    print(_reference_ms(*json.loads(sys.argv[1])))
+    print(json.dumps([_reference_ms(*case) for case in json.loads(sys.argv[1])]))

@@ -7,6 +7,7 @@ defaults:
   - scheduler: cosine
   - loss: cross_entropy
   - task: auto
+  - adapter: none
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
@@ -15,14 +16,14 @@ mode: train         # train, inference
 trial: null         # for inference: the trial whose model, data and weights to use
 
 device: auto        # auto, mps, cuda, cuda:N, gpu (either), cpu
-precision: fp32     # fp32, bf16, fp16
+precision: ${if_adapter:auto,fp32} # fp32, bf16, fp16; auto: bf16 on a GPU that has it
 tf32: false         # let CUDA round fp32 products to TF32
-batch: 64           # samples per micro-batch
+batch: ${if_hf:8,64} # samples per micro-batch
 accumulation: 1     # micro-batches per optimizer step
 
 lr: ${oc.select:optimizer.lr,0.001}
 decay: all          # what weight decay acts on: all, matrices
-clip: null          # largest gradient norm
+clip: ${if_hf:1.0,null} # largest gradient norm
 ema: null           # decay of averaged weights, such as 0.999
 augment: none       # none, crop, flip, crop_flip
 resized_crop: null  # the least share of the image that a random resized crop keeps; true: 0.08

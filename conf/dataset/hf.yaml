@@ -5,7 +5,9 @@ subset: null        # what the Hub also calls a config
 revision: null      # a branch, a tag or a commit
 splits: null        # such as {train:small,val:dev}; null: by their names
 target: null        # null: the one column of class labels
-ignore: null        # this and the next seven are as in dataset=table
+text: null          # this and the next nine are as in dataset=table
+context: null
+ignore: null
 categories: null
 group: null
 time: null

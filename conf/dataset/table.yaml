@@ -2,6 +2,8 @@
 _target_: runner.data.sources.tables.source.read_table
 path: ???
 target: null        # the column to predict, or a list of them
+text: null          # for model=hf: the column of text to learn from, or a pair of them
+context: null       # the most tokens of a text; null: what the model takes
 ignore: null        # columns to leave out
 categories: null    # columns of numbers that are only codes
 group: null         # rows that agree in this column stay on one side of the split

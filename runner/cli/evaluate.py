@@ -11,7 +11,7 @@ from runner.analysis.ranking import find_trial
 from runner.cli.flags import Parser, split_settings
 from runner.cli.jobs import add_weights_flag, run_job
 from runner.cli.rows import print_download, print_row
-from runner.cli.trained import choose, describe_choice
+from runner.cli.trained import BASE_KEYS, choose, describe_choice
 from runner.config.composer import Composer, explaining
 from runner.config.stored import read_changes
 from runner.data.sources.download import download_missing
@@ -23,7 +23,17 @@ from runner.spec.components import DatasetSpec
 from runner.spec.values import absolute
 
 _JOB = "runner.inference.evaluating:evaluate"
-_KEYS = ("device", "batch", "precision", "threads", "data_dir", "metrics", "keras.python", "keras.backend")
+_KEYS = (
+    "device",
+    "batch",
+    "precision",
+    "threads",
+    "data_dir",
+    "metrics",
+    "keras.python",
+    "keras.backend",
+    *BASE_KEYS,
+)
 # These decide what the model's inputs look like, so they stay as in training.
 _PREPROCESSING = ("size", "resize", "mean", "std", "fit", "channels", "context", "images")
 _SPLITTING = ("val_share", "split_seed", "holdout", "limit", "fold", "folds", "group", "time")

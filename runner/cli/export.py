@@ -47,7 +47,10 @@ def main(arguments: Sequence[str]) -> int:
     words, settings = split_settings(arguments)
     flags = _parser().parse_intermixed_args(words)
     output = flags.output and absolute(flags.output)
-    if (form := flags.format or (output and output.suffix[1:])) in export_model.FORMATS:
+    form = flags.format or (output and output.suffix[1:])
+    if form not in (*export_model.FORMATS, "pte") and export_model.is_hugging_face(flags.trial):
+        form = "hf"
+    if form in export_model.FORMATS:
         return export_model.main(flags, settings, form)
     if flags.weights:
         raise RequestError("A training program starts from the last weights. Leave out --weights.")
@@ -136,7 +139,9 @@ def _check_exportable(spec: Spec) -> None:
         )
     if not spec.trains_torch_module:
         raise RequestError("ExecuTorch takes PyTorch models. Use framework=torch.")
-    if spec.precision != "fp32":
+    if spec.model.hf or spec.adapter.is_lora:
+        raise RequestError("A training program takes neither model=hf nor an adapter. Give another --format.")
+    if spec.precision not in ("fp32", "auto"):
         raise RequestError("ExecuTorch trains without autocast or loss scaling. Use precision=fp32.")
     if spec.device not in ("auto", "cpu"):
         raise RequestError(f"ExecuTorch trains on the CPU only. Leave out device={spec.device}.")

@@ -44,8 +44,8 @@ def main(arguments: Sequence[str]) -> int:
             else Path(stack.enter_context(TemporaryDirectory()), "rows")
         )
         found = _predict(trial, flags, file, masks)
-        if not out and found["continuation"] is not None:
-            print(flags.input + found["continuation"])
+        if not out and found["text"] is not None:
+            print(found["text"])
         elif not out:
             shutil.copyfileobj(stack.enter_context(file.open("rb")), sys.stdout.buffer)
     if out:
@@ -70,7 +70,11 @@ def _parser() -> Parser:
     add_weights_flag(parser)
     add("--skip-unreadable", action="store_true", help="leave out damaged images, with a warning")
     add("--length", type=int, help=f"how many tokens a language model adds (default: {usual.length})")
-    add("--temperature", type=float, help=f"0 takes the likeliest token (default: {usual.temperature:g})")
+    add(
+        "--temperature",
+        type=float,
+        help=f"0 takes the likeliest token (default: {usual.temperature:g}; for model=hf, 0)",
+    )
     add("--seed", type=int, help=f"of a language model's draws (default: {usual.seed})")
     return parser
 

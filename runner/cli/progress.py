@@ -8,8 +8,10 @@ from datetime import timedelta
 from typing import Self
 
 from rich.console import Console
+from rich.padding import Padding
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
+from rich.text import Text
 
 from runner.analysis.columns import score_column
 from runner.common.text import format_bytes, format_number
@@ -17,6 +19,7 @@ from runner.records.outputs import TrialFolder, trial_name
 from runner.records.result import Event, Result, Sweep
 from runner.records.scores import ranking_score
 from runner.spec.advice import wear
+from runner.sweep.tokenizing import Preview
 from runner.tracking.links import link_to_sweep
 
 _LINE_EVERY_SECONDS = 10
@@ -92,6 +95,18 @@ class ProgressDisplay:
 
     def warn(self, sentence: str) -> None:
         self._console.print(sentence, style="yellow", soft_wrap=True)
+
+    def show_sample(self, preview: Preview) -> None:
+        self._console.print(f"{preview.summary} The first, with what is trained on in ⟦ ⟧:", soft_wrap=True)
+        sample = Text()
+        for piece in preview.sample:
+            # Its text may hold a terminal's escape codes.
+            shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in piece.text)
+            sample.append(f"⟦{shown}⟧" if piece.is_trained else shown, "green" if piece.is_trained else "dim")
+        sample.rstrip()
+        self._console.print(Padding(sample, (0, 0, 1, 2), expand=False))
+        for sentence in preview.warnings:
+            self.warn(sentence)
 
     @contextmanager
     def following(self, sweep: Sweep) -> Iterator[Self]:

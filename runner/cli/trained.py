@@ -27,6 +27,8 @@ _ON_THIS_MACHINE = {
 }
 # Half precision would round each answer differently in another batch.
 _FULL_PRECISION = {"precision": "fp32", "tf32": False}
+# These say where a fine-tuned trial's frozen weights are now.
+BASE_KEYS = ("model.repo", "model.pretrained")
 PREDICTING_KEYS = (
     "device",
     "batch",
@@ -36,6 +38,7 @@ PREDICTING_KEYS = (
     "keras.backend",
     "dataset.path",
     "data_dir",
+    *BASE_KEYS,
 )
 # These say how to read the inputs, whatever the trial's own data was.
 READING_KEYS = ("dataset.inputs_key", "dataset.image_column", "dataset.image_dir", "dataset.sheet")

@@ -12,7 +12,8 @@ from runner.config.plan import Plan
 from runner.errors import RequestError
 from runner.records.recipe import Protocol, Published, Reference
 from runner.records.result import Metrics, flatten
-from runner.spec.dataset_traits import dataset_traits
+from runner.spec.components import HF
+from runner.spec.dataset_traits import JSONL, dataset_traits
 
 
 class _Recipe(BaseModel):
@@ -80,6 +81,7 @@ def _missing_for(reference: Reference, trial: dict[str, Any]) -> str | None:
     if (
         metric in ("val_perplexity", "tokens_per_second")
         and not holds_text
+        and trial["model._target_"] not in HF
         and trial.get("task", "auto") == "auto"
     ):
         return "text. Use another metric"
@@ -87,7 +89,7 @@ def _missing_for(reference: Reference, trial: dict[str, Any]) -> str | None:
         return f"a step {reference.step}. Lower `step`, or raise `steps`"
     if metric.startswith("test_"):
         instead = metric.replace("test_", "val_")
-        if holds_text:
+        if holds_text and trial["dataset._target_"] != JSONL:
             return f"a test set. Use {instead}"
         # The user's own data may bring a test set.
         if dataset_traits(trial["dataset._target_"]).lacks_test_set and not trial["dataset.holdout"]:

@@ -19,4 +19,5 @@ def _if_table(for_tables: object, for_others: object, *, _parent_: object, _root
     dataset, model = (str(OmegaConf.select(_root_, f"{group}._target_")) for group in ("dataset", "model"))
     # What a Hugging Face dataset holds shows only once it is loaded, so the model stands in for that.
     is_table = dataset_traits(dataset).is_table or (dataset.startswith(HUB) and model == _MLP)
+    is_table = is_table and not OmegaConf.select(_root_, "dataset.text")
     return for_tables if is_table else for_others

@@ -146,7 +146,7 @@ class DataBuilder:
         step_samples = spec.batch * spec.accumulation * self.shard.count
         samplers = {part: self._sampler(part, split.count(step_samples)) for part, split in splits.items()}
         labels, val_labels = splits["train"].labels, splits["val"].labels
-        shares = _shares(labels, info) if info and labels is not None else None
+        shares = shares_of(labels, info) if info and labels is not None else None
         if spec.balance == "sampling" and labels is not None and shares is not None:
             samplers["train"].chances = balancing_chances(labels)
         loaders = {part: split.loader(samplers[part], options) for part, split in splits.items()}
@@ -264,12 +264,12 @@ class DataBuilder:
             mean=mean,
             std=std,
             target_info=info,
-            train_shares=_shares(labels, info),
+            train_shares=shares_of(labels, info),
         )
 
-    def _sampler(self, part: str, samples: int) -> Sampler:
+    def _sampler(self, part: str, samples: int, what: str = "samples") -> Sampler:
         if part == "train":
-            return training_sampler(self.spec, samples, self.shard)
+            return training_sampler(self.spec, samples, self.shard, what)
         return Sampler(samples, samples, self.spec.batch, rank=self.shard.rank, processes=self.shard.count)
 
     def _options_for_samples(self, sent_to_workers: list[Any]) -> LoaderOptions:
@@ -284,7 +284,7 @@ class DataBuilder:
         )
 
 
-def _shares(labels: Tensor, info: TargetInfo) -> Tensor | None:
+def shares_of(labels: Tensor, info: TargetInfo) -> Tensor | None:
     if info.kind == "numbers":
         return None
     if info.kind == "masks":  # Of the pixels.

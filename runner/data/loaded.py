@@ -1,12 +1,13 @@
 """A dataset as a trial has it: loaders, and what the model and the task need to know of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from runner.data.loaders.loaders import Loader
+from runner.records.diagnostics import Piece
 from runner.records.preprocessing import InputFormat
 from runner.records.table_encoding import TableEncoding
 from runner.records.targets import TargetInfo
@@ -19,6 +20,9 @@ class Examples:
     name: Callable[[int], str] = str
     # Channels first, from 0 to 255. None if the samples are not images.
     pixels: Callable[[int], Tensor] | None = None
+    # For a language model: a training sample, and the validation samples to answer, with their marks.
+    sample: Sequence[Piece] = ()
+    prompts: Sequence[tuple[list[int], list[int]]] = ()
 
 
 @dataclass(frozen=True)

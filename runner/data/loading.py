@@ -20,7 +20,9 @@ from runner.data.sources.files import read_files
 from runner.data.sources.labelled import split_fold
 from runner.data.sources.overlap import warn_of_overlap
 from runner.data.sources.read import Features, read_own_files
+from runner.data.sources.texts.labelled_texts import LabelledTexts
 from runner.data.text import TextData
+from runner.data.tokenized import TokenDataBuilder
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
 from runner.errors import warn
@@ -28,6 +30,7 @@ from runner.records.targets import TargetInfo
 from runner.spec import factories
 from runner.spec.components import DatasetSpec
 from runner.spec.data import DataSpec
+from runner.spec.dataset_traits import JSONL
 from runner.spec.task_traits import Wanted
 
 
@@ -40,9 +43,13 @@ def load_data(
     wanted: Wanted = "classes",
 ) -> Data:
     """`wanted` says how to read the targets. `collate` batches the samples that only the task can read."""
+    if spec.dataset.needs_tokenizer:
+        return _load_texts(TokenDataBuilder(spec, device, flags, shard), wanted)
+    spec = spec.with_model_size()
     dataset, build = spec.dataset, DataBuilder(spec, device, flags, shard)
     if dataset.is_own_files:
         read = read_own_files(dataset, Cache(spec.data_dir), wanted)
+        assert not isinstance(read, LabelledTexts)
         return build.from_features(read) if isinstance(read, Features) else build.from_cache(read)
     with keeping_generators():
         made = make_dataset(spec)
@@ -57,6 +64,17 @@ def load_data(
         if dataset.task == "text":
             raise factories.wrong_kind(dataset, made, "TextData. For a text file, use dataset=text")
         return own_datasets.load(made, build, collate, wanted)
+
+
+def _load_texts(build: TokenDataBuilder, wanted: Wanted) -> Data:
+    spec, dataset = build.spec, build.spec.dataset
+    if dataset.target == JSONL:
+        return build.from_jsonl()
+    if dataset.is_own_files:
+        texts = read_own_files(dataset, Cache(spec.data_dir), wanted)
+        assert isinstance(texts, LabelledTexts)
+        return build.from_labelled_texts(texts)
+    return build.from_labelled_texts(make_dataset(spec).limited(dataset.limit, dataset.val_limit))
 
 
 def make_dataset(spec: DataSpec) -> Any:

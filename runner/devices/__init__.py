@@ -34,6 +34,8 @@ def select(spec: DeviceSpec) -> Device:
         warn(f"The GPU was not used. {reason}")
     found = _class_of(_best() if kind in ("auto", "gpu") else kind)
     assert found
+    if spec.precision == "auto":
+        spec = spec.model_copy(update={"precision": "bf16" if found.has_bf16(int(index or 0)) else "fp32"})
     return found(spec, int(index or 0))
 
 

@@ -79,6 +79,11 @@ class Device(ABC):
     @abstractmethod
     def why_missing(cls, index: int) -> str | None: ...
 
+    @classmethod
+    def has_bf16(cls, index: int) -> bool:
+        """Whether `precision=auto` takes bf16. Most CPUs only emulate it."""
+        return False
+
     @abstractmethod
     def chip(self) -> str: ...
 

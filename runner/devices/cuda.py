@@ -35,7 +35,7 @@ class Cuda(Device):
     def __init__(self, spec: DeviceSpec, index: int) -> None:
         super().__init__(spec, index)
         torch.cuda.set_device(self.torch)
-        self._ampere_or_later = torch.cuda.get_device_capability() >= (8, 0)
+        self._ampere_or_later = self.has_bf16(index)
         if self.dtype == torch.bfloat16 and not self._ampere_or_later:
             raise UnsupportedError(f"{self.chip()} has no bf16 arithmetic. Use precision=fp16.")
         # This is set even when off, because torch's default rounds fp32 convolutions to TF32.
@@ -87,6 +87,10 @@ class Cuda(Device):
             f"This torch has no kernels for {torch.cuda.get_device_name(index)}, whose compute capability is "
             f"{capability[0]}.{capability[1]}. To use it, {_OTHER_BUILD if is_older else 'upgrade torch'}."
         )
+
+    @classmethod
+    def has_bf16(cls, index: int) -> bool:
+        return torch.cuda.get_device_capability(index) >= (8, 0)
 
     def chip(self) -> str:
         return torch.cuda.get_device_name()

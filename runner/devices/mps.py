@@ -70,6 +70,10 @@ class Mps(Device):
             return f"MPS needs macOS 14 or later, and this is {release}. Update macOS."
         return "Metal offers no usable GPU here, as in many virtual machines."
 
+    @classmethod
+    def has_bf16(cls, index: int) -> bool:
+        return True
+
     def chip(self) -> str:
         return machine.reading(torch.backends.mps.get_name)() or cpu_name()
 

@@ -46,7 +46,7 @@ def evaluate(
     return {
         "device": restored.device.kind,
         "is_own_data": bool(own_parts) and asked.val_limit == own.val_limit,
-        "samples": {name: loader.sampler.samples for name, loader in parts.items()},
+        "samples": {name: loader.samples for name, loader in parts.items()},
         "scores": {name: each.values for name, each in scores.items()},
     }
 

@@ -1,13 +1,18 @@
 """Continuing a text with a language model."""
 
 import math
+from typing import Any
 
 import torch
 
 from runner.common.text import some_of
+from runner.data.sources.texts.rendering import Renderer
 from runner.errors import RequestError
 from runner.inference.restoring import Restored
+from runner.inference.texts import prompt_tokens
+from runner.models.generating import generate
 from runner.records.inference import Sampling
+from runner.records.preprocessing import TokenFormat
 
 
 def encode(text: str, vocabulary: list[str], name: str) -> list[int]:
@@ -17,12 +22,14 @@ def encode(text: str, vocabulary: list[str], name: str) -> list[int]:
     return [numbers[character] for character in text]
 
 
-def continue_text(restored: Restored, prompt: str, sampling: Sampling) -> str:
+def continue_text(restored: Restored, prompt: Any, sampling: Sampling) -> str:
     """Only what follows the prompt. Each prompt starts from the seed, so none depends on the others."""
-    if not isinstance(prompt, str) or not prompt:
-        raise RequestError(f"A language model continues a text, and got {prompt!r:.40}. Give it a prompt.")
     if sampling.length < 1 or not 0 <= sampling.temperature < math.inf:
         raise RequestError("Give a length of 1 or more, and a temperature of 0 or more.")
+    if format := restored.record.inputs.tokens:
+        return _answer(restored, prompt, format, sampling)
+    if not isinstance(prompt, str) or not prompt:
+        raise RequestError(f"A language model continues a text, and got {prompt!r:.40}. Give it a prompt.")
     vocabulary, context = restored.record.classes, restored.record.facts["context"]
     tokens = encode(prompt, vocabulary, "The prompt")
     # On the CPU, so that a seed means the same on every device.
@@ -37,3 +44,18 @@ def continue_text(restored: Restored, prompt: str, sampling: Sampling) -> str:
         else:
             tokens.append(int(logits.argmax()))
     return "".join(vocabulary[token] for token in tokens[len(prompt) :])
+
+
+def _answer(restored: Restored, prompt: Any, format: TokenFormat, sampling: Sampling) -> str:
+    """A fine-tuned model takes the likeliest token unless it is given a temperature."""
+    renderer = Renderer(restored.tokenizer)
+    temperature = sampling.temperature if "temperature" in sampling.model_fields_set else 0
+    tokens = prompt_tokens(prompt, renderer, format)
+    with restored.device.autocast():
+        (added,) = generate(
+            restored.model, [tokens], renderer.stops, sampling.length, temperature, sampling.seed
+        )
+    # Some tokenizers drop the space before a text's first word, so the prompt's last token goes first.
+    decode = renderer.tokenizer.decode
+    text: str = decode(tokens[-1:] + added).removeprefix(decode(tokens[-1:]))
+    return text.strip() if format.layout == "chat" else text

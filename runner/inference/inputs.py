@@ -19,8 +19,9 @@ from runner.data.sources.arrays import find_keys
 from runner.data.sources.folder import files_under
 from runner.data.sources.npz_file import StoredArray, opened_npz
 from runner.data.sources.tables.encoding import encode, read_rows
+from runner.data.sources.texts import formats
 from runner.errors import RequestError
-from runner.inference import frames
+from runner.inference import frames, texts
 from runner.records.preprocessing import InputFormat
 
 # Whether an array is one input, and not several.
@@ -54,7 +55,10 @@ class InputReader:
     def __call__(self, given: Any) -> Inputs:
         if isinstance(given, os.PathLike) or (isinstance(given, str) and not self._is_prompt(given)):
             return self._from_path(Path(given).expanduser())
-        if self.format.table:
+        if self.format.tokens and isinstance(given, pd.DataFrame) and self._takes_rows(given.columns):
+            given = given.to_dict("records")
+        if self.format.kind == "table":
+            assert self.format.table
             encoded = encode(given, self.format.table)
             return Inputs(iter([Chunk(range(len(encoded)), encoded)]), len(encoded))
         if isinstance(given, pd.DataFrame):
@@ -67,14 +71,28 @@ class InputReader:
         return Inputs(self._from_items(given), count)
 
     def _is_prompt(self, text: str) -> bool:
-        return self.format.kind == "text" and not names_a_file(text)
+        return self.format.kind in ("text", "labelled_text") and not names_a_file(text)
+
+    def _takes_rows(self, headings: Iterable[object]) -> bool:
+        return self.format.kind == "labelled_text" or any(
+            str(each).lower() in formats.KEYS for each in headings
+        )
+
+    @property
+    def _takes_pairs(self) -> bool:
+        return self.format.tokens is not None and len(self.format.tokens.columns) == 2
 
     def _is_one(self, given: Any) -> bool:
         if isinstance(given, np.ndarray | Tensor):
             return given.dtype != object and self.is_single(given)
-        if isinstance(given, list) and given and isinstance(given[0], int | float | list):
+        if (
+            isinstance(given, list)
+            and given
+            and isinstance(given[0], int | float | list)
+            and not self.format.tokens
+        ):
             return self.format.kind != "samples" and _is_regular(given) and self.is_single(np.array(given))
-        is_sample = isinstance(given, tuple) and self.format.kind == "samples"
+        is_sample = isinstance(given, tuple) and (self.format.kind == "samples" or self._takes_pairs)
         has_items = isinstance(given, Iterable | Dataset) and not isinstance(
             given, str | Mapping | Image.Image
         )
@@ -84,14 +102,18 @@ class InputReader:
         suffix = path.suffix.lower()
         if not os.access(path, os.R_OK):
             raise RequestError(f"Cannot read {path}. Check that it is there, and readable.")
-        if self.format.table:
+        if (tokens := self.format.tokens) and tokens.layout == "labelled" and suffix != ".txt":
+            return Inputs(self._from_items(texts.read_texts(path, tokens, self.options.get("sheet"))))
+        if tokens and suffix in (".jsonl", ".ndjson", ".json"):
+            return Inputs(self._from_items(row for _, row in formats.read_rows(path)))
+        if self.format.table and not tokens:
             rows = read_rows(path, self.format.table, sheet=self.options.get("sheet"))
             return Inputs(
                 Chunk(range(each.start, each.start + len(each.inputs)), each.inputs) for each in rows
             )
         if suffix in frames.ENDINGS and path.is_file():
             return Inputs(self._from_items(frames.read(path, self.format, self.options)))
-        if self.format.kind == "text":
+        if self.format.kind in ("text", "labelled_text"):
             return Inputs(iter([Chunk([str(path)], [frames.read_prompt(path)])]), 1)
         if path.is_dir():
             with explaining_folder():
@@ -124,7 +146,7 @@ class InputReader:
 
 def names_a_file(text: str) -> bool:
     """A prompt may happen to be the name of a folder, or of some other file."""
-    return Path(text).suffix.lower() in (".txt", *frames.ENDINGS) and os.path.isfile(text)  # noqa: PTH113
+    return Path(text).suffix.lower() in (".txt", ".json", *frames.ENDINGS) and os.path.isfile(text)  # noqa: PTH113
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class KerasModel(nn.Module):
                 f"Keras trained this model. {error} {how_to_install(spec.keras.backend)}"
             ) from None
         place = {"device": device.kind, "index": device.torch.index or 0, "threads": spec.threads}
-        self._ask("start", **place, policy=POLICIES[spec.precision], tf32=device.tf32, compile=False)
+        self._ask("start", **place, policy=POLICIES[device.spec.precision], tf32=device.tf32, compile=False)
         model = translation.describe_model(spec.model, spec.seed, data, task, Cpu(spec, 0))
         shape, dtype = (2, *data.input_shape), getattr(torch, data.input_format.dtype)
         example = self._as_array(torch.rand(shape).to(dtype))

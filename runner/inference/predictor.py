@@ -17,6 +17,7 @@ from runner.data.sources.mask_file import restore_mask
 from runner.devices.cpu import Cpu
 from runner.devices.torch_private import BatchNormBase, tree_map
 from runner.errors import RequestError, warn
+from runner.inference import texts
 from runner.inference.generation import continue_text
 from runner.inference.inputs import Chunk, InputReader, Inputs
 from runner.inference.preparing import Preparer, UnfitError, upright_size
@@ -101,6 +102,9 @@ class Predictor:
             if self.preprocessing.inputs.kind == "samples":
                 yield Batch(chunk.names, chunk.values, chunk.values)
                 continue
+            if tokens := self.preprocessing.inputs.tokens:
+                yield Batch(*chunk, texts.as_batch(chunk.values, self.restored.tokenizer, tokens))
+                continue
             if self.preprocessing.inputs.table:
                 for start in range(0, len(chunk.names), self.batch):
                     names, rows = (each[start : start + self.batch] for each in chunk)
@@ -147,6 +151,8 @@ class Predictor:
         """On the device, and through the task's `split`, which gets zeros for the unknown targets."""
         if self.preprocessing.inputs.kind == "samples":  # A list of them, or a tensor with one in each row.
             return self._batcher(list(batch))
+        if self.preprocessing.inputs.tokens:
+            return self.restored.device.receive_batch((batch,))[0]
         if self.restored.task.takes_bare_inputs:
             return self.restored.device.receive(batch)
         info = self.preprocessing.targets

@@ -1,11 +1,12 @@
-"""Building a stored trial's model and task again, without its data and without any download."""
+"""Building a stored trial's model and task again, without its data. Only a frozen base is fetched."""
 
 import random
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,15 @@ from runner.errors import RequestError, TrialWarning, UnsupportedError
 from runner.inference import recording
 from runner.inference.loader import PreparedLoader
 from runner.inference.stored_code import importing_from
+from runner.models import base_weights, lora
+from runner.models.building import remake_model
 from runner.models.weights import read_weights
 from runner.records.files import read_record
 from runner.records.inference import ChosenTrial
 from runner.records.outputs import OUTPUTS
-from runner.records.preprocessing import Preprocessing
+from runner.records.preprocessing import Base, Preprocessing
 from runner.records.result import Confusion
-from runner.spec import Component, Spec, factories
-from runner.spec.components import ModelSpec
+from runner.spec import Component, Spec
 from runner.tasks import Task
 from runner.tasks.building import TaskChoice, build_task, load_task_data, named_task
 
@@ -55,13 +57,20 @@ class Restored:
     def spec(self) -> Spec:
         return self.trial.spec
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        options = self.trial.stored_model.hf
+        assert options
+        return options.tokenizer()
+
     @torch.no_grad()
     def run(self, inputs: Any) -> Any:
         with _its_code(self.trial), self.device.autocast():  # `forward` may import a module of its own.
-            return self.task.run_model(self.model, inputs)
+            return self.task.infer(self.model, inputs)
 
 
-def restore(trial: ChosenTrial) -> Restored:
+def restore(trial: ChosenTrial, may_halve: bool = True) -> Restored:
+    """In half precision, an adapter's base is halved as in training, unless it must run in fp32 too."""
     spec = trial.spec
     try:
         device = devices.select(spec)
@@ -80,8 +89,8 @@ def restore(trial: ChosenTrial) -> Restored:
             load_trained(task, trial.task_file)
         if spec.trains_torch_module:
             _seed(spec.seed)
-            model = _untrained_model(spec.model, record.facts | task.model_arguments())
-            load_trained(model, trial.weights_file)
+            dtype = device.dtype if spec.adapter.is_lora and may_halve else torch.float32
+            model = _trained_model(trial, record.facts | task.model_arguments(), dtype)
             device.place(model)
         else:
             from runner.inference.keras_model import KerasModel
@@ -109,14 +118,14 @@ def _its_code(trial: ChosenTrial) -> AbstractContextManager[None]:
 
 def load_own_data(trial: ChosenTrial, device: Device) -> tuple[TaskChoice, Data]:
     """As training loaded it. Its warnings were given then."""
-    spec = trial.spec.model_copy(update={"workers": 0})
+    spec = trial.spec.model_copy(update={"workers": 0, "model": trial.stored_model})
     with in_project(trial), warnings.catch_warnings(action="ignore", category=TrialWarning):
         return load_task_data(spec, device, SpeedupFlags(spec, device))
 
 
-def load_trained(module: nn.Module, file: Path) -> None:
+def load_trained(module: nn.Module, file: Path, weights: Mapping[str, Any] | None = None) -> None:
     """Unlike in fine-tuning, every layer must match."""
-    weights = read_weights(file)
+    weights = weights or read_weights(file)
     for path, layer in module.named_modules():
         for name, own in buffer_table(layer).items():  # `forward` may have filled in or resized a buffer.
             saved = weights.get(f"{path}.{name}".lstrip("."))
@@ -136,12 +145,26 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _untrained_model(spec: ModelSpec, facts: dict[str, Any]) -> nn.Module:
-    # To torchvision's factories, `pretrained` only describes the architecture. Others would fetch weights.
-    pretrained = spec.pretrained if spec.is_torchvision and spec.wants_published_weights else False
-    model = factories.build(spec, **facts, pretrained=pretrained, freeze=spec.freeze)
-    if not isinstance(model, nn.Module):
-        raise factories.wrong_kind(spec, model, "a torch.nn.Module")
+def _trained_model(trial: ChosenTrial, facts: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+    spec, weights = trial.spec.model, read_weights(trial.weights_file)
+    base = read_record(trial.folder.base_file, Base)
+    if spec.hf:
+        spec = spec.model_copy(update={"revision": base.revision}) if base else trial.stored_model
+    with warnings.catch_warnings(action="ignore", category=TrialWarning), redirect_stdout(None):
+        model = remake_model(
+            spec, facts, trial.spec.adapter, weights.keys(), dtype, needs_base=base is not None
+        )
+    if base and (name := base_weights.first_difference(model, base.probes)):
+        key = "model.repo" if spec.hf else "model.pretrained"
+        raise RequestError(
+            f"The trial holds only what it trained, and the pretrained weights have changed since: {name} "
+            f"differs. Put the earlier ones back, or say where they are with {key}=."
+        )
+    load_trained(
+        model, trial.weights_file, base_weights.completed(model, weights, base.probes if base else ())
+    )
+    if dtype != torch.float32:
+        lora.halve_base(model, dtype)
     return model
 
 

@@ -54,7 +54,9 @@ def write_predictions(
     if last is None:
         raise RequestError(f"{given} holds no inputs. Check the path.")
     is_prompt = is_text and not names_a_file(given)
-    return {"rows": rows, "continuation": last["prediction"][0] if is_prompt else None}
+    tokens = predictor.preprocessing.inputs.tokens
+    echo = "" if tokens and tokens.layout == "chat" else given
+    return {"rows": rows, "text": echo + last["prediction"][0] if is_prompt else None}
 
 
 def _save_mask(folder: Path, given: Path, name: str | int, mask: Image.Image) -> Path:

@@ -2,13 +2,13 @@
 
 import http.client
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from runner.common.hub import TrainedOn, trained_images
 from runner.common.text import did_you_mean, first_line
 from runner.errors import RequestError
 from runner.models.traits import built_in
@@ -18,15 +18,10 @@ from runner.spec.components import TIMM, ModelSpec
 _AUXILIARY = ("aux1.", "aux2.", "AuxLogits.", "aux_classifier.")
 
 
-@dataclass(frozen=True)
-class TrainedOn:
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    size: int
-
-
 def trained_on(model: ModelSpec) -> TrainedOn | None:
-    """None unless the model starts from published weights."""
+    """None unless the model starts from published weights, or is a Hugging Face one."""
+    if model.hf:
+        return trained_images(model.hf.folder())
     if not model.wants_published_weights:
         return None
     if model.is_torchvision:

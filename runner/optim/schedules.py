@@ -17,6 +17,13 @@ def cosine(lr: float, total_steps: int, warmup_steps: int = 0, min_lr: float = 0
     )
 
 
+def linear(lr: float, total_steps: int, warmup_steps: int = 0, min_lr: float = 0.0) -> Schedule:
+    length = max(1, total_steps - warmup_steps)
+    return _with_warmup(
+        lambda done: min_lr + (lr - min_lr) * max(0, 1 - max(0, done - warmup_steps) / length), warmup_steps
+    )
+
+
 def step(
     lr: float,
     total_steps: int,

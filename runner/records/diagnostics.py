@@ -37,6 +37,22 @@ class Mistake(Record):
     predicted_mask: str | None = None
 
 
+class Piece(Record):
+    """Part of a sample as a language model sees it."""
+
+    text: str
+    is_trained: bool
+
+
+class Generation(Record):
+    """What a language model makes of a validation prompt, taking the likeliest token each time."""
+
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
 class Diagnostics(Record):
     scatters: list[Scatter] = Field(default_factory=list)
     curves: list[RankingCurves] = Field(default_factory=list)
@@ -45,3 +61,6 @@ class Diagnostics(Record):
     # For masks: samples of typical quality, and each class's colour as "#rrggbb".
     typical: list[Mistake] = Field(default_factory=list)
     colours: dict[str, str] = Field(default_factory=dict)
+    # For a fine-tuned language model: one training sample, and its answers before and after training.
+    sample: list[Piece] = Field(default_factory=list)
+    generations: list[Generation] = Field(default_factory=list)

@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +50,17 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path` only once it is whole."""
+    with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as holder:
+        (scratch := Path(holder, "new")).mkdir()
+        yield scratch
+        if path.exists():
+            path.replace(Path(holder, "old"))
+        scratch.replace(path)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

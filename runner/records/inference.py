@@ -8,6 +8,7 @@ from pydantic import Field
 from runner.records.outputs import TrialFolder
 from runner.records.result import Record
 from runner.spec import Spec
+from runner.spec.components import ModelSpec
 
 Weights = Literal["best", "last"]
 
@@ -31,6 +32,12 @@ class ChosenTrial(Record):
     def weights_file(self) -> Path:
         file = self.folder.best_file if self.weights == "best" else self.folder.checkpoint_file
         return file.with_suffix(".weights.h5") if self.spec.framework == "keras" else file
+
+    @property
+    def stored_model(self) -> ModelSpec:
+        """A Hugging Face model's config and tokenizer are read from the trial's own copy."""
+        own = {"repo": str(self.folder.model_dir.absolute()), "revision": None}
+        return self.spec.model.model_copy(update=own) if self.spec.model.hf else self.spec.model
 
     @property
     def task_file(self) -> Path:

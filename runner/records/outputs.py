@@ -51,6 +51,10 @@ class TrialFolder:
         self.best_file = path / "best.pt"
         self.best_task_file = path / "best_task.pt"
         self.preprocessing_file = path / "preprocessing.json"
+        # Of a fine-tuned model: probes of its frozen weights, its config and tokenizer, and its adapter.
+        self.base_file = path / "base.json"
+        self.model_dir = path / "model"
+        self.adapter_dir = path / "adapter"
         self.resume_file = path / "resume.pt"
         # The resume.pt after the last step, with the stash that it refers to, for `continue`.
         self.state_dir = path / "state"

@@ -42,11 +42,25 @@ class Conversion(Record):
     side: int | None = None
 
 
+class TokenFormat(Record):
+    """How text becomes the tokens of a Hugging Face model, whose tokenizer is in the trial's model/."""
+
+    # "labelled" texts are classified. The others are continued: as they are, or as a chat's next turn.
+    layout: Literal["labelled", "text", "chat"]
+    context: int
+    pad_id: int
+    vocab_size: int
+    # The headings of a labelled text, or of a pair.
+    columns: list[str] = Field(default_factory=list)
+    # Whether the model is told which text of a pair each token is in.
+    has_segments: bool = False
+
+
 class InputFormat(Record):
     """The way from an input as users have it to what the model takes. The steps are in this order."""
 
     # "samples" are those of a user's Dataset that only the task can read.
-    kind: Literal["images", "arrays", "table", "text", "samples"] = "samples"
+    kind: Literal["images", "arrays", "table", "text", "labelled_text", "samples"] = "samples"
     # For a user's Dataset: which of a sample's members are the inputs.
     samples: SampleFormat | None = None
     # The shape of one of training's inputs before these steps, with any channels first.
@@ -58,7 +72,17 @@ class InputFormat(Record):
     conversion: Conversion | None = None
     transform: Transform | None = None
     table: TableEncoding | None = None
+    tokens: TokenFormat | None = None
     dtype: str = "float32"
+
+
+class Base(Record):
+    """base.json: the pretrained weights that a trial's files leave out."""
+
+    # The commit on the Hub that they came from.
+    revision: str | None
+    # A few values of each, by which it is recognised.
+    probes: dict[str, list[float]]
 
 
 class Preprocessing(Record):

@@ -34,7 +34,11 @@ def example_for(record: Preprocessing) -> Example | None:
     if given.kind == "table":
         return _table(TableEncoding.model_validate(given.table, from_attributes=True))
     if given.kind == "text":
-        return _prompt(record.classes)
+        first = next((token for token in record.classes if token.isalpha()), [*record.classes, "Hello"][0])
+        return _prompt(first, Sampling(temperature=0) if given.tokens else Sampling())
+    if given.tokens:
+        row = dict.fromkeys(given.tokens.columns, "Hello")
+        return Example("table", pd.DataFrame([row]), Schema([ColSpec("string", name) for name in row]))
     if not shape:
         return None
     # Arrays with other channels or another range than an image file's stay arrays.
@@ -58,10 +62,9 @@ def _typical_cell(column: ColumnEncoding) -> float | str:
     return pd.Timestamp(round(column.mean), unit="s").isoformat() if column.kind == "dates" else column.mean
 
 
-def _prompt(vocabulary: list[str]) -> Example:
-    prompt = next((token for token in vocabulary if token.isalpha()), vocabulary[0])
+def _prompt(prompt: str, usual: Sampling) -> Example:
     types = {int: "long", float: "double"}
-    params = [ParamSpec(name, types[type(default)], default) for name, default in Sampling()]
+    params = [ParamSpec(name, types[type(default)], default) for name, default in usual]
     return Example(
         PROMPT, pd.DataFrame({PROMPT: [prompt]}), Schema([ColSpec("string", PROMPT)]), ParamSchema(params)
     )

@@ -8,16 +8,20 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_v
 
 from runner.old_paths import current_target
 from runner.spec.dataset_traits import dataset_traits
+from runner.spec.fine_tuning import HfOptions
 from runner.spec.values import BelowOne, Count, NonNegative, Positive, Settings, Share, Whole, absolute
 
 # What a dataset holds and a model takes. Their YAML calls it `task`.
 Modality = Literal["images", "text"]
 
-GROUPS = ("model", "dataset", "optimizer", "scheduler", "loss", "task")
+# The groups whose options name a `_target_`, and all groups.
+COMPONENTS = ("model", "dataset", "optimizer", "scheduler", "loss", "task")
+GROUPS = (*COMPONENTS, "adapter")
 
 TORCHVISION = "runner.models.zoo.torchvision_classifier"
 TORCHVISION_SEGMENTER = "runner.models.zoo.torchvision_segmenter"
 TIMM = "runner.models.published.timm_classifier"
+HF = ("runner.models.hf.build", "runner.models.raschka_gpt2.build")
 # The targets whose arguments are known. Others may use the same names for other things.
 _BUILT_IN = re.compile(r"runner\..*|torch\.optim\.(Adadelta|Adam|AdamW|SGD)|torch\.nn\.CrossEntropyLoss")
 
@@ -70,6 +74,8 @@ class _BuiltInArguments(Settings):
     padding: Whole = 0
     pct_start: Share = 1
     pool_every: Count = 1
+    repo: str = ""
+    revision: str | None = None
     rho: Share = 1
     skip_unpaired: bool = False
     skip_unreadable: bool = False
@@ -122,6 +128,11 @@ class ModelSpec(Component):
         return self.target in (TORCHVISION, TORCHVISION_SEGMENTER)
 
     @property
+    def hf(self) -> HfOptions | None:
+        """None unless it is a Hugging Face model."""
+        return HfOptions(**self.arguments) if self.target in HF else None
+
+    @property
     def weights_file(self) -> Path | None:
         return Path(self.pretrained) if isinstance(self.pretrained, str) and "/" in self.pretrained else None
 
@@ -133,6 +144,17 @@ class ModelSpec(Component):
     @property
     def wants_published_weights(self) -> bool:
         return bool(self.pretrained) and self.weights_file is None
+
+    @model_validator(mode="after")
+    def _check_hf_keys(self) -> Self:
+        if options := self.hf:
+            if self.wants_published_weights and self.pretrained is not True:
+                raise ValueError(
+                    f"model=hf has no weights '{self.pretrained}'. Choose with model.repo and model.revision."
+                )
+            assert self.model_extra is not None
+            self.model_extra["repo"] = options.repo  # The trial is later used from other folders.
+        return self
 
     @field_validator("pretrained", mode="before")
     @classmethod
@@ -199,7 +221,14 @@ class DatasetSpec(Component):
     @property
     def unused_keys(self) -> list[str]:
         """The keys that are set, but that this dataset would ignore."""
-        return [key for key in dataset_traits(self.target).unused_keys if getattr(self, key) is not None]
+        unused = dataset_traits(self.target).unused_keys
+        unused += ("context",) * (self.is_own_files and not self.needs_tokenizer)
+        return [key for key in unused if getattr(self, key) is not None]
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        traits = dataset_traits(self.target)
+        return traits.needs_tokenizer or bool(traits.options and self.arguments.get("text"))
 
     @property
     def is_own_files(self) -> bool:

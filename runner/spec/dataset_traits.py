@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from runner.spec.fine_tuning import JsonlOptions
 from runner.spec.table import HubOptions, TableOptions
+from runner.spec.values import Settings
 
 HUB = "runner.data.sources.tables.hub"
+JSONL = "runner.data.sources.texts.jsonl.read_jsonl"
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,9 @@ class DatasetTraits:
     # Whether its samples are known to be a table's rows, which no model for images takes.
     is_table: bool = False
     # What checks the keys that are its own.
-    options: type[TableOptions] | None = None
+    options: type[Settings] | None = None
+    # Whether it holds texts, which a model's tokenizer must read.
+    needs_tokenizer: bool = False
 
 
 _NOT_FOR_TEXT = (
@@ -34,7 +39,8 @@ _NOT_FOR_TEXT = (
     "num_classes",
     "folds",
 )
-_OWN_FILES = DatasetTraits(("val_split", "num_classes", "context"), reads_own_files=True)
+_OWN_FILES = DatasetTraits(("val_split", "num_classes"), reads_own_files=True)
+_NOT_FOR_ROWS = ("val_split", "num_classes", "size", "resize", "mean", "std")
 # By the name of a factory, or of its module.
 _TRAITS = {
     "runner.data.builtin": DatasetTraits(
@@ -47,12 +53,16 @@ _TRAITS = {
     "runner.data.sources.masks": DatasetTraits((*_OWN_FILES.unused_keys, "resize"), reads_own_files=True),
     "runner.data.sources.image_table": _OWN_FILES,
     "runner.data.sources.tables.source": DatasetTraits(
-        (*_OWN_FILES.unused_keys, "size", "resize", "mean", "std"),
+        _NOT_FOR_ROWS,
         reads_own_files=True,
         is_table=True,
         options=TableOptions,
     ),
-    HUB: DatasetTraits((*_OWN_FILES.unused_keys, "path"), reads_own_files=True, options=HubOptions),
+    HUB: DatasetTraits(("val_split", "num_classes", "path"), reads_own_files=True, options=HubOptions),
+    JSONL: DatasetTraits(_NOT_FOR_ROWS, options=JsonlOptions, needs_tokenizer=True),
+    "runner.data.sources.texts.published": DatasetTraits(
+        (*_NOT_FOR_ROWS, "path", "val_share", "split_seed", "holdout", "folds"), needs_tokenizer=True
+    ),
 }
 
 

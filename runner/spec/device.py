@@ -43,7 +43,7 @@ class ProfilerSpec(Settings):
 class DeviceSpec(MemorySpec, InferenceSpec):
     device: str
     precision: Annotated[
-        Precision,
+        Precision | Literal["auto"],
         usual_spelling(
             fp32=["32", "32-true", "float32"],
             fp16=["16", "16-mixed", "float16", "half"],

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from runner.spec.values import Count, Settings, usual_spelling
 
@@ -14,6 +14,7 @@ _Names = Annotated[
 
 class TableOptions(Settings):
     target: _Names | None = None
+    text: Annotated[_Names, Field(min_length=1, max_length=2)] | None = None
     ignore: _Names | None = None
     categories: _Names | None = None
     group: str | None = None

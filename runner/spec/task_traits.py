@@ -14,7 +14,11 @@ _WANTED: dict[str, Wanted] = {
     "runner.tasks.regression": "numbers",
     "runner.tasks.segmentation": "masks",
 }
-_OF_DATASETS: dict[str, TargetKind] = {"runner.data.builtin": "classes", "runner.data.text": "tokens"}
+_OF_DATASETS: dict[str, TargetKind] = {
+    "runner.data.builtin": "classes",
+    "runner.data.text": "tokens",
+    "runner.data.sources.texts.jsonl": "tokens",
+}
 
 
 def wanted_by(task_target: str) -> Wanted:

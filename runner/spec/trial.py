@@ -8,6 +8,7 @@ from runner.common.text import did_you_mean
 from runner.spec.components import GROUPS, Component
 from runner.spec.data import DataSpec
 from runner.spec.device import DeviceSpec
+from runner.spec.fine_tuning import AdapterSpec
 from runner.spec.launch import LaunchSpec
 from runner.spec.objective import ENERGY_OBJECTIVES, OBJECTIVES, ObjectiveName
 from runner.spec.scores import KNOWN_SCORES, ScoreName, unsuitable
@@ -35,9 +36,10 @@ class TrackingSpec(Settings):
 
 
 class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
-    # Settings that were stored, or written by a user, before these two existed lack them.
+    # Settings that were stored, or written by a user, before these existed lack them.
     loss: Component = Field(default=DEFAULT_LOSS, validate_default=True)
     task: Component = Field(default=_DEFAULT_TASK, validate_default=True)
+    adapter: AdapterSpec = AdapterSpec()
 
     repeats: Annotated[Count, Field(le=1000)]
     folds: Annotated[Count, Field(ge=2, le=1000)] | None = None
@@ -76,6 +78,8 @@ class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
         for setting, is_set in for_one_process.items():
             if is_set and self.processes > 1:
                 raise ValueError(f"{setting} is for one process. Change it, or use processes=1.")
+        if self.adapter.is_lora and self.model.freeze is True:
+            raise ValueError("model.freeze=true leaves no layer for the adapter. Leave one of the two out.")
         if self.objective == "time_to_target" and self.target_accuracy is None:
             raise ValueError("objective=time_to_target needs a target. Add target_accuracy=0.9, for example.")
         return self

@@ -24,7 +24,7 @@ from runner.records.outputs import SweepFolder, new_sweep_name
 from runner.records.recipe import Protocol
 from runner.records.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
-from runner.sweep import preflight, provenance, recovery
+from runner.sweep import preflight, provenance, recovery, tokenizing
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.launchers import torchrun
@@ -51,6 +51,8 @@ class Display(typing.Protocol):
     def decoding(self, done: int, total: int) -> None: ...
 
     def warn(self, sentence: str) -> None: ...
+
+    def show_sample(self, preview: tokenizing.Preview) -> None: ...
 
     def following(self, sweep: Sweep) -> AbstractContextManager[Observer]: ...
 
@@ -145,6 +147,8 @@ def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterat
         children.warm_up()
         for sentence in preflight.fetch_data(specs, display.downloading, display.decoding):
             display.warn(sentence)
+        for preview in tokenizing.tokenize(specs, children):
+            display.show_sample(preview)
         importlib.import_module("runner.tracking.mirror")
         with suppress(Exception):  # If Jinja or plotly is broken, writing the report will say so.
             importlib.import_module("runner.analysis.report.page")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runner.common import targets
+from runner.common import hub, targets
 from runner.common.redaction import hide_secrets
 from runner.common.text import did_you_mean, format_command
 from runner.data.sources.download import Progress, download_missing
@@ -16,7 +16,7 @@ from runner.data.sources.files import read_files
 from runner.errors import RequestError, TrialWarning
 from runner.records.checkup import Survey
 from runner.spec import GROUPS, Spec
-from runner.spec.components import TIMM
+from runner.spec.components import COMPONENTS, TIMM
 from runner.spec.objective import ENERGY_OBJECTIVES, OBJECTIVES
 from runner.spec.task_traits import TargetKind, wanted_by
 from runner.sweep.children import Children, NoAnswerError, environment_for
@@ -82,6 +82,8 @@ def fetch_data(
 ) -> list[str]:
     """Check that the named modules and files exist, then download and decode the data. Returns warnings."""
     check_names(specs)
+    _fetch_models(specs)
+    specs = [spec.with_model_size() for spec in specs]
     kinds: dict[str, TargetKind] = {}
     with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
         for spec in {(repr(spec.dataset.published), spec.data_dir): spec for spec in specs}.values():
@@ -106,6 +108,14 @@ def fetch_data(
     return list(dict.fromkeys(str(each.message) for each in caught if each.category is TrialWarning))
 
 
+def _fetch_models(specs: Sequence[Spec]) -> None:
+    if any(spec.adapter.is_lora for spec in specs):
+        hub.require_packages("adapter=lora", "peft")
+    for model in {repr(spec.model): spec.model for spec in specs}.values():
+        if model.hf:
+            model.hf.folder(weights=model.wants_published_weights, refresh=True)
+
+
 def _reading(spec: Spec) -> str:
     """Trials for which this is the same read the same data."""
     return repr((spec.dataset, spec.task.target, spec.data_dir))
@@ -113,7 +123,7 @@ def _reading(spec: Spec) -> str:
 
 def check_names(specs: Sequence[Spec]) -> None:
     """Modules and files are only looked for. None of the user's code runs in this process."""
-    components = [getattr(spec, group) for spec in specs for group in GROUPS if group != "model"]
+    components = [getattr(spec, group) for spec in specs for group in COMPONENTS if group != "model"]
     # A Keras model may live in another Python environment, so it cannot be looked for here.
     components += [spec.model for spec in specs if spec.trains_torch_module]
     components += [hook for spec in specs for hook in (*spec.hooks.values(), *spec.own_metrics)]

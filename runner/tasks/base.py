@@ -139,6 +139,13 @@ class Task(nn.Module, ABC):
         """The model's outputs. Only this method runs under autocast."""
         return call_model(model, inputs, self.sample_format)
 
+    def infer(self, model: nn.Module, inputs: Any) -> Any:
+        """As `run_model`, where no loss follows: in `predict`, `export` and `mode=inference`."""
+        return self.run_model(model, inputs)
+
+    def check_model(self, model: nn.Module) -> None:
+        """Raise if the task would train this model wrongly. It is on the CPU, and in eval mode."""
+
     @abstractmethod
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The batch's mean loss, as one number. The outputs may be in half precision."""

@@ -20,6 +20,8 @@ from runner.spec import Component, Spec, factories
 from runner.tasks import auto
 from runner.tasks.base import Task
 from runner.tasks.calling import may_compute_loss, needs_targets
+from runner.tasks.causal_lm import CausalLanguageModel
+from runner.tasks.language_model import LanguageModel
 from runner.tasks.losses import build_loss_function, choose_loss, is_untouched
 from runner.tasks.model_loss import BY_MODEL, ModelLoss
 from runner.tasks.own_loss import OwnLoss, task_of
@@ -144,6 +146,7 @@ def _factory(task: Component) -> partial[Any]:
 def _resolve(task: Component, spec: Spec) -> TaskChoice:
     factory, modality = _factory(task), spec.dataset.task
     kind = task_of(factory.func) if inspect.isfunction(factory.func) else factory.func
+    kind = CausalLanguageModel if kind is LanguageModel and spec.model.hf else kind
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise RequestError(
             f"'{task.target}' is not a task. Make it a function of the model and a batch, "

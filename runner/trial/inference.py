@@ -62,7 +62,7 @@ class InferenceTrial:
         ):
             choice, data = load_task_data(spec, device, flags)
         if source:
-            restored = restore(source)
+            restored = restore(source, may_halve=False)
             model, task = restored.model, restored.task
             trained, now = (own_code.checksums(each.code_dir) for each in (source.folder, self._folder))
             if changed := [name for name in trained if now.get(name, trained[name]) != trained[name]]:
@@ -70,7 +70,7 @@ class InferenceTrial:
         else:
             model, task = build_model_and_task(spec, choice, data, device)
             device.place(model)
-        keep_float64(model, data, spec.precision)
+        keep_float64(model, data, device.spec.precision)
         result.task, result.config["dataset"]["size"] = choice.name, data.facts.get("image_size")
         result.applied = describe_data(data, choice, device)
         print(
@@ -95,7 +95,7 @@ class InferenceTrial:
         timer.run(
             lambda number: forward(batches[number % len(batches)]), spec.batch, lambda: self._watch(timer)
         )
-        self._report(timer)
+        self._report(timer, len(batches))
         try:
             count = math.ceil(_COMPARED_SAMPLES / spec.batch)
             measure_deviation(
@@ -127,13 +127,14 @@ class InferenceTrial:
         self._log.add("memory", len(timer.latencies), memory)
         self._device.check_limit()
 
-    def _report(self, timer: LatencyTimer) -> None:
+    def _report(self, timer: LatencyTimer, batches: int) -> None:
         result, forward, flags = self._result, self._forward, self._forward.flags
         applied, metrics = result.applied, result.metrics
         timer.report(metrics)
         timer.stopwatch.report(result)
         result.warnings += gauge_warnings(result, self._spec)
-        if (tokens := forward.task.tokens_per_sample) and metrics.samples_per_second:
+        samples, counted = map(sum, zip(*map(self._data.val.count, range(batches)), strict=True))
+        if (tokens := forward.task.tokens_per_sample or counted / samples) and metrics.samples_per_second:
             metrics.tokens_per_second = tokens * metrics.samples_per_second
         if (calls := len(timer.latencies)) < CALLS_NEEDED[99]:
             lacking = ", ".join(f"p{percent}" for percent, needed in CALLS_NEEDED.items() if calls < needed)

@@ -125,7 +125,7 @@ class Loop:
                 rate, norm = backend.highest_rate(lr), backend.gradient_norm()
                 self._marks.append(_Mark(state.steps, rate, state.samples_since_point, norm))
                 state.samples_since_point = 0
-            if stopwatch.count(sum(sizes)) or ends_epoch or evaluates:
+            if stopwatch.count(*backend.data.train.count(position)) or ends_epoch or evaluates:
                 self._close_window()
             if evaluates:
                 self._evaluate()

@@ -27,11 +27,13 @@ class Window:
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
+    tokens: int = 0
 
     def add(self, other: "Window") -> None:
         self.steps += other.steps
         self.samples += other.samples
         self.seconds += other.seconds
+        self.tokens += other.tokens
 
 
 @dataclass
@@ -96,12 +98,13 @@ class Stopwatch:
             gauge.start()
         self._started = self.clock()
 
-    def count(self, samples: int) -> bool:
+    def count(self, samples: int, tokens: int = 0) -> bool:
         """Add a step to the open window, and say whether the window is full."""
         window = self.open
         assert window is not None
         window.steps += 1
         window.samples += samples
+        window.tokens += tokens
         # The clock alone will not do: the host can queue minutes of a GPU's work in an instant.
         too_long = self.clock() - self._started >= WINDOW_SECONDS or window.steps >= self._window_steps
         return too_long or not window.warm
@@ -144,8 +147,8 @@ class DistributedStopwatch(Stopwatch):
         super().__init__(timings, synchronize_all, gauges)
         self._group, self._window_steps = group, 1
 
-    def count(self, samples: int) -> bool:
-        super().count(samples)
+    def count(self, samples: int, tokens: int = 0) -> bool:
+        super().count(samples, tokens)
         assert self.open
         return self.open.steps >= self._window_steps or not self.open.warm
 

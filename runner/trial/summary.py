@@ -35,8 +35,8 @@ def measure(result: Result, state: TrainState, backend: Backend) -> None:
         steps=state.steps,
         train_loss=state.train_loss,
         data_bytes=data.resident_bytes,
-        train_samples=None if data.train.is_endless else data.train.sampler.samples,
-        val_samples=data.val.sampler.samples,
+        train_samples=None if data.train.is_endless else data.train.samples,
+        val_samples=data.val.samples,
     )
     _add_timings(metrics, state, data.train.sampler.steps, backend.task.tokens_per_sample)
     _add_scores(result, state)
@@ -75,7 +75,8 @@ def _add_timings(
     metrics.samples_seen = steady.samples + state.timings.warmup.samples
     if steady.seconds > 0:
         metrics.samples_per_second = steady.samples / steady.seconds
-        metrics.tokens_per_second = tokens_per_sample and tokens_per_sample * steady.samples / steady.seconds
+        tokens = steady.tokens or (tokens_per_sample or 0) * steady.samples
+        metrics.tokens_per_second = tokens / steady.seconds or None
         metrics.step_ms = 1000 * steady.seconds / steady.steps
     if state.epoch_seconds:
         metrics.first_epoch_seconds = state.epoch_seconds[0]

@@ -80,6 +80,7 @@ class Trial:
             spec.model_copy(update={"device": group.own_device(spec.device)})
         )
         device.describe(result.environment)
+        result.config["precision"] = device.spec.precision  # What `auto` came to.
         result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
         return device

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from runner.common import own_code, processes, targets
 from runner.common.redaction import HidingStream
+from runner.errors import RequestError
 from runner.records.files import write_record
 from runner.records.outputs import TrialFolder
 from runner.spec import Spec
@@ -113,6 +114,19 @@ def check_signatures(answer_file: str, *configs: dict[str, Any]) -> None:
     Path(answer_file).write_text(first_mistake(map(Spec.model_validate, configs)), encoding="utf-8")
 
 
+def tokenize(answer_file: str, config: dict[str, Any]) -> None:
+    from runner.data.sources.cache import Cache
+    from runner.data.sources.texts.jsonl import read_jsonl
+
+    spec, mistake = Spec.model_validate(config), ""
+    assert spec.model.hf
+    try:
+        read_jsonl(spec.dataset, spec.model.hf, Cache(spec.data_dir))
+    except RequestError as error:
+        mistake = str(error)
+    Path(answer_file).write_text(mistake, encoding="utf-8", errors="replace")
+
+
 def survey_device(answer_file: str, config: dict[str, Any], timed: bool) -> None:
     from runner.tools.doctor import probes
 
@@ -142,7 +156,7 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     function.__name__: function
     for function in (
         *(train, find_missing_devices, survey_device, check_step, export),
-        *(survey_tensorflow, check_signatures, use_trial),
+        *(survey_tensorflow, check_signatures, use_trial, tokenize),
     )
 }
 

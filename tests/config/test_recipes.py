@@ -20,6 +20,7 @@ from runner.records.outputs import TrialFolder
 from runner.trial.trial import Trial
 from tests.data.sources.test_published import MNIST, cifar_files, put
 from tests.support import ROOT, command, mlflow_runs, require, sweep_folder
+from tests.support.hf_models import save_tiny
 
 RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))
 # Even one step of these takes many seconds, so CI only composes them.
@@ -35,6 +36,11 @@ def stand_ins(dataset, data_dir):
     """Small files in the place of the dataset's own, and its description with their checksums."""
     if dataset.name == "shakespeare":
         files = {"input.txt": b"To be, or not to be: that is the question.\n" * 100}
+    elif dataset.name == "sms_spam":
+        files = {"sms.tsv": b"".join(b"ham\tSee you at %d\nspam\tWin %d now\n" % (n, n) for n in range(10))}
+    elif dataset.name == "stsb":
+        pairs = b"".join(b'A cat,"A dog, or %d",%d.5\n' % (n, n) for n in range(4))
+        files = dict.fromkeys(dataset.download.files, pairs)
     else:
         files = cifar_files(dataset.name) if "cifar" in dataset.name else MNIST
     put(data_dir / dataset.download.folder, files)
@@ -47,6 +53,11 @@ def shortened(spec, data_dir, download):
     changes = {"steps": 1, "batch": 2, "workers": 0, "compile": False, "device": "cpu"}
     if spec.dataset.name == "synthetic":
         dataset["size"] = 32  # fp16 convolutions take minutes on most CPUs
+    if spec.model.hf:
+        kind, layers = ("bert", {}) if "bert" in spec.model.hf.repo else ("gpt2", {"n_layer": 12})
+        changes["model"] = spec.model.model_copy(
+            update={"repo": str(save_tiny(data_dir / kind, kind, **layers))}
+        )
     return spec.model_copy(
         update=changes | {"data_dir": data_dir, "dataset": spec.dataset.model_copy(update=dataset)}
     )

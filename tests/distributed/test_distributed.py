@@ -37,6 +37,7 @@ from tests.support import (
     wait_until,
 )
 from tests.support.gated import gate
+from tests.support.hf_models import chats, tuning
 from tests.support.masks import make_masks
 from tests.support.pictures import settings
 from tests.support.servers import HOST, free_port
@@ -169,6 +170,7 @@ def test_several_processes_learn_and_count_as_one_does(tmp_path, train):
     pointwise = ("model=lenet", "model._target_=tests.support.masks.Pointwise")
     supervised["masks"] = (*scenes, *pointwise, "optimizer=sgd", "balance=weights", "augment=crop_flip")
     supervised |= {kind: (*overrides, "optimizer=sgd") for kind, overrides in OWN.items()}
+    supervised["chats"] = (*tuning(tmp_path / "chats", rows=chats(40)), "adapter=lora", "optimizer=sgd")
     for kind, overrides in supervised.items():
         configs[kind] = spec_of(*small(*overrides, "processes=2", "batch=8")).as_config()
     (tmp_path / "cases.json").write_text(json.dumps(configs))

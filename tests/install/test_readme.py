@@ -18,6 +18,7 @@ from tests import mps_sim
 from tests.docs.test_tutorial import follow_tutorial
 from tests.support import ROOT, own_temp, require, stored_results
 from tests.support.environments import install, new_environment
+from tests.support.hf_models import chats, write_jsonl
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 # These take seconds after the first sweep. The others train for minutes, and are left to `make test-long`.
@@ -168,6 +169,7 @@ def write_own_data(folder):
         for name, picture in {f"photos/{label}": image, "roads/images": image, "roads/masks": mask}.items():
             (folder / name).mkdir(parents=True, exist_ok=True)
             picture.save(folder / name / f"{number}.png")
+    write_jsonl(folder / "chats.jsonl", chats(12))
     houses = load_diabetes(as_frame=True).frame.rename(columns={"target": "price"})
     houses.to_csv(folder / "houses.csv", index=False)
     houses.drop(columns="price").head().to_csv(folder / "new_houses.csv", index=False)
@@ -176,8 +178,10 @@ def write_own_data(folder):
 @pytest.mark.long
 @pytest.mark.parametrize("words", [w for w in TABLE if w not in (*QUICK, "ui") and "SWEEP" not in w])
 def test_a_command_of_the_tables(empty, words):
-    """The recipe downloads MNIST, unless it is in the user's cache."""
+    """The recipe downloads MNIST, and fine-tuning its model, unless they are in the user's cache."""
     write_own_data(empty)
+    if "model=hf" in words:
+        run(empty, f"{ACTIVATE}\npip install peft transformers")
     output = run(empty, f"{ACTIVATE}\npython -m runner {words}")
     if not words.startswith("doctor"):
         # A trial that runs out of memory is a finding, and leaves the exit status at 0.

@@ -93,7 +93,7 @@ class KerasBackend(Backend):
                 f"{how_to_install(library)} Or use device=cpu."
             )
         options = {"compile": spec.compile, "threads": chosen_threads(spec.threads, spec.parallel)}
-        policy = POLICIES[spec.precision]
+        policy = POLICIES[device.spec.precision]
         self._link.ask("start", device=device.kind, index=index, policy=policy, tf32=device.tf32, **options)
 
         versions = self._versions = found["versions"]

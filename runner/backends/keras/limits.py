@@ -34,6 +34,7 @@ def _unsupported(spec: Spec) -> Iterator[str]:
     yield from unless("shuffle", spec.shuffle, True, False)
     yield from unless("mps.memory_fraction", spec.mps.memory_fraction, 1)
     yield from unless("model.pretrained", spec.model.pretrained, None, False)
+    yield from unless("adapter", spec.adapter.name, "none")
     yield from unless("model.freeze", spec.model.freeze, None, False)
     yield from (f"hooks.{name}" for name in spec.hooks)
     for name, wish in spec.speedups.model_dump(exclude={"deferred_loss"}).items():

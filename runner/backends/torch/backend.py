@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import nn
 
 from runner.backends.base import Backend, Heartbeat, State, chosen_threads
 from runner.backends.loss_sum import LossSum
-from runner.backends.torch import flops, model_state, untrained, weight_files
+from runner.backends.torch import fine_tuned_files, flops, model_state, untrained, weight_files
 from runner.backends.torch.averaging import AveragedWeights
 from runner.backends.torch.building import build_model_and_task, build_step
 from runner.backends.torch.engine import Engine
 from runner.backends.torch.evaluation import Evaluator
+from runner.backends.torch.generations import Generations
 from runner.backends.torch.mutated_state import MutatedState
 from runner.common.text import some_of
 from runner.data.loaders.loaders import Loader
@@ -25,6 +27,7 @@ from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import compile_cache_hit
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from runner.errors import warn
+from runner.models import base_weights
 from runner.optim.optimizers import has_rate, held_parameters, highest_rate, load_optimizer_state
 from runner.optim.schedulers import TorchSchedule, build_schedule
 from runner.records.diagnostics import Diagnostics
@@ -79,6 +82,8 @@ class TorchBackend(Backend):
         )
         # torch's schedulers set the rates in the optimizer, where hooks may change them as in any loop.
         self._hooks_need_watching = bool(spec.hooks) and not isinstance(self.schedule, TorchSchedule)
+        self._spec = spec
+        self._generations: Generations | None = None
         self._lr: float | None = None
         self._mutated_state = MutatedState(self.model, self.task, device.torch)
         self._first_task_buffers = weight_files.buffer_checksum(self.task)
@@ -140,6 +145,9 @@ class TorchBackend(Backend):
         return self._evaluators[loader].score()
 
     def diagnose(self) -> Diagnostics | None:
+        if self._generations:
+            with self._scored_weights():
+                return self._generations.diagnose(self.model)
         return self.task.diagnose(self._evaluators[self.data.val].observed, self.data.examples)
 
     def _scored_weights(self) -> AbstractContextManager[None]:
@@ -154,10 +162,16 @@ class TorchBackend(Backend):
 
     def score_untrained(self, spec: Spec, last: Score) -> None:
         process_memory.release_free_memory()
-        model, task = build_model_and_task(spec, self.task_choice, self.data, self.device)
+        make = partial(build_model_and_task, spec, self.task_choice, self.data, self.device)
         with self._scored_weights():
-            found = untrained.compare(self.step, self.data.val, last.loss, model, task, self.heartbeat)
-        self.task.untrained = found
+            trained = untrained.losses(self.step, self.data.val, self.model, self.task, self.heartbeat)
+            with untrained.model_and_task(self.step, make) as (model, task):
+                self.task.untrained = untrained.compare(
+                    self.step, self.data.val, last.loss, trained, model, task, self.heartbeat
+                )
+                if self.data.examples.sample and spec.model.hf:
+                    self._generations = Generations(self.data.examples, spec.model.hf, self.device)
+                    self._generations.note_before(model)
 
     def _take_the_leaders_buffers(self) -> None:
         """So that all processes score one model, with the same BatchNorm statistics."""
@@ -228,7 +242,8 @@ class TorchBackend(Backend):
             return len(batch[0])
 
         with self.activations.counting():
-            return flops.flops_per_sample(self.model, forward_backward, loader.sampler.batch)
+            per_row = flops.flops_per_sample(self.model, forward_backward, loader.sampler.batch)
+        return per_row * (loader.sampler.samples / loader.samples)
 
     def ceiling_flops_per_second(self) -> float | None:
         return flops.matmul_ceiling(self.device) * self.process_group.size or None
@@ -237,7 +252,8 @@ class TorchBackend(Backend):
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         return {
             "groups": [[names.get(p) for p in group["params"]] for group in self.optimizer.param_groups],
-            "model": self.model.state_dict(),
+            "model": base_weights.trained_state(self.model),
+            "base": base_weights.probes_of(self.model),
             "buffer_names": [name for name, _ in self.model.named_buffers()],
             "unsaved_buffers": model_state.unsaved_buffers(self.model),
             "optimizer": self.optimizer.state_dict(),
@@ -247,7 +263,10 @@ class TorchBackend(Backend):
         }
 
     def load_state_dict(self, state: State) -> bool:
-        weights, buffers = state["model"], state.get("buffer_names", ())
+        base, buffers = state.get("base", {}), state.get("buffer_names", ())
+        if base_weights.first_difference(self.model, base):
+            return False
+        weights = base_weights.completed(self.model, state["model"], base)
         if not model_state.fits(self.model, weights, buffers):
             return False
         for name, value in state["unsaved_buffers"].items():
@@ -284,10 +303,11 @@ class TorchBackend(Backend):
         with self._scored_weights():
             for module, file in zip((self.model, self.task), self.weight_files(folder, best), strict=False):
                 weight_files.save(module, file)
+            fine_tuned_files.save(self.model, self._spec, folder, best)
 
     def stash_weights(self, file: Path) -> None:
         with self._scored_weights():
-            weight_files.stash([self.model, self.task], file)
+            weight_files.stash([self.model, self.task], file, may_thaw=bool(self._spec.hooks))
 
     def unstash_weights(self, file: Path) -> bool:
         with self._scored_weights():

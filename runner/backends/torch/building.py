@@ -25,20 +25,31 @@ from runner.devices.torch_private import BatchNormBase, tree_map
 from runner.distributed.process_group import ProcessGroup
 from runner.errors import RequestError, UnsupportedError, warn
 from runner.models.building import make_model
+from runner.models.lora import halve_base
 from runner.optim.decay import with_decay_for
 from runner.optim.optimizers import build_optimizer, has_modes, limit_speedups
 from runner.spec import Spec
 from runner.spec.components import ModelSpec
+from runner.spec.fine_tuning import AdapterSpec
 from runner.tasks import Task
 from runner.tasks.building import TaskChoice, build_task, let_model_decide
 
 _MIN_FILTERS_FOR_CHANNELS_LAST = 32
 
 
-def build_model(settings: ModelSpec, seed: int, data: Data, task: Task, device: Device) -> nn.Module:
+def build_model(
+    settings: ModelSpec,
+    seed: int,
+    data: Data,
+    task: Task,
+    device: Device,
+    adapter: AdapterSpec | None = None,
+    base_dtype: torch.dtype = torch.float32,
+) -> nn.Module:
     """On the CPU, so that a seed gives the same first weights on every device."""
     _seed(seed)
-    return make_model(settings, data.facts | task.model_arguments(), partial(_dry_run, data, device, task))
+    run = partial(_dry_run, data, device, task)
+    return make_model(settings, data.facts | task.model_arguments(), run, adapter, base_dtype)
 
 
 def build_model_and_task(
@@ -46,7 +57,9 @@ def build_model_and_task(
 ) -> tuple[nn.Module, Task]:
     _seed(spec.seed)
     task = build_task(spec, choice, data, device.torch)
-    model = build_model(spec.model, spec.seed, data, task, device)
+    # `mode=inference` also runs the same model in fp32, to compare.
+    base_dtype = device.dtype if spec.adapter.is_lora and spec.mode == "train" else torch.float32
+    model = build_model(spec.model, spec.seed, data, task, device, spec.adapter, base_dtype)
 
     def run_without_a_trace(candidate: Task) -> Any:
         before = Snapshot(model)
@@ -56,7 +69,12 @@ def build_model_and_task(
         finally:
             before.restore()
 
-    has_changed = let_model_decide(spec, choice, data, model, run_without_a_trace)
+    # transformers' own loss would ignore `loss`, and the head was chosen for the task anyway.
+    has_changed = not spec.model.hf and let_model_decide(spec, choice, data, model, run_without_a_trace)
+    with eval_mode(model):
+        task.check_model(model)
+    if base_dtype != torch.float32:
+        halve_base(model, base_dtype)
     if has_changed or list(task.parameters()):
         # The model needed the task, but the task's weights are drawn second, as a script's loss's are.
         task = build_task(spec, choice, data, device.torch)
@@ -88,7 +106,7 @@ def build_step(
     has_batch_norm = any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules())
     if has_batch_norm:
         avoid_single_sample(data.train)
-    keep_float64(model, data, spec.precision)
+    keep_float64(model, data, device.spec.precision)
     if hasattr(model, "training_step") and type(task).run_model is Task.run_model:
         warn(
             "The model's training_step was not used: the task called forward and computed its own loss. "

@@ -95,7 +95,7 @@ class Forward:
 
     def _eager(self, inputs: Any) -> Any:
         with self.device.autocast():
-            return self.task.run_model(self.model, inputs)
+            return self.task.infer(self.model, inputs)
 
     def _work(self, micro_batches: MicroBatches) -> None:
         self._run(micro_batches[0][0])

@@ -5,7 +5,8 @@ loss, no timing and no random draw, and a resumed trial needs nothing stored for
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 import torch
@@ -17,6 +18,7 @@ from runner.backends.torch.step import Step
 from runner.data.loaders.loaders import Loader
 from runner.data.loaders.samples import keeping_generators
 from runner.devices.torch_private import BatchNormBase
+from runner.models import lora
 from runner.tasks.base import Task, Untrained
 
 _MAX_BATCHES = 100
@@ -24,32 +26,53 @@ _MAX_BATCHES = 100
 _MIN_BATCHES, _LEAST_GAIN = 3, 0.01
 
 
+@contextmanager
+def model_and_task(
+    step: Step, make: Callable[[], tuple[nn.Module, Task]]
+) -> Iterator[tuple[nn.Module, Task]]:
+    """As they were before training. Where only adapters were trained, no second model takes memory."""
+    trained = [
+        name for name, p in nn.ModuleList([step.model, step.task]).named_parameters() if p.requires_grad
+    ]
+    if trained and all(".lora_" in name for name in trained):
+        with lora.switched_off(step.model):
+            yield step.model, step.task
+    else:
+        model, task = make()
+        step.device.place(model)
+        yield model, task
+
+
+def losses(step: Step, loader: Loader, model: nn.Module, task: Task, heartbeat: Callable[[], None]) -> Tensor:
+    """A row for each batch: its loss and its weight. Every model gets the same random draws."""
+    rows, before = [], Snapshot(nn.ModuleList([model, task]))
+    with torch.no_grad(), keeping_generators(), eval_mode(model, task):
+        torch.manual_seed(0)
+        for batch in islice(loader.batches(0), _MAX_BATCHES):
+            inputs, targets = task.split(loader.prepare(step.device.receive_batch(batch), step.layout))
+            with step.device.autocast():
+                outputs = task.run_model(model, inputs)
+            weight = float(task.loss_denominator(targets)) if task.is_weighted else len(batch[0])
+            rows.append((float(task.loss(outputs, targets)) if weight else 0, weight))
+            heartbeat()
+    before.restore()
+    return torch.tensor(rows, dtype=torch.float64)
+
+
 def compare(
-    step: Step, loader: Loader, loss: float, model: nn.Module, task: Task, heartbeat: Callable[[], None]
+    step: Step,
+    loader: Loader,
+    loss: float,
+    trained: Tensor,
+    model: nn.Module,
+    task: Task,
+    heartbeat: Callable[[], None],
 ) -> Untrained:
-    """`loss` is the trained model's on all of `loader`. `model` and `task` are untrained."""
-
-    def losses(model: nn.Module, task: Task) -> Tensor:
-        """A row for each batch: its loss and its weight. Both models get the same random draws."""
-        rows, before = [], Snapshot(nn.ModuleList([model, task]))
-        with torch.no_grad(), keeping_generators(), eval_mode(model, task):
-            torch.manual_seed(0)
-            for batch in islice(loader.batches(0), _MAX_BATCHES):
-                inputs, targets = task.split(loader.prepare(step.device.receive_batch(batch), step.layout))
-                with step.device.autocast():
-                    outputs = task.run_model(model, inputs)
-                weight = float(task.loss_denominator(targets)) if task.is_weighted else len(batch[0])
-                rows.append((float(task.loss(outputs, targets)) if weight else 0, weight))
-                heartbeat()
-        before.restore()
-        return torch.tensor(rows, dtype=torch.float64)
-
-    step.device.place(model)
-    trained = losses(step.model, step.task)
-    found = [_gain(trained, losses(model, task), loss)]
+    """`loss` and `trained` are the trained model's, on all of `loader` and by batch. `model` is untrained."""
+    found = [_gain(trained, losses(step, loader, model, task, heartbeat), loss)]
     if _take_statistics(model, step.model):
         # BatchNorm's statistics improve even when no weight does, which is not what is asked here.
-        found.append(_gain(trained, losses(model, task), loss))
+        found.append(_gain(trained, losses(step, loader, model, task, heartbeat), loss))
     return min(found, key=lambda each: each.loss)
 
 

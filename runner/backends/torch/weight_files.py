@@ -12,11 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from runner.backends.torch import model_state
 from runner.distributed.process_group import ProcessGroup
+from runner.models import base_weights
 from runner.records.files import replacing
 
 
 def save(module: nn.Module, path: Path) -> None:
-    state = {name: _portable(x) if isinstance(x, Tensor) else x for name, x in module.state_dict().items()}
+    trained = base_weights.trained_state(module)
+    state = {name: _portable(x) if isinstance(x, Tensor) else x for name, x in trained.items()}
     with replacing(path) as scratch, scratch.open("wb") as file:
         torch.save(state, file)
 
@@ -37,10 +39,15 @@ def _portable(tensor: Tensor) -> Tensor:
     return tensor.cpu().contiguous() if tensor.layout == torch.strided else tensor.cpu()
 
 
-def stash(modules: Sequence[nn.Module], path: Path) -> None:
+def stash(modules: Sequence[nn.Module], path: Path, may_thaw: bool = False) -> None:
     """The tensors are written as they lie, so the model is never held twice."""
     together = nn.ModuleList(modules)
-    content = {"weights": together.state_dict(), "buffers": [name for name, _ in together.named_buffers()]}
+    # Frozen weights are left out, unless a hook may train them later.
+    base = [] if may_thaw else [f"0.{name}" for name in base_weights.probes_of(modules[0])]
+    weights = together.state_dict()
+    for name in base:
+        del weights[name]
+    content = {"weights": weights, "base": base, "buffers": [name for name, _ in together.named_buffers()]}
     with path.open("wb") as file:
         torch.save(content, file)
 
@@ -51,7 +58,10 @@ def unstash(modules: Sequence[nn.Module], path: Path, process_group: ProcessGrou
         with suppress(pickle.UnpicklingError):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=process_group.size == 1)
     content = process_group.broadcast(content)
-    if content is None or not model_state.fits(together, content["weights"], content["buffers"]):
+    if content is None:
         return False
-    model_state.load_weights(together, content["weights"])
+    weights = base_weights.completed(together, content["weights"], content.get("base", ()))
+    if not model_state.fits(together, weights, content["buffers"]):
+        return False
+    model_state.load_weights(together, weights)
     return True

@@ -55,18 +55,18 @@ def choose_loader_options(
     return LoaderOptions(workers, spec.persistent_workers and workers > 0, streaming and device.pins_memory)
 
 
-def training_sampler(spec: DataSpec, samples: int, shard: Shard = WHOLE) -> Sampler:
+def training_sampler(spec: DataSpec, samples: int, shard: Shard = WHOLE, what: str = "samples") -> Sampler:
     """Several processes run the very micro-batches that one would with as many times the accumulation."""
     accumulation = spec.accumulation * shard.count
     group = spec.batch * accumulation
     used = samples - samples % group if spec.drop_last else samples
     if used == 0:
         raise RequestError(
-            f"drop_last=true leaves nothing: a step takes {group} samples and there are {samples}. "
+            f"drop_last=true leaves nothing: a step takes {group} {what} and there are {samples}. "
             "Lower batch, or set drop_last=false."
         )
     if samples < group:
-        warn(f"There are only {samples} training samples, so no step gets {group}.")
+        warn(f"There are only {samples} training {what}, so no step gets {group}.")
     return Sampler(
         samples,
         used,

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,12 @@ from runner.devices import Device
 from runner.devices.base import Batch
 
 _PREFETCH_PER_WORKER = 2
+
+
+class Count(NamedTuple):
+    samples: int
+    # Never padding. It is 0 unless the samples vary in their number of tokens.
+    tokens: int = 0
 
 
 class Loader(ABC):
@@ -38,6 +44,17 @@ class Loader(ABC):
     @abstractmethod
     def prepare(self, batch: Batch, layout: torch.memory_format) -> Any:
         """The device's part: from a batch on the device to what the task splits. A CUDA graph can hold it."""
+
+    @property
+    def samples(self) -> int:
+        """More than the sampler counts, if several are packed into each of its rows."""
+        return self.sampler.samples
+
+    def count(self, step: int) -> Count:
+        """What all processes together train on in that step of the epoch that has begun."""
+        sampler = self.sampler
+        group = sampler.batch * sampler.accumulation
+        return Count(min(group, sampler.used - step * group))
 
     def head(self, batch: Batch, samples: int) -> Batch:
         """The batch's first few samples."""

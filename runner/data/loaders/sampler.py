@@ -67,7 +67,7 @@ class Sampler:
 
     def rows(self, epoch: int) -> Tensor:
         """This rank's rows for the epoch: each sample's index and its augmentation."""
-        return self.own_rows(self._all_rows(epoch))
+        return self.own_rows(self.all_rows(epoch))
 
     def own_rows(self, rows: Tensor) -> Tensor:
         """This rank's share of anything that has a row for each sample of an epoch."""
@@ -78,7 +78,7 @@ class Sampler:
             return torch.cat([own, rows[: min(2, self.batch)]])  # BatchNorm needs two samples.
         return own
 
-    def _all_rows(self, epoch: int) -> Tensor:
+    def all_rows(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
         index = self._index(random)
         if self.augment == "none" and not self.draw_more:

@@ -98,6 +98,9 @@ class Cache:
             warn(sentence)
         return samples
 
+    def has(self, source: object, files: Iterable[Path]) -> bool:
+        return self._find(_names(source, files)[1]) is not None
+
     def require_room(self, size: int) -> None:
         """A decoder calls this first, so that a full disk shows at once instead of after an hour."""
         folder = self._writable_folder()
@@ -108,8 +111,7 @@ class Cache:
             )
 
     def _find_or_decode(self, source: object, files: Iterable[Path], decode: Decoder) -> Samples:
-        family = _digest([_FORMAT, source])
-        name = f"{family}-{_digest(map(_file_version, files))}.samples"
+        family, name = _names(source, files)
         if found := self._find(name):
             return found
         folder = self._writable_folder()
@@ -145,6 +147,12 @@ class Cache:
         raise RequestError(
             f"Cannot write to {self._folders[0]}. Set data_dir to a folder that you can write to."
         )
+
+
+def _names(source: object, files: Iterable[Path]) -> tuple[str, str]:
+    """What all versions of this data begin with, and the file of this version."""
+    family = _digest([_FORMAT, source])
+    return family, f"{family}-{_digest(map(_file_version, files))}.samples"
 
 
 def _file_version(file: Path) -> tuple[object, ...]:

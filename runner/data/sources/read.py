@@ -12,6 +12,7 @@ from runner.data.sources.cache import Cache
 from runner.data.sources.labelled import Labelled, Parts, has_unlabelled_test_set, probes, split_rows
 from runner.data.sources.overlap import warn_of_overlap
 from runner.data.sources.targets import standardise
+from runner.data.sources.texts.labelled_texts import LabelledTexts
 from runner.errors import RequestError
 from runner.records.table_encoding import TableEncoding
 from runner.records.targets import TargetInfo
@@ -31,7 +32,9 @@ class Features:
     table_encoding: TableEncoding | None = None
 
 
-def read_own_files(dataset: DatasetSpec, cache: Cache, wanted: Wanted = "auto") -> Labelled | Features:
+def read_own_files(
+    dataset: DatasetSpec, cache: Cache, wanted: Wanted = "auto"
+) -> Labelled | Features | LabelledTexts:
     """The source's function gets its YAML's keys, and those of `offered` below that it names."""
     reader = pkgutil.resolve_name(dataset.target)
     targets.check_arguments(dataset.target, reader, dataset.arguments)
@@ -45,7 +48,7 @@ def read_own_files(dataset: DatasetSpec, cache: Cache, wanted: Wanted = "auto") 
         "dataset": dataset,
     }
     named = {name: value for name, value in offered.items() if name in targets.parameters(reader)}
-    data: Labelled | Features = reader(**named, **dataset.arguments)
+    data: Labelled | Features | LabelledTexts = reader(**named, **dataset.arguments)
     return _split(data, dataset) if isinstance(data, Labelled) else data
 
 

@@ -18,7 +18,9 @@ from runner.data.sources.tables.hub_table import HubTable, open_hub_table
 from runner.data.sources.tables.table import Table
 from runner.data.sources.targets import Columns
 from runner.errors import RequestError, warn
+from runner.inference import texts
 from runner.inference.inputs import Chunk, Inputs
+from runner.inference.labelled import tokenized
 from runner.inference.labelled.parts import Parts, paired, scored, target_info
 from runner.inference.labelled.true_values import encode_targets
 from runner.inference.predictor import Predictor
@@ -30,18 +32,18 @@ from runner.spec.table import HubOptions, TableOptions
 def from_file(predictor: Predictor, path: Path, dataset: DatasetSpec) -> Parts:
     options = TableOptions(**dataset.arguments)
     encoding = _encoding(predictor, options)
-    table = open_table(path, [column.name for column in encoding.columns], options.sheet)
-    return {"all": _from_table(predictor, table, encoding)}
+    table = open_table(path, [column.name for column in encoding.columns or encoding.targets], options.sheet)
+    return {"all": _from_table(predictor, table, encoding, options)}
 
 
 def from_hub(predictor: Predictor, dataset: DatasetSpec) -> Parts:
     options = HubOptions(**dataset.arguments)
     whole = open_hub_table(options)
     tables = scored({part: HubTable(whole.source, {part: split}) for part, split in whole.splits.items()})
-    if predictor.preprocessing.inputs.kind != "table" and (image := find_image_column(whole, options)):
+    if not predictor.preprocessing.inputs.table and (image := find_image_column(whole, options)):
         return {name: _from_images(predictor, table, image, options) for name, table in tables.items()}
     encoding = _encoding(predictor, options)
-    return {name: _from_table(predictor, table, encoding) for name, table in tables.items()}
+    return {name: _from_table(predictor, table, encoding, options) for name, table in tables.items()}
 
 
 def _encoding(predictor: Predictor, options: TableOptions) -> TableEncoding:
@@ -62,12 +64,18 @@ def _encoding(predictor: Predictor, options: TableOptions) -> TableEncoding:
     return encoding.model_copy(update={"targets": renamed})
 
 
-def _from_table(predictor: Predictor, table: Table, encoding: TableEncoding) -> Loader:
+def _from_table(predictor: Predictor, table: Table, encoding: TableEncoding, options: TableOptions) -> Loader:
     chunks = [(rows.inputs, rows.targets) for rows in read_rows(table, encoding, with_targets=True)]
     if not chunks:
         raise RequestError(f"{table.source} has headings but no rows. Check the file.")
     columns = {name: np.concatenate([targets[name] for _, targets in chunks]) for name in chunks[0][1]}
     rows, targets = _labelled_rows(predictor, table, columns)
+    if format := predictor.preprocessing.inputs.tokens:
+        cells = list(
+            texts.read_texts(table, format.model_copy(update={"columns": options.text or format.columns}))
+        )
+        tokens = texts.tokenize([cells[row] for row in rows], predictor.restored.tokenizer, format)
+        return tokenized.labelled_loader(predictor, tokens, targets.numpy())
     inputs = np.concatenate([inputs for inputs, _ in chunks])[rows]
     return paired(predictor, Inputs(iter([Chunk(rows.tolist(), inputs)]), len(rows)), targets)
 

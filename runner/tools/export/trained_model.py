@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,16 @@ from runner.errors import JobError, RequestError
 from runner.inference.jobs import Progress
 from runner.inference.predictor import Predictor
 from runner.inference.restoring import Restored, in_project, restore
+from runner.models import lora
 from runner.records.export import ExportedModel, Slot
 from runner.records.inference import ChosenTrial
+from runner.records.preprocessing import TokenFormat
 from runner.tasks import Task
 from runner.tools.export import formats
 
 # The model is traced on the first size. torch would take a size of 1 to be fixed.
 _BATCHES = (3, 1, 5)
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 _READINGS = {
     "classes": "A score for each of `classes`: take the highest. A single score is that of the second class.",
     "numbers": "A value for each of `targets.names`: times `targets.std` plus `targets.mean`, if set.",
@@ -46,14 +49,14 @@ class _Inference(nn.Module):
         self.model, self.task, self._structure = model, task, tree_flatten(example)[1]
 
     def forward(self, *inputs: Tensor) -> Any:
-        outputs = self.task.run_model(self.model, tree_unflatten(inputs, self._structure))
+        outputs = self.task.infer(self.model, tree_unflatten(inputs, self._structure))
         return self.task.predictions_in(outputs)
 
 
 @torch.no_grad()
 def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str, Any]:
     restored, path = restore(trial), Path(file)
-    nests = list(map(_example_maker(restored), _BATCHES))
+    nests = list(map(example_maker(restored), _BATCHES))
     examples = [tuple(leaf.clone() for leaf in _tensors(nest)) for nest in nests]
     if len({tree_flatten(nest)[1].num_leaves for nest in nests} | set(map(len, examples))) > 1:
         if path.suffix != ".safetensors":
@@ -64,6 +67,7 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
         nests, examples = nests[:1], examples[:1]
     original = _Inference(restored.model, restored.task, nests[0]).eval()
     expected = [original(*example) for example in examples]
+    lora.merge(restored.model)
     inputs, outputs = _slots("input", nests), _slots("output", expected)
     try:
         reloaded = _write(original, examples[0], path, inputs, outputs)
@@ -80,23 +84,20 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
             f"The model cannot be written as {path.suffix[1:]}: {cause}. "
             "--format safetensors writes its weights alone."
         ) from None
-    worst = float(torch.stack(list(map(_error, found, expected))).max())
-    if not worst <= _TOLERANCE:
+    worst = float(torch.stack(list(map(distance, found, expected))).max())
+    if not worst <= TOLERANCE:
         raise JobError(
             f"Read back, the model's outputs differ from the trial's by {worst:.2g} of their size, so "
             "nothing was written. Check whether its forward draws random numbers or keeps state in Python."
         )
     record, packages = restored.record, ["torch", *["onnx", "onnxruntime"] * (path.suffix == ".onnx")]
-    is_built_in = restored.task.target_kind and record.task_target.startswith("runner.")
     exported = ExportedModel(
         weights=str(trial.weights_file),
         versions={name: importlib.metadata.version(name) for name in packages},
         model=trial.spec.as_config()["model"],
         inputs=inputs,
         outputs=outputs,
-        reading=_READINGS[record.targets.kind]
-        if record.targets and is_built_in
-        else "What run_model returns.",
+        reading=reading_of(restored),
         preprocessing=record,
         checked_batches=sorted(_BATCHES[: len(nests)]),
         error=worst,
@@ -104,6 +105,15 @@ def export_model(trial: ChosenTrial, progress: Progress, file: str) -> dict[str,
     exported["model"] = without_secrets(exported["model"])
     Path(f"{file}.json").write_text(json.dumps(exported, indent=2) + "\n")
     return exported
+
+
+def reading_of(restored: Restored) -> str:
+    """How to read the model's outputs."""
+    record = restored.record
+    if record.inputs.tokens and record.inputs.kind == "text":
+        return "At each position, a logit for each of the tokenizer's tokens as the next one."
+    is_built_in = restored.task.target_kind and record.task_target.startswith("runner.")
+    return _READINGS[record.targets.kind] if record.targets and is_built_in else "What run_model returns."
 
 
 def _write(
@@ -122,7 +132,7 @@ def _write(
     return formats.as_onnx(program, file, inputs, outputs)
 
 
-def _example_maker(restored: Restored) -> Callable[[int], Any]:
+def example_maker(restored: Restored) -> Callable[[int], Any]:
     """Makes the model's inputs for a batch size. They are random, unless only the task knows their form."""
     predictor = Predictor(restored)
     record, generator = restored.record, torch.Generator().manual_seed(0)
@@ -135,6 +145,8 @@ def _example_maker(restored: Restored) -> Callable[[int], Any]:
         except (RequestError, OSError) as error:
             raise RequestError(f"Only the trial's data shows what its model takes: {error}") from None
         return lambda size: predictor.model_inputs(samples[:size])
+    if tokens := record.inputs.tokens:
+        return partial(_random_tokens, tokens, generator)
     if record.inputs.kind == "text":
         context = record.facts["context"]
         return lambda size: torch.randint(
@@ -150,6 +162,16 @@ def _example_maker(restored: Restored) -> Callable[[int], Any]:
         return predictor.model_inputs(torch.randint(2, shape, generator=generator, dtype=dtype))
 
     return draw
+
+
+def _random_tokens(format: TokenFormat, generator: torch.Generator, size: int) -> dict[str, Tensor]:
+    ids = torch.randint(format.vocab_size, (size, min(format.context, 4 + size)), generator=generator)
+    if format.layout != "labelled":
+        return {"input_ids": ids}
+    mask = torch.ones_like(ids)
+    mask[0, -1], ids[0, -1] = 0, format.pad_id
+    segments = {"token_type_ids": torch.zeros_like(ids)} if format.has_segments else {}
+    return {"input_ids": ids, "attention_mask": mask, **segments}
 
 
 def _slots(stem: str, batches: list[Any]) -> list[Slot]:
@@ -168,7 +190,7 @@ def _slots(stem: str, batches: list[Any]) -> list[Slot]:
     return slots
 
 
-def _error(found: Any, expected: Any) -> Tensor:
+def distance(found: Any, expected: Any) -> Tensor:
     """The largest, over the outputs, of the difference's norm over the original's."""
     errors = []
     for theirs, ours in zip(_tensors(found), _tensors(expected), strict=True):

@@ -120,7 +120,7 @@ def _step_hooks(spec: Spec) -> list[str]:
 def _precision_gains(spec: Spec, metrics: Metrics) -> dict[str, float]:
     """Each half precision's speed-up over fp32. It is measured, because on some chips it is a slowdown."""
     gains = {}
-    if spec.precision == "fp32":
+    if devices.select(spec).spec.precision == "fp32":
         ceiling = metrics.ceiling_flops_per_second or flops.matmul_ceiling(devices.select(spec))
         for precision in ("bf16", "fp16"):
             with suppress(UnsupportedError, ZeroDivisionError):

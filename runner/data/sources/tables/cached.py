@@ -41,6 +41,12 @@ class ParsedTable:
         number = self._columns[name]
         return Values(self._samples.read([number])[0, : self.rows], self._samples.facts["names"][number])
 
+    def texts(self) -> dict[str, list[str]]:
+        """The columns of `dataset.text`, cell for cell as they are written."""
+        with warnings.catch_warnings(action="ignore", category=TrialWarning):
+            columns = self._open_table().texts(self.roles.texts)
+        return {name: cells[: self.rows] for name, cells in columns.items()}
+
     def place(self, row: int) -> str:
         with warnings.catch_warnings(action="ignore", category=TrialWarning):
             return self._open_table().place(row)

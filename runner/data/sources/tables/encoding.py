@@ -70,7 +70,9 @@ def read_rows(
             column.name: _target(column, _values(column, cells, encoding.missing, place))
             for column, cells in zip(columns[count:], chunk.columns[count:], strict=True)
         }
-        inputs = _inputs(chunk.columns[:count], columns[:count], encoding.missing, place, warned)
+        inputs = np.empty((len(chunk), 0), np.float32)  # A text model reads its own columns.
+        if count:
+            inputs = _inputs(chunk.columns[:count], columns[:count], encoding.missing, place, warned)
         yield Rows(start, inputs, targets, place)
         start += len(chunk)
 

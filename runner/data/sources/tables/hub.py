@@ -17,6 +17,7 @@ from runner.data.sources.tables.headings import find_columns, quoted
 from runner.data.sources.tables.hub_table import HubTable, open_hub_table
 from runner.data.sources.tables.source import choose_splitter, given_parts, prepare
 from runner.data.sources.tables.table_targets import read_table_targets
+from runner.data.sources.texts.labelled_texts import LabelledTexts
 from runner.errors import RequestError
 from runner.spec.components import DatasetSpec
 from runner.spec.table import HubOptions
@@ -27,10 +28,10 @@ _IMAGES_AT_ONCE = 64
 
 def read_hub(
     cache: Cache, dataset: DatasetSpec, size: int | None, wanted: Wanted = "auto", **keys: Any
-) -> Labelled | Features:
+) -> Labelled | Features | LabelledTexts:
     options = HubOptions(**keys)
     table = open_hub_table(options)
-    image = find_image_column(table, options)
+    image = None if options.text else find_image_column(table, options)
     if options.target is None:
         labelled = [name for name in table.known_categories if name not in (options.ignore or ())]
         labelled = labelled or [name for name in table.headings if image and name in ("label", "labels")]

@@ -17,6 +17,8 @@ class Roles:
     group: str | None
     time: str | None
     split: str | None
+    # With these, the other columns are not learned from.
+    texts: Sequence[str] = ()
 
     @property
     def required(self) -> list[str]:
@@ -34,12 +36,13 @@ def assign_roles(source: str, headings: Sequence[str], options: TableOptions) ->
         raise RequestError(
             f"{source} has the columns {quoted(headings, 12)}. Say which to predict: dataset.target=NAME."
         )
-    for key in ("ignore", "group", "split_column"):
+    for key in ("text", "ignore", "group", "split_column"):
         if both := [name for name in columns(key) if name in targets]:
             raise RequestError(f"{quoted(both)} is in dataset.target and in dataset.{key}. Keep it in one.")
     group, split = columns("group"), columns("split_column")
     # No group of the validation set is seen in training, so a model could learn nothing of use from it.
     unused = {*targets, *columns("ignore"), *group, *split}
-    inputs = [name for name in headings if name not in unused]
+    inputs = [] if options.text else [name for name in headings if name not in unused]
     group_name, time_name, split_name = (next(iter(each), None) for each in (group, columns("time"), split))
-    return Roles(targets, inputs, [*columns("categories"), *group, *split], group_name, time_name, split_name)
+    categories = [*columns("categories"), *group, *split]
+    return Roles(targets, inputs, categories, group_name, time_name, split_name, columns("text"))

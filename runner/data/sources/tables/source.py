@@ -16,6 +16,7 @@ from runner.data.sources.tables.headings import folded, is_unnamed, quoted
 from runner.data.sources.tables.splitting import ByGroup, ByTime
 from runner.data.sources.tables.table_targets import describe_targets, read_table_targets
 from runner.data.sources.targets import standardise
+from runner.data.sources.texts.labelled_texts import LabelledTexts
 from runner.errors import RequestError, warn
 from runner.records.table_encoding import ColumnEncoding, TableEncoding
 from runner.spec.components import DatasetSpec
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 def read_table(
     path: Path, cache: Cache, dataset: DatasetSpec, wanted: Wanted = "auto", **keys: Any
-) -> Features:
+) -> Features | LabelledTexts:
     options = TableOptions(**keys)
 
     def open_file() -> "Table":
@@ -40,7 +41,9 @@ def read_table(
     return prepare(table, options, dataset, wanted)
 
 
-def prepare(table: ParsedTable, options: TableOptions, dataset: DatasetSpec, wanted: Wanted) -> Features:
+def prepare(
+    table: ParsedTable, options: TableOptions, dataset: DatasetSpec, wanted: Wanted
+) -> Features | LabelledTexts:
     labelled, labels, info = read_table_targets(table, wanted)
     parts = split_rows(
         given_parts(table, labelled), labels, info.classes, dataset, choose_splitter(table, labelled)
@@ -48,12 +51,29 @@ def prepare(table: ParsedTable, options: TableOptions, dataset: DatasetSpec, wan
     labels, info = standardise(labels, info, parts["train"])
     rows = {part: labelled[each] for part, each in parts.items()}
 
+    by_part = {part: labels[each] for part, each in parts.items()}
+    encoding = TableEncoding(columns=[], targets=describe_targets(table, info), missing=options.missing)
+    if options.text:
+        return LabelledTexts(_texts(table), by_part, rows, info, encoding)
+
     checks = Checks(parts["train"], labels, info)
-    columns = _fit(table, labelled, rows["train"], options.max_categories, checks)
-    encoding = TableEncoding(columns=columns, targets=describe_targets(table, info), missing=options.missing)
+    encoding.columns = _fit(table, labelled, rows["train"], options.max_categories, checks)
     inputs = _encode(table, encoding, rows)
     checks.compare_parts(inputs)
-    return Features(inputs, {part: labels[each] for part, each in parts.items()}, rows, info, encoding)
+    return Features(inputs, by_part, rows, info, encoding)
+
+
+def _texts(table: ParsedTable) -> dict[str, list[str]]:
+    columns = table.texts()
+    for name, cells in columns.items():
+        if empty := [row for row, cell in enumerate(cells) if not cell.strip()]:
+            if len(empty) == len(cells):
+                raise RequestError(f"'{name}' is empty in every row of {table.source}. Correct dataset.text.")
+            warn(
+                f"'{name}' is empty in {len(empty):,} of the {len(cells):,} rows, which are still used. "
+                f"The first is {table.place(empty[0])}."
+            )
+    return columns
 
 
 def given_parts(table: ParsedTable, labelled: np.ndarray) -> Parts:

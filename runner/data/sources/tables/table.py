@@ -37,6 +37,15 @@ class Table(ABC):
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """These columns of all rows of data."""
 
+    def texts(self, columns: Sequence[str]) -> dict[str, list[str]]:
+        cells: dict[str, list[str]] = {name: [] for name in columns}
+        for chunk in self.chunks(columns):
+            for name, column in zip(columns, chunk.columns, strict=True):
+                if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+                    raise RequestError(f"'{name}' holds {column.type}, not text. Correct dataset.text.")
+                cells[name] += map(as_text, column.to_pylist())
+        return cells
+
     def place(self, row: int) -> str:
         """How a message refers to a row of data, which is counted from 0."""
         return f"{self.source}, row {row}"
@@ -138,3 +147,8 @@ def as_cell(value: object) -> str:
     text = repr(value).removesuffix(".0")
     # With a fourth decimal, 1.234 cannot be taken for a number above a thousand.
     return text + "0" if re.search(r"\.\d{3}$", text) else text
+
+
+def as_text(value: object) -> str:
+    """A cell for a text model. Its line breaks do not depend on the system that saved the file."""
+    return as_cell(value).replace("\r\n", "\n")

@@ -1,0 +1,2 @@
+# No adapter: the model's own weights are trained.
+{}
