@@ -6,6 +6,7 @@ from contextlib import suppress
 from runner.errors import RequestError
 from runner.models.building import resolve_model
 from runner.spec import Spec, factories
+from runner.spec.dataset_traits import JSONL
 from runner.tasks.building import named_task
 
 
@@ -25,5 +26,6 @@ def _resolve(spec: Spec) -> None:
     for scheduler in (spec.scheduler, *factories.inner_schedulers(spec.scheduler)):
         factories.resolve_scheduler(scheduler)
     named_task(spec)
-    for component in (spec.optimizer, spec.loss, spec.dataset, *spec.hooks.values(), *spec.own_metrics):
+    dataset = [] if spec.dataset.target == JSONL else [spec.dataset]  # The spec itself checks its keys.
+    for component in (spec.optimizer, spec.loss, *dataset, *spec.hooks.values(), *spec.own_metrics):
         factories.resolve(component)

@@ -117,7 +117,7 @@ def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at():
 
 
 def test_samples_that_are_cut_or_empty_are_counted_on_every_read(tmp_path):
-    rows = [chat("hi", "yes"), chat("hi", "x" * 50), chat("x" * 50, "yes"), chat("hi", " "), {"text": ""}]
+    rows = [chat("hi", "yes"), chat("hi", "x" * 50), chat("x" * 50, "yes"), chat("hi", " "), {"text": None}]
     path = write_jsonl(tmp_path / "data.jsonl", rows)
     for _ in range(2):
         with pytest.warns(TrialWarning) as caught:

@@ -74,8 +74,8 @@ def recognise(row: Mapping[str, Any], needs_answer: bool = True) -> Completion |
         return _chat(_alpaca(given), 0, given)
     if "prompt" in given and ("completion" in given or "text" not in given):
         return Completion(_text(given, "prompt"), _text(given, "completion"))
-    if "text" in given:
-        return Completion("", _text(given, "text"))
+    if "text" in given or "text" in row:
+        return Completion("", _text({"text": ""} | given, "text"))
     raise BadSampleError(
         f"it has {some_of([repr(key) for key in row]) or 'no keys'}. Give it a value for text; prompt and "
         "completion; messages; instruction and output; or conversations"
