@@ -33,7 +33,7 @@ def shared_settings(comparison: Comparison) -> str:
     """The model, dataset, input shape, precision and device, as far as all trials share them."""
     described = [
         (
-            trial.settings.get("model"),
+            trial.settings.get("model.repo") or trial.settings.get("model"),
             trial.settings.get("dataset"),
             _shape(trial.result.applied.input_shape or ()),
             trial.settings.get("precision"),

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -16,7 +17,7 @@ from runner.trial.trial import Trial
 from tests.fine_tuning.test_classifiers import image_folder
 from tests.inference.conftest import finished
 from tests.support import command, small, spec_of, stored_results, sweep_folder
-from tests.support.hf_models import chat, hf, reviews, save_tiny, tiny, tuning, write_jsonl
+from tests.support.hf_models import chat, chats, hf, reviews, save_tiny, tiny, tuning, write_jsonl
 from tests.trial.test_resume import assert_same
 
 ROWS = [chat(f"{number} {pet}?", f"a {pet}") for number in range(15) for pet in ("cat", "film")]
@@ -225,3 +226,31 @@ def test_a_sweep_shows_a_sample_and_its_report_keeps_text_as_text(tmp_path):
     assert refused.returncode == 2
     assert "train.jsonl, line 7" in refused.stderr.replace("\n", " ")
     assert len(list(tmp_path.glob("outputs/*/0"))) == 1
+
+
+@pytest.mark.long
+def test_tune_finds_a_setting_under_a_memory_limit(tmp_path):
+    settings = (*tuning(tmp_path / "data", rows=chats(300)), "adapter=lora", "device=cpu", "memory_limit=2GB")
+    done = command(tmp_path, "tune", *(each for each in settings if each != "batch=4"), "time_budget=120")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "activations=keep" in done.stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_logged_model_answers_as_the_trial_does(tmp_path, kind):
+    import mlflow
+
+    if kind == "llama":
+        settings, given = tuning(tmp_path / "data"), pd.DataFrame({"prompt": ["a cat"]})
+    else:
+        settings = (*hf("bert"), *reviews(tmp_path / "t.csv"), "dataset.text=review", "dataset.target=label")
+        given = pd.DataFrame({"review": ["good good", "bad"]})
+    done = command(tmp_path, *small(*settings, "adapter=lora", "tracking.log_model=true"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    (logged,) = tmp_path.rglob("MLmodel")
+    assert {"peft", "transformers"} <= set(
+        re.findall(r"^\w+", logged.with_name("requirements.txt").read_text(), re.M)
+    )
+    expected = runner.load(sweep_folder(tmp_path)).predict(given).prediction
+    assert list(mlflow.pyfunc.load_model(str(logged.parent)).predict(given).prediction) == list(expected)
