@@ -65,10 +65,19 @@ def _repair_fallback(torch, library, generator):
         library.impl(schema, random_kernel(schema.partition(".")[0]), "MPS")
 
     # A Linux build cannot choose a fused attention kernel for mps.
-    def attention(*args, **kwargs):
-        return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+    def attention(query, key, value, mask=None, *args, **kwargs):
+        if mask is not None and mask.dtype == torch.bool:  # torch does this before it calls any kernel.
+            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
+        return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **kwargs)[0]
 
     library.impl("scaled_dot_product_attention", attention, "AutogradMPS")
+
+    # On a Mac, transformers' `generate` waits on these.
+    class Event(torch.Event):
+        def synchronize(self):
+            return torch.mps.synchronize() if self.device.type == "mps" else super().synchronize()
+
+    torch.Event = Event
 
 
 def _add_operators_of_mps(torch, library):
