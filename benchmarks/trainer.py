@@ -1,6 +1,6 @@
 """Writes a model with fresh weights and its samples, then times transformers' Trainer on them.
 
-`python -m benchmarks.trainer SHAPE DEVICE STEPS FOLDER` leaves model/, data/ and trainer.json in the folder.
+`python -m benchmarks.trainer SHAPE DEVICE STEPS LARGE_BATCH FOLDER` writes model/, data/ and trainer.json.
 """
 
 import gc
@@ -127,6 +127,7 @@ def time_trainer(
         use_cpu=device == "cpu",
         save_strategy="no",
         report_to="none",
+        disable_tqdm=True,
         **options,
     )
     clock = Clock(device)
@@ -140,7 +141,7 @@ def time_trainer(
     }
 
 
-def main(shape: str, device: str, steps: int, folder: Path) -> None:
+def main(shape: str, device: str, steps: int, large_batch: int, folder: Path) -> None:
     # The published weights are bf16, which Trainer keeps. Most CPUs only emulate it.
     write_model(shape, torch.float32 if device == "cpu" else torch.bfloat16, folder / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", pad_token="<|endoftext|>")
@@ -151,10 +152,10 @@ def main(shape: str, device: str, steps: int, folder: Path) -> None:
         "Trainer, packed": time_trainer(*common, rows, pad_rows),
     }
     if device == "cuda":
-        best = time_trainer(*common, rows, pad_rows, compiles=True, per_device_train_batch_size=32)
-        found["Trainer, packed, compiled, 4 times the batch"] = best
+        best = time_trainer(*common, rows, pad_rows, compiles=True, per_device_train_batch_size=large_batch)
+        found[f"Trainer, packed, compiled, {large_batch} rows"] = best
     (folder / "trainer.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), Path(sys.argv[5]))

@@ -18,7 +18,7 @@ trial: null         # for inference: the trial whose model, data and weights to 
 device: auto        # auto, mps, cuda, cuda:N, gpu (either), cpu
 precision: ${if_adapter:auto,fp32} # fp32, bf16, fp16; auto: bf16 on a GPU that has it
 tf32: false         # let CUDA round fp32 products to TF32
-batch: ${if_hf:8,64} # samples per micro-batch
+batch: ${if_packed:4,${if_hf:8,64}} # samples per micro-batch
 accumulation: 1     # micro-batches per optimizer step
 
 lr: ${oc.select:optimizer.lr,0.001}

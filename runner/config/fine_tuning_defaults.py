@@ -3,15 +3,21 @@
 from omegaconf import DictConfig, OmegaConf
 
 from runner.spec.components import HF
+from runner.spec.dataset_traits import JSONL
 
 
 def register() -> None:
-    for resolver in (if_hf, if_adapter, if_fine_tuning):
+    for resolver in (if_hf, if_packed, if_adapter, if_fine_tuning):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 
 def if_hf(then: object, otherwise: object, *, _root_: DictConfig) -> object:
     return then if OmegaConf.select(_root_, "model._target_") in HF else otherwise
+
+
+def if_packed(then: object, otherwise: object, *, _root_: DictConfig) -> object:
+    is_jsonl = OmegaConf.select(_root_, "dataset._target_") == JSONL
+    return then if is_jsonl and OmegaConf.select(_root_, "dataset.pack") is True else otherwise
 
 
 def if_adapter(then: object, otherwise: object, *, _root_: DictConfig) -> object:

@@ -52,7 +52,9 @@ def test_a_batchs_loss_is_that_of_transformers_on_each_text_alone(tmp_path, kind
     )
 
 
-@pytest.mark.parametrize("settings", [("adapter=lora", "lr=0.02"), ("model.freeze=[bert.embeddings]", "lr=0.005")], ids=str)
+@pytest.mark.parametrize(
+    "settings", [("adapter=lora", "lr=0.02"), ("model.freeze=[bert.embeddings]", "lr=0.005")], ids=str
+)
 def test_a_new_head_is_trained_and_the_model_learns(train, tmp_path, device, settings):
     table = (*reviews(tmp_path / "reviews.csv"), "dataset.text=review", "dataset.target=label")
     trained = train(*hf("bert"), *table, *settings, "epochs=8", f"device={device}")

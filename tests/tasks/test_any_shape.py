@@ -175,7 +175,7 @@ def test_the_untrained_models_loss_tells_whether_anything_was_learned(train):
         settings("ragged", "Summing", "+model.returns=object"),
         settings("keyed_halves", "Optional"),
         settings("words", "Parsing"),
-        (*FIRST_CLASS, *SGD),
+        (*FIRST_CLASS, *SGD, "lr=0.02"),  # At a higher rate it diverges, which enlarges any rounding.
     ],
     ids=["padded", "own loss", "strings", "function"],
 )
