@@ -23,6 +23,7 @@ __all__ = [
     "active_function_modes",
     "buffer_table",
     "compile_cache_hit",
+    "compiling_blocks",
     "copy_layer_versions",
     "core_decompositions",
     "flop_formula_on_tensors",
@@ -152,6 +153,26 @@ def function_modes(modes: Sequence[Any]) -> Iterator[None]:
 def import_compiler() -> None:
     """Import TorchDynamo, which takes seconds. Building any optimizer imports it too."""
     importlib.import_module("torch._dynamo")
+
+
+@contextmanager
+def compiling_blocks(count: int) -> Iterator[None]:
+    """The compiler's settings for a model with this many blocks that are checkpointed, or compiled apart."""
+    from torch._dynamo import config as tracing
+    from torch._functorch import config as differentiating
+
+    with (
+        tracing.patch(
+            # What a block does to Python objects happens once, as without a checkpoint.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+            # All blocks are called by one function, and each may differ from the others.
+            recompile_limit=tracing.recompile_limit * count,
+            accumulated_recompile_limit=tracing.accumulated_recompile_limit * count,
+        ),
+        # Or attention's dropout would draw from generators of its own, which our CUDA graphs do not know.
+        differentiating.patch(graphsafe_rng_functionalization=False),
+    ):
+        yield
 
 
 def is_compiler_error(error: BaseException) -> bool:

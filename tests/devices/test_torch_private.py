@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from runner.devices import torch_private
@@ -162,6 +163,22 @@ def test_the_compiler_is_imported_only_on_request():
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.split() == ["[]", "True"], done.stderr
+
+
+def test_a_compiled_checkpoint_may_change_python_objects_and_does_so_once():
+    calls = []
+
+    def block(tensor):
+        calls.append(1)
+        return tensor.sin()
+
+    compiled = torch.compile(
+        lambda tensor: checkpoint(block, tensor, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    with torch_private.compiling_blocks(1):
+        loss = compiled(torch.ones((), requires_grad=True))
+    loss.backward()
+    assert calls == [1]
 
 
 def test_a_failure_of_the_compiler_is_told_from_one_of_the_model():
