@@ -4,17 +4,24 @@ The first time a shape comes up it runs as usual; the second time it is captured
 and then replayed. So every batch is trained on exactly once, and there are no updates to undo.
 """
 
+import gc
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from runner.common.text import first_line
-from runner.devices.base import MicroBatches, Work
+from runner.devices.base import Device, MicroBatches, Work
 from runner.devices.host_random import HostRandomness
 from runner.devices.torch_private import tree_leaves, tree_map
+
+
+def is_capturing(device: Device) -> bool:
+    """Whether work is being recorded rather than run, so that no value can be read back."""
+    return device.kind == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,15 @@ class Graphs:
         host_random = HostRandomness()
         try:
             # Only this thread is restricted: a loader's pinning thread goes on calling CUDA.
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            with (
+                _keeping_garbage(),
+                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 _without_waiting(work, inputs)
         except RuntimeError as error:
             host_random.restore()
             self._end_failed_capture()
-            return f"the step cannot be captured ({first_line(error)})"
+            return f"the step cannot be captured ({first_line(_first_failure(error))})"
         if host_random.was_used():
             host_random.restore()
             return "the model draws random numbers on the CPU, which a graph would freeze"
@@ -103,6 +113,25 @@ class Graphs:
         # A failed capture leaves CUDA's generator in capture mode. A successful one resets it.
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream, capture_error_mode="thread_local"):
             torch.zeros(1, device=self._device)
+
+
+@contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    """Garbage can hold an earlier graph or pinned memory, and freeing either spoils a capture."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _first_failure(error: BaseException) -> BaseException:
+    """After one failure, all that follows in a capture fails too, and names no cause."""
+    while "previous error during capture" in str(error) and error.__context__:
+        error = error.__context__
+    return error
 
 
 def _without_waiting(work: Work, micro_batches: MicroBatches) -> None:
