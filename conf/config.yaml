@@ -66,7 +66,7 @@ workers: null       # DataLoader processes, where a loader is used; or all
 persistent_workers: true
 threads: null       # CPU threads
 
-activations: keep   # keep, recompute, disk, both
+activations: keep   # keep, recompute, host (CUDA), disk, both
 offload:
   blocks: null      # modules to recompute, by name; null finds them
   dir: null         # where activations=disk writes; null: the working directory

@@ -132,7 +132,7 @@ def _finished_trial(name: str) -> TrialFolder:
 
 
 def _check_exportable(spec: Spec) -> None:
-    if spec.activations in ("disk", "both"):
+    if spec.activations in ("host", "disk", "both"):
         raise RequestError(
             f"activations={spec.activations} cannot be exported: it relies on autograd's hooks, which a "
             "program lacks. Use activations=recompute. docs/export.md sketches how an app could do it."

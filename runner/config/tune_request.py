@@ -26,7 +26,7 @@ _CHOICES: dict[str, list[Any]] = {
     "batch": sorted(factor * 2**power for factor in (1, 3) for power in range(20)),
     "accumulation": [1, 4],
     "precision": ["fp32", "bf16", "fp16"],
-    "activations": ["keep", "recompute", "disk", "both"],
+    "activations": ["keep", "recompute", "host", "disk", "both"],
 }
 _MAX_EFFECTIVE_BATCH = 2**24
 

@@ -72,7 +72,7 @@ class Evidence(Record):
 
     # Whether `budget_bytes` is memory_limit, and not the device's memory.
     budget_is_limit: bool = False
-    # Whether activations are recomputed, and whether they are written to disk.
+    # Whether activations are recomputed, and whether they are offloaded.
     recomputes: bool = False
     spills: bool = False
     # The trial's own step time includes these hooks, which the profiler does not call.

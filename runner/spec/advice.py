@@ -4,10 +4,12 @@ from runner.common.text import format_bytes
 from runner.spec.trial import Spec
 
 FASTEST_DISK_BYTES_PER_SECOND = 7e9
+FASTEST_PCIE_BYTES_PER_SECOND = 64e9
 
 _THRIFTIER = {
     "keep": "activations=recompute, activations=disk",
     "recompute": "activations=both, activations=disk",
+    "host": "activations=recompute, activations=disk",
     "disk": None,
     "both": "activations=disk",
 }

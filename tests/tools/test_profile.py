@@ -300,11 +300,11 @@ def test_mps_tools_elsewhere_say_that_they_did_nothing(train):
 
 
 @pytest.mark.parametrize("mode", ["recompute", "disk"])
-def test_what_activations_rule_out_is_not_advised(train, tmp_path, mode):
+def test_the_compiler_is_advised_whatever_happens_to_activations(train, tmp_path, mode):
     settings = (*faulty.model("stack"), "batch=8", "steps=1", f"offload.dir={tmp_path}")
     trained = train(*settings, f"activations={mode}", *PROFILED)
     seen = profile_of(trained).evidence
-    assert "compile" not in seen.untried
+    assert "compile" in seen.untried
     assert "compile" not in trained.result.applied.speedups_left_out
     assert (seen.recomputes, seen.spills) == (mode == "recompute", mode == "disk")
 
@@ -318,7 +318,8 @@ def test_what_activations_rule_out_is_not_advised(train, tmp_path, mode):
         ("optimizer=sgd", "cuda_graph", True),
         ("optimizer=lbfgs", "cuda_graph", False),
         ("optimizer=lbfgs", "fused_optimizer", False),
-        ("activations=recompute", "cuda_graph", False),
+        ("activations=recompute", "cuda_graph", True),
+        ("activations=disk", "cuda_graph", False),
     ],
 )
 def test_a_speed_up_that_only_lacks_another_can_still_be_advised(monkeypatch, setting, name, expected):

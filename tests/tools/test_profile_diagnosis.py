@@ -121,7 +121,7 @@ def test_the_compiler_is_advised_with_its_cost():
 @pytest.mark.parametrize("planted", [{}, IDLE | {"train_samples": 64}], ids=["compute", "launch"])
 def test_activations_that_are_not_kept_are_named_as_a_cost(planted):
     assert "recomputing activations" in sentence_for(**planted, recomputes=True)
-    assert "moving activations to disk and back" in sentence_for(**planted, spills=True)
+    assert "moving activations out and back" in sentence_for(**planted, spills=True)
     assert "activations=keep if memory allows" in sentence_for(**planted, spills=True)
 
 

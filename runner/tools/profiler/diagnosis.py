@@ -120,7 +120,7 @@ def _price_of_memory(evidence: Evidence, wants_batch: bool) -> tuple[str, str | 
     facts, remedy = "", None
     ways = {
         "recomputing activations": evidence.recomputes,
-        "moving activations to disk and back": evidence.spills,
+        "moving activations out and back": evidence.spills,
     }
     if work := " and ".join(way for way, is_used in ways.items() if is_used):
         # This is not given as an override, because no measurement shows that the activations would fit.

@@ -148,7 +148,7 @@ def _notes(backend: TorchBackend) -> list[str]:
     if backend.activations.recomputation:
         notes.append("Recomputing a block counts as backward time of the last layer in it that needs it.")
     if backend.activations.spill:
-        notes.append("The memory split shows no activations, because they are on disk.")
+        notes.append("The memory split shows no activations, because they are offloaded.")
     if isinstance(backend.step, ClosureStep):
         notes.append(
             "This optimizer takes as many passes as a step needs, so times vary from step to step. "
