@@ -24,6 +24,13 @@ def parse_size(text: str) -> int:
     raise ValueError("should be a size with a unit, such as 8GB or 512MiB, or null")
 
 
+def no_host_memory(device: str) -> str:
+    return (
+        f"activations=host would free nothing with device={device}, whose memory is the host's. "
+        "Use activations=recompute or activations=disk."
+    )
+
+
 class OffloadSpec(Settings):
     blocks: tuple[str, ...] | None
     dir: str | None
@@ -47,7 +54,7 @@ class OffloadSpec(Settings):
 
 
 class MemorySpec(Settings):
-    activations: Literal["keep", "recompute", "disk", "both"]
+    activations: Literal["keep", "recompute", "host", "disk", "both"]
     offload: OffloadSpec
     # Kept as it was typed, so that tables and messages show it that way.
     memory_limit: str | None

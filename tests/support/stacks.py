@@ -31,22 +31,30 @@ def managed(model, mode, device="cpu", **offload):
     return manage_activations(model, spec, chosen, SpeedupFlags(spec, chosen))
 
 
-def outcome(model, inputs, mode=None, dtype=None, passes=2, **offload):
+def outcome(model, inputs, mode=None, dtype=None, passes=2, compiled=False, **offload):
     """The gradients, buffers and next random numbers after a few passes; plain PyTorch without `mode`."""
     model, device = copy.deepcopy(model).to(inputs.device), inputs.device.type
     activations = managed(model, mode or "keep", device, **offload)
+    forward = activations.compile(lambda given: model(given), dynamic=False) if compiled else model
     torch.manual_seed(0)
     random.seed(0)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         for _ in range(passes):
             with activations.saving(), torch.autocast(device, dtype, enabled=dtype is not None):
-                loss = model(inputs.clone()).float().square().mean()
+                loss = forward(inputs.clone()).float().square().mean()
             loss.backward()
     weights = dict(model.named_parameters())
     gradients = {f"{name}.grad": weight.grad for name, weight in weights.items() if weight.requires_grad}
     found = weights | gradients | dict(model.named_buffers())
     draws = {"next draw": torch.rand(4, device=device), "next on the host": torch.tensor(random.random())}
     return {name: tensor.cpu() for name, tensor in (found | draws).items()}, activations
+
+
+def relative_gap(ours, theirs):
+    """The largest error of any tensor, as a share of its norm."""
+    assert list(ours) == list(theirs)
+    pairs = [(ours[name].detach().double(), theirs[name].detach().double()) for name in ours]
+    return max(float((one - other).norm() / other.norm().clamp_min(1e-4)) for one, other in pairs)
 
 
 def assert_same(ours, theirs):
@@ -60,7 +68,7 @@ def flush(tensor):
 
 
 def mibs(spill):
-    return round(spill.file.written_bytes / MIB)
+    return round(spill.store.written_bytes / MIB)
 
 
 class Residual(nn.Module):
@@ -75,10 +83,14 @@ class Residual(nn.Module):
         return images + self.branch(images)
 
 
-def noisy_resnet(width=32, depth=3, stride=2):
-    """With all that a second run could get wrong."""
+def noisy_resnet(width=32, depth=3, stride=2, momentum=None):
+    """With all that a second run could get wrong. Without `momentum`, no CUDA graph can record it."""
     return nn.Sequential(
-        *(nn.Conv2d(3, width, stride, stride), nn.BatchNorm2d(width, momentum=None), nn.ReLU(inplace=True)),
+        *(
+            nn.Conv2d(3, width, stride, stride),
+            nn.BatchNorm2d(width, momentum=momentum),
+            nn.ReLU(inplace=True),
+        ),
         nn.Sequential(*(Residual(width) for _ in range(depth))),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)),
     )
@@ -97,6 +109,15 @@ def deep(depth=16):
     """Keeps 393 kB for each sample and block, and has next to no weights."""
     blocks = nn.Sequential(*(Widens() for _ in range(depth)))
     return nn.Sequential(nn.Flatten(), nn.Unflatten(1, (-1, 16)), blocks, nn.Flatten(), nn.Linear(3072, 10))
+
+
+class OneLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LazyLinear(10)
+
+    def forward(self, images):
+        return self.layer(images.flatten(1))
 
 
 class Stops:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from runner.backends.torch.activations import CannotCompileError
 from runner.backends.torch.evaluation import Evaluator, eval_mode
 from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
@@ -58,9 +59,8 @@ class Engine:
         if step.loader.sampler.sizes(0)[0] < step.loader.sampler.batch:
             flags.leave_out("compile", "the data does not fill one batch")
         if flags["compile"]:
-            step.compiled = torch.compile(
-                step.forward, dynamic=False if step.loader.has_fixed_shapes else None
-            )
+            dynamic = False if step.loader.has_fixed_shapes else None
+            step.compiled = step.activations.compile(step.forward, dynamic)
 
     def is_warm(self, sizes: Sizes) -> bool:
         """Whether the next step, if it has these sizes, pays no one-off cost."""
@@ -201,6 +201,12 @@ class Engine:
             return partial(self._give_up_fusing, str(error))
         if isinstance(error, _StridesError):
             return partial(self._give_up_channels_last, str(error))
+        if isinstance(error, CannotCompileError):
+            return partial(self._give_up_compiling, str(error))
+        if self.flags["compile"] and "modified by an inplace operation" in str(error):
+            return partial(
+                self._give_up_compiling, "compiled code overwrote a tensor that the gradients need"
+            )
         if self.flags["compile"] and is_compiler_error(error):
             return partial(self._give_up_compiling, f"the compiler failed ({first_line(error)})")
         if self.flags["channels_last"] and "view size is not compatible" in str(error):

@@ -66,10 +66,11 @@ def test_a_gpt_with_its_optimizers_state_on_disk(train, device, gpt):
 
 
 def test_speed_ups_that_cannot_apply_are_left_out_and_named(train, device):
-    result = train(*NOISY, *HERE, f"device={device}", "activations=both", "compile=true", "batch=16").result
+    one_layer = ("model=lenet", "model._target_=tests.support.stacks.OneLayer")
+    result = train(*one_layer, *HERE, f"device={device}", "activations=disk", "compile=true").result
     left_out = result.applied.speedups_left_out
     assert result.status == "ok"
-    assert "activations=both" in left_out["compile"]
+    assert "activations=disk" in left_out["compile"]
     assert any("Trained without compile" in sentence for sentence in result.warnings)
     assert ("cuda_graph" in left_out) == (device == "cuda")
     assert result.applied.speedups["fused_optimizer"]
@@ -171,7 +172,7 @@ def test_a_gpu_holds_a_fraction_of_the_memory(train, device):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("activations=ram", "activations should be keep, recompute, disk or both"),
+        ("activations=ram", "activations should be keep, recompute, host, disk or both"),
         ("offload.blocks=[]", r"offload.blocks should name modules, as in \[layer1,layer2\]"),
         ("offload.blocks=true", "offload.blocks should name modules"),
     ],

@@ -1,8 +1,7 @@
 """Recomputed activations, held against plain PyTorch."""
 
-import random
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, reject
@@ -16,6 +15,7 @@ from runner.errors import RequestError, TrialWarning
 from runner.models.cifar_resnet import cifar_resnet
 from runner.models.gpt import GPT
 from runner.models.small import mlp
+from tests.support.habits import HABITS, with_habit
 from tests.support.stacks import MODES, assert_same, managed, noisy_resnet, outcome
 
 
@@ -26,7 +26,7 @@ def test_gradients_and_statistics_are_bit_identical(device, mode, dtype):
     ours, activations = outcome(model, images, mode, dtype)
     assert_same(ours, outcome(model, images, dtype=dtype)[0])
     assert ours["3.0.branch.1.num_batches_tracked"] == 2
-    assert mode == "recompute" or activations.spill.file.written_bytes > 0
+    assert mode == "recompute" or activations.spill.store.written_bytes > 0
 
 
 @pytest.mark.mps
@@ -58,80 +58,10 @@ def test_blocks_really_run_again_and_only_in_training():
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-class Habit(nn.Module):
-    """A block that does something awkward."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.kind, self.layer = kind, nn.Linear(32, 32)
-        self.register_buffer("calls", torch.zeros(()))
-        self.register_buffer("table", torch.ones(300, 300))
-        self.register_buffer("first_mean", None)
-        self.count, self.average = 0, torch.zeros(32)
-        self.generators = torch.Generator(), random.Random(0)
-        self.numpy, self.legacy = np.random.default_rng(0), np.random.RandomState(0)
-        self.gain = nn.Parameter(torch.ones(32), requires_grad=False)
-        if kind == "normalises_many_features":
-            self.norm = nn.BatchNorm1d(600 * 32 * 4)
-        if kind == "spectral_norm":
-            nn.utils.parametrizations.spectral_norm(self.layer)
-
-    def forward(self, states):
-        if self.kind == "overwrites_its_input":
-            states.mul_(0.5).add_(1)
-        elif self.kind == "draws_on_the_host":
-            states = states * random.uniform(0.5, 1.5)
-        elif self.kind == "replaces_a_buffer":
-            self.calls = self.calls + 1
-            states = states * self.calls
-        elif self.kind == "updates_a_large_buffer":
-            states = states * self.table.mul_(1.5)[0, :32].clone()
-        elif self.kind == "writes_to_a_large_buffers_data":
-            states = states * self.table.data.mul_(1.5)[0, :32].clone()
-        elif self.kind == "averages_into_a_frozen_weight":
-            states = states * self.gain.lerp_(states.detach().mean(0), 0.1).clone()
-        elif self.kind == "writes_to_a_weights_data":
-            self.layer.bias.data.add_(0.1)
-        elif self.kind == "replaces_a_weight":
-            self.gain = nn.Parameter(self.gain * 1.5, requires_grad=False)
-            states = states * self.gain
-        elif self.kind == "has_its_own_generators":
-            noise = torch.rand(32, generator=self.generators[0]) + self.generators[1].random()
-            states = states * (noise + self.numpy.random() + self.legacy.rand())
-        elif self.kind == "counts_in_attributes":
-            self.count, self.average = self.count + 1, self.average / 2 + states.detach().mean(0)
-            states = states * self.count * self.average
-        elif self.kind == "fills_a_buffer_once":
-            if self.first_mean is None:
-                self.first_mean = states.detach().mean()
-                states = states.sin()
-        elif self.kind == "normalises_many_features":
-            pair = torch.stack([states.flatten().repeat(4), states.flatten().repeat(4).cos()])
-            states = self.norm(pair)[0, : 600 * 32].view(600, 32)
-        elif self.kind == "checkpoints_itself":
-            states = checkpoint(torch.sin, states, use_reentrant=False)
-        return self.layer(states).tanh() + 1
-
-
 @pytest.mark.parametrize("mode", ["recompute", "both"])
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *("overwrites_its_input", "draws_on_the_host", "spectral_norm"),
-        *("replaces_a_buffer", "updates_a_large_buffer", "checkpoints_itself"),
-        *("writes_to_a_large_buffers_data", "averages_into_a_frozen_weight"),
-        *("writes_to_a_weights_data", "replaces_a_weight"),
-        *(
-            "has_its_own_generators",
-            "counts_in_attributes",
-            "fills_a_buffer_once",
-            "normalises_many_features",
-        ),
-    ],
-)
+@pytest.mark.parametrize("kind", HABITS)
 def test_awkward_blocks(mode, kind):
-    shared = Habit(kind)
-    model, states = nn.Sequential(nn.Linear(32, 32), shared, Habit(kind), shared), torch.randn(600, 32)
+    model, states = with_habit(kind), torch.randn(600, 32)
     ours, activations = outcome(model, states, mode, passes=3, blocks=("Habit",))
     assert activations.recomputation.names == ["1", "2"]
     assert_same(ours, outcome(model, states, passes=3)[0])
@@ -156,6 +86,51 @@ def test_one_tensor_given_three_times_stays_one():
 def test_a_list_that_grows_after_the_call(mode):
     model, images = DenseNet(8, (3, 2), 16, drop_rate=0.2, num_classes=4), torch.randn(8, 3, 64, 64)
     assert_same(outcome(model, images, mode)[0], outcome(model, images)[0])
+
+
+class Remembers(nn.Module):
+    """Its blocks leave their outputs in a list, and in an object from which the next block reads."""
+
+    class Block(nn.Linear):
+        def forward(self, states, skips, cache):
+            states = super().forward(states + sum(cache.layers[0].keys)).tanh()
+            skips.append(states)
+            cache.layers[0].keys = (*cache.layers[0].keys, states)
+            return states.sin()
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(self.Block(32, 32) for _ in range(3))
+
+    def forward(self, states):
+        skips, cache = [], SimpleNamespace(layers=[SimpleNamespace(keys=())])
+        for block in self.blocks:
+            states = block(states, skips, cache=cache)
+        return states + torch.stack(skips).sum(0)
+
+
+@pytest.mark.parametrize("mode", ["recompute", "both"])
+def test_a_block_that_changes_its_arguments(mode):
+    model, states = Remembers(), torch.randn(600, 32)
+    assert_same(outcome(model, states, mode, blocks=("blocks",))[0], outcome(model, states)[0])
+
+
+@pytest.mark.cuda
+def test_cudnns_recurrent_dropout_is_not_run_again():
+    class Reads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LSTM(32, 32, num_layers=2, dropout=0.5)
+
+        def forward(self, states):
+            return self.layers(states)[0]
+
+    model = nn.Sequential(Reads(), nn.Sequential(nn.Linear(32, 32), nn.Tanh()), nn.Linear(32, 2))
+    states = torch.randn(5, 8, 32).cuda()
+    with pytest.warns(TrialWarning, match="not recomputed, since cuDNN .*: 0"):
+        ours, activations = outcome(model, states, "recompute", passes=1)
+    assert activations.recomputation.names == ["1"]
+    assert_same(ours, outcome(model, states, passes=1)[0])
 
 
 def test_a_second_backward_pass_recomputes_alike():

@@ -23,7 +23,7 @@ def test_weights_and_other_lasting_tensors_are_not_written(spill, device):
     with spill.active():
         loss = flush(layer(table[:2].clone().requires_grad_()) * table[:2] / 1e4)
     loss.backward()
-    assert spill.file.written_bytes == 0
+    assert spill.store.written_bytes == 0
 
 
 def test_a_storage_that_is_saved_three_times_is_written_once(spill, device):
@@ -44,7 +44,7 @@ def test_a_reused_address_is_not_taken_for_the_same_tensor(spill):
             memory[:] = value
             loss = loss + (weight * torch.from_numpy(memory)).sum()
             flush(weight[:1])
-            spill.file._thread.submit(int).result()
+            spill.store._thread.submit(int).result()
     loss.backward()
     assert mibs(spill) == 3
     assert (weight.grad == 111).all()
@@ -63,7 +63,7 @@ def test_recurrent_layers_which_overwrite_one_storage_piece_by_piece(kind):
     model, states = Recurrent(), torch.randn(5, 128, 16)
     ours, activations = outcome(model, states, "disk")
     assert_same(ours, outcome(model, states)[0])
-    assert activations.spill.file.written_bytes > 0
+    assert activations.spill.store.written_bytes > 0
 
 
 class Remembers(torch.autograd.Function):
@@ -98,7 +98,7 @@ def test_values_types_and_strides_come_back(dtype, shape, order, cut, expands):
     with spill.active():
         loss = flush(Remembers.apply(torch.ones(1, requires_grad=True), make(), found))
     loss.backward()
-    assert spill.file.written_bytes > 0
+    assert spill.store.written_bytes > 0
     assert (found[0].stride(), found[0].storage_offset()) == (expected.stride(), expected.storage_offset())
     assert found[0].dtype == dtype
     assert torch.equal(found[0], expected)
@@ -137,7 +137,7 @@ def test_the_memory_is_really_freed(spill, device):
         del saved
         assert storage() is not None
         loss = flush(total * 0)
-    spill.file._thread.submit(int).result()
+    spill.store._thread.submit(int).result()
     assert storage() is None
     loss.backward()
 

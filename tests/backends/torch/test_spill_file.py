@@ -49,16 +49,16 @@ def test_one_descriptor_and_one_steps_room_however_the_graphs_end(on_disk):
     descriptors = psutil.Process().num_fds()
     spill = Spill(SpillFile(on_disk))
     kept = run(model, spill)
-    one_pass = spill.file.written_bytes
+    one_pass = spill.store.written_bytes
     first = torch.autograd.grad(kept, model[2][0].layers[0].weight, retain_graph=True)[0]
     for _ in range(3):
         run(model, spill).backward()
         run(model, spill)  # abandoned
         assert psutil.Process().num_fds() == descriptors + 1
-    assert os.fstat(spill.file._descriptor).st_size < 2.1 * one_pass
+    assert os.fstat(spill.store._descriptor).st_size < 2.1 * one_pass
     assert torch.equal(torch.autograd.grad(kept, model[2][0].layers[0].weight)[0], first)
     assert list(on_disk.iterdir()) == []
-    spill.file._thread.submit(int).result()
+    spill.store._thread.submit(int).result()
     del spill, kept
     gc.collect()
     assert psutil.Process().num_fds() == descriptors
@@ -69,7 +69,7 @@ def test_the_forward_pass_does_not_wait_for_writes(spill, monkeypatch):
     monkeypatch.setattr(os, "pwrite", lambda *given: disk_works.wait(20) and write(*given))
     loss = run(deep(4), spill)
     assert mibs(spill) > 8
-    assert os.fstat(spill.file._descriptor).st_size <= mmap.PAGESIZE
+    assert os.fstat(spill.store._descriptor).st_size <= mmap.PAGESIZE
     disk_works.set()
     loss.backward()
 
@@ -79,7 +79,7 @@ def test_a_slow_disk_holds_the_forward_pass_back(spill, monkeypatch):
 
     def slowly(descriptor, pages, start):
         threading.Event().wait(0.05)
-        behind.append(spill.file.written_bytes - done[0])
+        behind.append(spill.store.written_bytes - done[0])
         done[0] += len(pages)
         return write(descriptor, pages, start)
 
@@ -88,14 +88,14 @@ def test_a_slow_disk_holds_the_forward_pass_back(spill, monkeypatch):
         states = torch.zeros(2 * MIB, requires_grad=True)
         for _ in range(12):
             states = states.tanh()
-    spill.file._thread.submit(int).result()
+    spill.store._thread.submit(int).result()
     assert mibs(spill) >= 80
     assert max(behind) <= 40 * MIB
 
 
 def test_reading_runs_a_little_ahead_of_the_backward_pass(spill, monkeypatch):
-    model, asked, ahead, read = deep(), [], [], spill.file.read
-    monkeypatch.setattr(spill.file, "read", lambda extent: asked.append(extent) or read(extent))
+    model, asked, ahead, read = deep(), [], [], spill.store.read
+    monkeypatch.setattr(spill.store, "read", lambda extent: asked.append(extent) or read(extent))
     with spill.active():
         states = torch.randn(16, 192, 16)
         for number, block in enumerate(model[2]):
@@ -133,10 +133,10 @@ def test_the_page_cache_is_bypassed(on_disk, monkeypatch, has_direct):
         monkeypatch.delattr(os, "O_DIRECT")
     spill = Spill(SpillFile(on_disk))
     run(deep(4), spill).backward()
-    assert has_direct or spill.file.cache_bypass == "eviction"
+    assert has_direct or spill.store.cache_bypass == "eviction"
     assert mibs(spill) > 8
-    descriptor = spill.file._descriptor
-    if spill.file.cache_bypass == "eviction":
+    descriptor = spill.store._descriptor
+    if spill.store.cache_bypass == "eviction":
         assert calls[-1] == (descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     else:
         assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
@@ -173,7 +173,7 @@ def test_a_disk_that_fills_up_is_explained_and_emptied(spill):
             run(deep(4), spill).backward()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert os.fstat(spill.file._descriptor).st_size == 0
+    assert os.fstat(spill.store._descriptor).st_size == 0
 
 
 def test_the_last_of_a_disk_is_left_free(spill, monkeypatch):

@@ -1,4 +1,4 @@
-"""Choosing the parts of a model to recompute."""
+"""Choosing the parts of a model to recompute, or to compile one by one."""
 
 import math
 from collections import Counter
@@ -23,6 +23,12 @@ class Block:
     name: str
     module: nn.Module
     span: range | None = None
+
+    def modules(self) -> list[nn.Module]:
+        if self.span and isinstance(self.module, nn.Sequential):
+            layers = list(self.module)[self.span.start : self.span.stop]
+            return [module for layer in layers for module in layer.modules()]
+        return list(self.module.modules())
 
 
 def find_blocks(model: nn.Module) -> list[Block]:

@@ -4,9 +4,8 @@
 BatchNorm's statistics twice. This module makes the second run equal the first and leave no trace.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,85 +16,66 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from runner.backends.torch.activations.blocks import Block
 from runner.backends.torch.activations.snapshot import Snapshot
+from runner.backends.torch.activations.wrapping import Forward, WrappedBlocks
 from runner.devices import Device
-from runner.devices.torch_private import tensor_version, tree_flatten, tree_unflatten
+from runner.devices.cuda_graphs import is_capturing
+from runner.devices.torch_private import tensor_version, tree_flatten, tree_leaves, tree_unflatten
 
-Forward = Callable[..., Any]
 
-
-@dataclass(frozen=True)
+@dataclass
 class _SideEffects:
     """What a block did in its first call. Before that call, the worst is assumed."""
 
     overwrites_inputs: bool = True
     uses_rng: bool = True
     changes_weights: bool = True
+    # In any call so far. It matters only to a CUDA graph, which cannot compare the buffers.
+    changes_large_buffers: bool = True
+
+
+class _NotTracedError(Exception):
+    """The compiler gave up on a block, and left it to a plain checkpoint."""
 
 
 class Recomputation:
     def __init__(self, blocks: Sequence[Block], device: Device) -> None:
-        self.names = [block.name for block in blocks]
+        self.blocks, self.names = blocks, [block.name for block in blocks]
+        # The blocks that ran outside compiled code since this was last cleared.
+        self.ran_eagerly: set[str] = set()
         self._device = device
         self._inside_block = False
         self._side_effects: dict[str, _SideEffects] = {}
-        self._forwards: dict[nn.Module, Forward] = {}
-        segments: dict[nn.Module, list[Block]] = defaultdict(list)
-        for block in blocks:
-            if block.span:
-                segments[block.module].append(block)
-            else:
-                self._forwards[block.module] = self._wrap(block.name, block.module, block.module.forward)
-        for sequence, its_segments in segments.items():
-            self._forwards[sequence] = self._segmented_forward(sequence, its_segments)
+        self._wrapped = WrappedBlocks(blocks, self.wrap)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        # Swapping `forward` rather than the module leaves names, hooks and the state_dict alone.
-        originals = {module: vars(module).get("forward") for module in self._forwards}
-        for module, forward in self._forwards.items():
-            vars(module)["forward"] = forward
-        try:
-            yield
-        finally:
-            for module, before in originals.items():
-                del vars(module)["forward"]
-                if before:
-                    vars(module)["forward"] = before
+    def active(self) -> AbstractContextManager[None]:
+        return self._wrapped.active()
 
-    def _segmented_forward(self, sequence: nn.Module, segments: Sequence[Block]) -> Forward:
-        assert isinstance(sequence, nn.Sequential)
-        layers = list(sequence)
-        steps: list[Forward] = list(layers)
-        for block in reversed(segments):
-            assert block.span
-            span = slice(block.span.start, block.span.stop)
-            segment = nn.Sequential(*layers[span])
-            steps[span] = [self._wrap(block.name, segment, segment.forward)]
+    def wrap(self, name: str, module: nn.Module) -> Forward:
+        eager = partial(self._call_eagerly, name, list(module.modules()), module.forward)
+        return partial(_call, module.forward, torch.compiler.disable(eager))
 
-        def forward(input: Any) -> Any:
-            for step in steps:
-                input = step(input)
-            return input
-
-        return forward
-
-    def _wrap(self, name: str, module: nn.Module, forward: Forward) -> Forward:
-        return partial(self._call, name, list(module.modules()), forward)
-
-    def _call(
+    def _call_eagerly(
         self, name: str, modules: list[nn.Module], forward: Forward, /, *args: Any, **kwargs: Any
     ) -> Any:
         if self._inside_block or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        self.ran_eagerly.add(name)
         call, inputs = _as_function_of_tensors(forward, args, kwargs)
         versions = [tensor_version(tensor) for tensor in inputs]
-        effects = self._side_effects.get(name, _SideEffects())
-        snapshot = Snapshot(modules, self._device, with_weights=effects.changes_weights)
-        first = [inputs]  # The first run empties this, so that only the checkpoint holds the inputs.
+        effects, can_compare = self._side_effects.get(name, _SideEffects()), not is_capturing(self._device)
+        snapshot = Snapshot(
+            modules,
+            self._device,
+            with_weights=effects.changes_weights,
+            with_large_buffers=effects.changes_large_buffers or can_compare,
+            arguments=tree_leaves((args, kwargs)),
+        )
+        # The first run empties this, so that only the checkpoint holds the inputs.
+        first = [partial(forward, *args, **kwargs)]
 
         def run(*saved: Tensor) -> Any:
             if first:
-                return call(first.pop())
+                return first.pop()()
             with snapshot.restored():
                 return call([_copy(tensor) for tensor in saved] if effects.overwrites_inputs else saved)
 
@@ -107,13 +87,29 @@ class Recomputation:
                 outputs = checkpoint(run, *to_save, use_reentrant=False, preserve_rng_state=False)
         finally:
             self._inside_block = False
-        snapshot.drop_unchanged()
+        if can_compare:
+            snapshot.drop_unchanged()
         if name not in self._side_effects:
             overwrote = versions != [tensor_version(tensor) for tensor in inputs]
             self._side_effects[name] = _SideEffects(
-                overwrote, snapshot.rng_has_advanced(), snapshot.holds_weights
+                overwrote, snapshot.rng_has_advanced(), snapshot.holds_weights, snapshot.holds_large_buffers
             )
+        effects.changes_large_buffers |= snapshot.holds_large_buffers
         return outputs
+
+
+def _call(forward: Forward, eager: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """A traced block needs no snapshot: the compiler repeats its arithmetic, and none of its Python."""
+    if torch.compiler.is_compiling():
+
+        def traced() -> Any:
+            if not torch.compiler.is_compiling():
+                raise _NotTracedError
+            return forward(*args, **kwargs)
+
+        with suppress(_NotTracedError):
+            return checkpoint(traced, use_reentrant=False)
+    return eager(*args, **kwargs)
 
 
 def _as_function_of_tensors(forward: Forward, args: Any, kwargs: Any) -> tuple[Forward, list[Tensor]]:

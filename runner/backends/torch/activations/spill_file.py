@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
+from runner.backends.torch.activations.store import Extent, Store
 from runner.common import machine
 from runner.common.text import format_bytes
 from runner.errors import RequestError, UnsupportedError
@@ -29,25 +29,12 @@ _RESERVE_BYTES = 200_000_000
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@dataclass(frozen=True, eq=False)
-class Extent:
-    """Where a storage's whole pages are in the file.
-
-    The unaligned head and tail stay in memory, so the rest can be written without being copied first.
-    """
-
-    start: int
-    stop: int
-    head: bytes
-    tail: bytes
-
-
-class SpillFile:
+class SpillFile(Store):
     """The file is unlinked at once, so the system frees it however the process ends."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         self.folder = folder
-        self.written_bytes = 0
         if _is_in_ram(folder):
             raise UnsupportedError(
                 f"{folder} is held in RAM, so writing activations there would free nothing. "
@@ -67,26 +54,15 @@ class SpillFile:
         # With one thread, a read always comes after the write that it needs.
         self._thread = ThreadPoolExecutor(1, "spill")
         self._failure: UnsupportedError | None = None
-        self._extents: weakref.WeakSet[Extent] = weakref.WeakSet()
-        self._taken: list[tuple[int, int]] = []
-        self._next = self._size = 0
-
-    def rewind(self) -> None:
-        """Write from the start of the file again, skipping the extents that an earlier pass still needs."""
-        self._next = 0
-        self._taken = sorted(((extent.start, extent.stop) for extent in self._extents), reverse=True)
+        self._size = 0
 
     def write(self, raw: Tensor) -> tuple[Extent, Future[None]]:
-        """Queue a write of `raw`, a uint8 tensor on the CPU, which is kept alive until it is written."""
+        # The copy from a GPU blocks, on this thread: on MPS, neither other threads nor non_blocking are safe.
+        raw = raw.cpu()
         data = raw.numpy().data
         first = min(-raw.data_ptr() % _PAGE, len(data))
         size = (len(data) - first) // _PAGE * _PAGE
-        while self._taken and self._next + size > self._taken[-1][0]:
-            self._next = max(self._next, self._taken.pop()[1])
-        extent = Extent(self._next, self._next + size, bytes(data[:first]), bytes(data[first + size :]))
-        self._extents.add(extent)
-        self._next += size
-        self.written_bytes += size
+        extent = self._reserve(size, bytes(data[:first]), bytes(data[first + size :]))
         return extent, self._thread.submit(self._write, data[first : first + size], extent.start)
 
     def read(self, extent: Extent) -> Future[Tensor]:
