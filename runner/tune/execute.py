@@ -13,6 +13,7 @@ from runner.records.files import read_record, write_record
 from runner.records.outputs import SweepFolder
 from runner.records.tuning import Space, Tuning
 from runner.spec import Spec
+from runner.spec.memory import no_host_memory
 from runner.spec.objective import ENERGY_OBJECTIVES
 from runner.sweep import preflight, recovery
 from runner.sweep.children import Children, NoAnswerError, environment_for
@@ -77,6 +78,10 @@ def _survey(spec: Spec, arguments: Sequence[str], children: Children) -> Survey:
 
 
 def _supported(space: Space, survey: Survey) -> Space:
+    if (device := str(survey.environment.device)) != "cuda":
+        if space.activations == ["host"]:
+            raise RequestError(no_host_memory(device))
+        space = replace(space, activations=[way for way in space.activations if way != "host"])
     if precisions := [precision for precision in space.precisions if precision in survey.precisions]:
         return replace(space, precisions=precisions)
     first = space.precisions[0]

@@ -19,10 +19,11 @@ _MEMORY_SHARES = {
     "fp16": 0.55,
     "keep": 1,
     "recompute": 0.3,
+    "host": 0.27,
     "disk": 0.25,
     "both": 0.27,
 }
-_SPEED_SHARES = {"keep": 1, "recompute": 0.85, "disk": 0.88, "both": 0.82}
+_SPEED_SHARES = {"keep": 1, "recompute": 0.85, "host": 0.9, "disk": 0.88, "both": 0.82}
 _UNKNOWN_PRECISION_SPEED = 1.3
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 from runner.records.tuning import Mode, Setting, Space
-from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND
+from runner.spec.advice import FASTEST_DISK_BYTES_PER_SECOND, FASTEST_PCIE_BYTES_PER_SECOND
 from runner.tune.evidence import Evidence, Probe
 from runner.tune.forecast import Forecast
 
@@ -26,8 +26,10 @@ _MIN_GAIN = 1.02
 _MIN_ACCUMULATION_GAIN = 1.05
 # A precision that is this many times slower is emulated, and not worth the room that it saves.
 _EMULATED_SLOWDOWN = 4
-# activations=disk writes up to ten times the memory that it fills. Above this, that is too much for a probe.
-_MAX_MEMORY_FOR_DISK = 1e9
+# Offloading moves up to ten times the memory that it fills. Above this, that is too much for a probe.
+_MAX_MEMORY_FOR_OFFLOAD = 1e9
+# A step that makes more bytes of activations a second than this would mostly wait for them to be moved.
+_MAX_OFFLOAD_RATES = {"disk": 2 * FASTEST_DISK_BYTES_PER_SECOND, "host": FASTEST_PCIE_BYTES_PER_SECOND}
 _MAX_CONFIRMED = 3
 
 
@@ -183,16 +185,16 @@ class Search:
         return [Mode(*pair[::-1]) for pair in product(self._space.activations, self._space.precisions)]
 
     def _is_viable(self, mode: Mode) -> bool:
-        """False if its precision or its `activations` has only ever failed, for reasons other than memory."""
-        probes, leader = self._evidence.probes.values(), self._evidence.leader
+        """False if its precision or `activations` only ever failed, not for memory, or cannot keep up."""
+        probes = self._evidence.probes.values()
         for axis in (0, 1):
             statuses = {probe.status for probe in probes if probe.setting.mode[axis] == mode[axis]}
             if statuses - {"skipped"} and not statuses & {"ok", "oom"}:
                 return False
-        if mode.activations != "disk" or leader.setting.activations != "keep":
-            return True
-        # A large GPU makes activations far faster than any disk could take them.
-        return leader.speed * leader.memory / leader.setting.batch < 2 * FASTEST_DISK_BYTES_PER_SECOND
+        kept = (probe for probe in self._evidence.fitting() if probe.setting.activations == "keep")
+        fastest = max(kept, key=lambda probe: probe.merit, default=None)
+        rate = fastest.speed * fastest.memory / fastest.setting.batch if fastest else 0
+        return rate < _MAX_OFFLOAD_RATES.get(mode.activations, math.inf)
 
     def _leanest_mode(self) -> Mode:
         """The leader's mode if every batch fits in it. Otherwise the smallest that is not far slower."""
@@ -210,8 +212,8 @@ class Search:
         half = max(
             (mode for mode in usable if mode.precision != "fp32"), key=merits.__getitem__, default=leading
         )
-        first = "disk" if leader.room <= _MAX_MEMORY_FOR_DISK else "both"
-        order = (first, "both", "recompute", "disk", "keep")
+        first = ("disk", "host") if leader.room <= _MAX_MEMORY_FOR_OFFLOAD else ()
+        order = (*first, "both", "recompute", "disk", "host", "keep")
         return next((mode for way in order if (mode := Mode(half.precision, way)) in merits), leading)
 
     # Batch sizes

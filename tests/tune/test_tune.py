@@ -19,7 +19,7 @@ from runner.records.checkup import Survey
 from runner.records.files import write_record
 from runner.records.result import Environment
 from runner.records.tuning import Setting, Tuning
-from runner.tune.execute import _memory
+from runner.tune.execute import _memory, _supported
 from tests.support import ROOT, command, mlflow_runs, planted, spec_of, start, stored_results, sweep_folder
 from tests.support.stored import HOSTILE, compared, store, trial
 
@@ -35,6 +35,15 @@ def test_what_the_user_sets_stays_fixed_even_at_its_default():
     space = request("batch=64", "++precision=fp32", "activations=disk,KEEP").space
     assert (space.batches, space.precisions, space.activations) == ([64], ["fp32"], ["keep", "disk"])
     assert space.free_keys == ["accumulation", "activations"]
+
+
+@pytest.mark.parametrize("kind", ["cpu", "mps", "cuda"])
+def test_host_is_a_choice_only_on_cuda(kind):
+    survey = Survey(environment=Environment(device=kind), precisions=["fp32"])
+    assert ("host" in _supported(request().space, survey).activations) == (kind == "cuda")
+    if kind != "cuda":
+        with pytest.raises(RequestError, match=f"would free nothing with device={kind}"):
+            _supported(request("activations=host").space, survey)
 
 
 def test_what_a_file_sets_stays_fixed(tmp_path):

@@ -75,6 +75,19 @@ def test_a_fixed_batch_that_fits_only_with_thrift():
     assert Machine().search(space).winner.setting == (256, 1, "bf16", "disk")
 
 
+@pytest.mark.parametrize(("bytes_per_second", "is_tried"), [(10e9, True), (200e9, False)])
+def test_host_is_tried_where_the_link_could_keep_up(bytes_per_second, is_tried):
+    class Gpu(Machine):
+        def speed(self, setting):
+            return super().speed(setting) * bytes_per_second / 55e6
+
+    times, sizes = {"recompute": 1.35, "host": 1.05}, {"recompute": 0.2, "host": 0.2}
+    machine = Gpu(pass_time=200, per_sample=400, room=20_000, times=times, sizes=sizes)
+    space = Space([32, 64, 128], [1], ["fp32"], ["keep", "recompute", "host"])
+    evidence = machine.search(space)
+    assert evidence.winner.setting.activations == ("host" if is_tried else "recompute")
+
+
 def test_no_batch_is_larger_than_the_training_set():
     machine = Machine(room=1e6, train_samples=200)
     assert machine.search(EVERYTHING).largest.setting.batch == 192
