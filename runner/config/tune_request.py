@@ -86,7 +86,7 @@ class TuneRequest:
         """What the user set, on the command line or in a file; nothing if the key is free."""
         if key not in self._set_keys:
             return []
-        values = {getattr(spec, key) for spec in self.plan.specs}
+        values = {getattr(spec, key) for spec in self.plan.specs} - {"auto"}
         return sorted(values, key=_CHOICES[key].index if key in ("precision", "activations") else None)
 
 

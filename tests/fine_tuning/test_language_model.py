@@ -129,6 +129,26 @@ def test_training_follows_a_plain_peft_loop(train, tmp_path, device):
     assert trained.result.applied.speedups["cuda_graph"] == (device == "cuda")
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (*LORA, "compile=true"),
+        (*LORA, "compile=true", "activations=recompute"),
+        (*LORA, "activations=host"),
+        (),
+    ],
+    ids=str,
+)
+def test_graphs_and_the_compiler_change_no_loss(train, tmp_path, settings):
+    common = (*tuning(tmp_path, rows=chats(60)), "device=cuda", "epochs=2", "log_every=1")
+    fast = train(*common, *settings)
+    plain = train(*common, *(each for each in settings if "adapter" in each), "engine=plain")
+    assert fast.series("train", "loss") == pytest.approx(plain.series("train", "loss"), rel=1e-3)
+    speedups = fast.result.applied.speedups
+    assert (speedups["cuda_graph"], speedups["compile"]) == (True, "compile=true" in settings)
+
+
 @pytest.mark.parametrize("pack", ["true", "false"])
 def test_speed_counts_real_samples_and_tokens(train, tmp_path, pack):
     rows = chats(30)

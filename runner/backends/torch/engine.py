@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from runner.backends.torch.activations import CannotCompileError
+from runner.backends.torch.compiling import compile_forward
 from runner.backends.torch.evaluation import Evaluator, eval_mode
 from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
@@ -59,8 +60,7 @@ class Engine:
         if step.loader.sampler.sizes(0)[0] < step.loader.sampler.batch:
             flags.leave_out("compile", "the data does not fill one batch")
         if flags["compile"]:
-            dynamic = False if step.loader.has_fixed_shapes else None
-            step.compiled = step.activations.compile(step.forward, dynamic)
+            step.compiled = compile_forward(step)
 
     def is_warm(self, sizes: Sizes) -> bool:
         """Whether the next step, if it has these sizes, pays no one-off cost."""

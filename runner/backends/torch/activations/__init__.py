@@ -58,10 +58,10 @@ class Activations:
         if self.spill:
             self.spill.store.written_bytes = state["written_bytes"]
 
-    def compile(self, forward: Forward, dynamic: bool | None) -> Forward:
-        """`torch.compile` for a forward pass that will run within `saving`."""
-        if self.spill:
-            return compile_each_block(forward, self._blocks, self.recomputation, dynamic)
+    def compile(self, forward: Forward, dynamic: bool | None, apart: Sequence[Block] = ()) -> Forward:
+        """`torch.compile` for a forward pass that will run within `saving`, or only for the blocks `apart`."""
+        if self.spill or apart:
+            return compile_each_block(forward, self._blocks or apart, self.recomputation, dynamic)
         if self.recomputation:
             return compile_whole(forward, self.recomputation, dynamic)
         return torch.compile(forward, dynamic=dynamic)
