@@ -79,7 +79,9 @@ keras:
   backend: null     # tensorflow, torch; null: tensorflow, unless this Python runs Keras and lacks it
   python: null      # the Python or environment that has Keras; null: $RUNNER_KERAS_PYTHON, else this one
 
-repeats: 1          # separate processes per setting
+repeats: 1          # separate processes per setting; auto: until each speed has its verdict
+max_repeats: 15     # the most that repeats=auto gives a setting
+margin: 0.05        # the smallest difference that matters; within it, the verdict is `same`
 folds: null         # k of a k-fold cross-validation
 experiment: null    # an overlay of settings from conf/experiment/, such as debug
 name: null          # of the sweep, and of its folder in outputs/

@@ -11,6 +11,7 @@ from runner.spec.device import DeviceSpec
 from runner.spec.fine_tuning import AdapterSpec
 from runner.spec.launch import LaunchSpec
 from runner.spec.objective import ENERGY_OBJECTIVES, OBJECTIVES, ObjectiveName
+from runner.spec.repeats import RepeatSpec
 from runner.spec.scores import KNOWN_SCORES, ScoreName, unsuitable
 from runner.spec.slurm import SlurmSpec
 from runner.spec.task_traits import foreseen_kind
@@ -35,13 +36,12 @@ class TrackingSpec(Settings):
     log_model: bool = False
 
 
-class Spec(LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
+class Spec(RepeatSpec, LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
     # Settings that were stored, or written by a user, before these existed lack them.
     loss: Component = Field(default=DEFAULT_LOSS, validate_default=True)
     task: Component = Field(default=_DEFAULT_TASK, validate_default=True)
     adapter: AdapterSpec = AdapterSpec()
 
-    repeats: Annotated[Count, Field(le=1000)]
     folds: Annotated[Count, Field(ge=2, le=1000)] | None = None
     # The overlay from conf/experiment/ that went into these settings.
     experiment: str | None = None
