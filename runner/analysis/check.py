@@ -11,11 +11,11 @@ from functools import partial
 
 from runner.analysis.columns import MEMORY, SPEED, MetricColumn, score_column
 from runner.analysis.comparison import Comparison, Row
-from runner.analysis.ranking import score_kind
 from runner.analysis.statistics import Estimate, excludes_zero, verdict
 from runner.analysis.twin_findings import labels
+from runner.analysis.twins import score_kind
+from runner.spec.repeats import DEFAULT_MARGIN
 
-DEFAULT_MARGIN = 0.05
 # Equal sweeps may fail 5% of the time at most. The rest is room for noise that is not quite normal.
 _RISK = 0.04
 

@@ -1,17 +1,20 @@
 """The columns of a comparison as text, shared by the terminal, Markdown and the report."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.statistics import Estimate
-from runner.common.text import format_bytes, format_number, some_of
+from runner.common.text import format_bytes, format_number
 from runner.records.result import Result
-from runner.records.scores import is_judged_by_best
+from runner.spec.scores import ScoreName
 
 # Up to this factor, an interval on a log scale is so nearly symmetric that ± describes it.
 _SYMMETRIC_FACTOR = 1.25
+# Beyond this factor an interval says only that there were too few runs, and a mark stands for it.
+_USEFUL_FACTOR = 3
+TOO_WIDE = "±?"
+SCORE_VERDICT = "val verdict"
 TIMES_OR_DIVIDED = "\N{MULTIPLICATION SIGN}/\N{DIVISION SIGN}"
 
 
@@ -42,16 +45,27 @@ class MetricColumn:
         if found is None:
             return None
         text = ">=" * self.is_lower_bound(row) + self.format(found.mean)
-        # Repeats share their seed, so their spread would understate how much a score varies.
-        if margin and self.is_score and row.planned_draws > 1:
-            text += _absolute_margin(found, text)
-        elif margin and self.shows_margin:
-            text += _relative_margin(found)
+        if margin and self.has_interval(row):
+            if self.is_too_wide(found):
+                text += f" {TOO_WIDE}"
+            else:
+                text += _absolute_margin(found, text) if self.is_score else _relative_margin(found)
         return Cell.of(text, found.mean)
+
+    def has_interval(self, row: Row) -> bool:
+        # Repeats share their seed, so their spread would understate how much a score varies.
+        return row.planned_draws > 1 if self.is_score else self.shows_margin
+
+    def is_too_wide(self, found: Estimate) -> bool:
+        """A score may lie near 0, as a correlation does, so its interval is also held against its range."""
+        known = ScoreName.parse(self.metric.partition("_")[2]).known if self.is_score else None
+        if known and known.higher_is_better:  # These end at 1.
+            return (found.margin or 0) > max(0.5, -found.mean)
+        return (found.margin or 0) > abs(found.mean) * (_USEFUL_FACTOR - 1 if found.is_log else 1)
 
     def is_lower_bound(self, row: Row) -> bool:
         if self in (ENERGY, POWER):
-            return any(result.energy_lacks for result in _with_energy(row))
+            return any(result.energy_lacks for result in with_energy(row))
         return self is MEMORY and row.memory_is_lower_bound
 
 
@@ -59,7 +73,7 @@ def _relative_margin(found: Estimate) -> str:
     if not (found.is_log and found.margin):
         return ""
     if (factor := 1 + found.margin / found.mean) > _SYMMETRIC_FACTOR:
-        return f" {TIMES_OR_DIVIDED}{factor:.1f}" if factor < 9.95 else f" {TIMES_OR_DIVIDED}>10"
+        return f" {TIMES_OR_DIVIDED}{factor:.1f}"
     return f" ±{factor - 1:.{1 if factor < 1.0995 else 0}%}"
 
 
@@ -158,7 +172,9 @@ def score_table(comparison: Comparison, brief: bool = False) -> Columns:
     shown = [score_column(name, part) for name in names for part in ("val", "test")]
     counts = {"n": list(map(_draws, rows))} if any(row.planned_draws > 1 for row in rows) else {}
     deviations = [ERROR] if brief else [ERROR, SAME]
-    return counts | _measured(rows, [*shown, *deviations] if brief and names else [*shown, LOSS, *deviations])
+    verdicts = _verdict_column(comparison, SCORE_VERDICT, comparison.score_verdicts)
+    further = deviations if brief and names else [LOSS, *deviations]
+    return counts | _measured(rows, shown[:1]) | verdicts | _measured(rows, [*shown[1:], *further])
 
 
 def _draws(row: Row) -> str:
@@ -169,11 +185,14 @@ def _against_reference(comparison: Comparison) -> Columns:
     pairs = [(row, comparison.reference(row)) for row in comparison.rows]
     ratios = [row.ratio_to(other) for row, other in pairs]
     columns = {"ratio": [Cell.of(f"{ratio:.2f}x", ratio) if ratio else "-" for ratio in ratios]}
-    if any(row.verdict_against(other) for row, other in pairs):
-        columns["verdict"] = [
-            "baseline" if row is other else row.verdict_against(other) or "-" for row, other in pairs
-        ]
-    return columns
+    return columns | _verdict_column(comparison, "verdict", comparison.speed_verdicts)
+
+
+def _verdict_column(comparison: Comparison, heading: str, verdicts: Mapping[Row, str]) -> Columns:
+    cells = [
+        verdicts.get(row, "baseline" if row is comparison.reference(row) else "-") for row in comparison.rows
+    ]
+    return {heading: cells} if verdicts else {}
 
 
 def efficiency_columns(comparison: Comparison) -> Columns:
@@ -185,7 +204,7 @@ def energy_columns(comparison: Comparison) -> Columns:
     return {} if comparison.tuning else _measured(comparison.rows, (ENERGY, POWER), margin=False)
 
 
-def _with_energy(row: Row) -> list[Result]:
+def with_energy(row: Row) -> list[Result]:
     return [trial.result for trial in row.timed_trials if trial.result.energy_basis]
 
 
@@ -205,77 +224,13 @@ def _time_to_target(row: Row, margin: bool) -> str:
 
 def row_labels(comparison: Comparison) -> list[str]:
     return [
-        row.label + "!" * row.failed_check + "?" * _is_at_chance(row) + "~" * row.is_busy
+        row.label + "!" * row.failed_check + "?" * is_at_chance(row) + "~" * row.is_busy
         for row in comparison.rows
     ]
 
 
-def _is_at_chance(row: Row) -> bool:
+def is_at_chance(row: Row) -> bool:
     return row.learned is False and not row.sweep.tuning
-
-
-def captions(comparison: Comparison, with_ratios: bool = True) -> list[str]:
-    """Sentences that explain the table's marks and columns."""
-    found = list(_interval_captions(comparison))
-    if with_ratios and len(comparison.sweeps) > 1:
-        found.append("Each ratio is against the row's twin in A.")
-    if not comparison.tuning and any(is_judged_by_best(trial.result) for trial in comparison.trials):
-        found.append("With patience, the scores are those of the best evaluation.")
-    if comparison.tuning and comparison.tuning.front:
-        found.append("front: no other setting was both faster and smaller.")
-    if not comparison.tuning and any(row.metric(TO_TARGET.metric) for row in comparison.rows):
-        found.append("Time to target includes warm-up and compiling, but not evaluation.")
-    if any(row.metric(ERROR.metric) for row in comparison.rows):
-        found.append("vs fp32: the outputs' relative distance from those of plain fp32.")
-    if not comparison.tuning or comparison.tuning.objective != "speed":
-        found += _energy_captions(comparison.rows)
-    if any(row.failed_check for row in comparison.rows):
-        found.append("! marks a row that failed the check against the CPU.")
-    if any(map(_is_at_chance, comparison.rows)):
-        found.append("? marks a row that learned nothing.")
-    if any(row.is_busy for row in comparison.rows):
-        found.append("~ marks a row that was timed on a busy machine.")
-    if left_out := sum(len(row.ok_trials) - len(row.timed_trials) for row in comparison.rows):
-        found.append(f"The timings leave out {left_out} of the runs, in which the machine was busy.")
-    return found
-
-
-def _energy_captions(rows: Sequence[Row]) -> Iterator[str]:
-    labels: dict[str, dict[str, None]] = defaultdict(dict)
-    for row in rows:
-        for result in _with_energy(row):
-            labels[result.energy_method or "NVML: GPU"][f"#{row.label}"] = None
-    if labels:
-        methods = (
-            f"{name} ({some_of([*at], 3)})" if len(labels) > 1 else name for name, at in labels.items()
-        )
-        yield f"Energy is from {'; '.join(methods)}. It includes other programs' use."
-    if lacking := dict.fromkeys(part for row in rows for r in _with_energy(row) for part in r.energy_lacks):
-        yield f">= marks a partial sum of energy. Missing or stalled: {', '.join(lacking)}."
-
-
-def _interval_captions(comparison: Comparison) -> Iterator[str]:
-    """What the means and their intervals are."""
-    rows = comparison.rows
-    if comparison.is_repeated:
-        count = _span(row.speed.count for row in rows if row.speed)
-        is_wide = any(
-            TIMES_OR_DIVIDED in (c.text(row) or "") for row in rows for c in (SPEED, MEMORY, TO_TARGET)
-        )
-        marks = f"± or {TIMES_OR_DIVIDED}" if is_wide else "±"
-        yield f"Geometric means of {count} processes; {marks} is the 95% interval."
-    if seeded := [len(row.seeds) for row in rows if len(row.seeds) > 1 and not row.folds]:
-        yield f"Scores are means of {_span(seeded)} seeds, with Student's 95% interval in the score's unit."
-    if folded := [row.folds for row in rows if row.folds]:
-        yield (
-            f"Scores are means of {_span(folded)} folds, with a 95% interval in the score's unit, "
-            "widened for the training data that folds share (Nadeau and Bengio)."
-        )
-
-
-def _span(counts: Iterable[int]) -> str:
-    low, *others = sorted(set(counts))
-    return f"{low} to {others[-1]}" if others else str(low)
 
 
 def sweep_legend(comparison: Comparison) -> list[str]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_uppercase
 
+from runner.analysis.judge import Judge, Verdict
 from runner.analysis.row import FOLD_KEY, Row
 from runner.analysis.stored import SIZE_KEY, StoredSweep, Trial
 from runner.analysis.twins import changed_throughout, find_twins
 from runner.records.result import spell
 from runner.records.tuning import Tuning
 from runner.spec import GROUPS
+from runner.spec.repeats import DEFAULT_MARGIN
 
 __all__ = ["Comparison", "Row", "compare", "letter"]
 
@@ -22,6 +24,8 @@ _IGNORED_KEYS = (
     "keras.python",
     "tracking.",
     "repeats",
+    "max_repeats",
+    "margin",
     "timeout",
     "stall_timeout",
     "checkpoint_every",
@@ -38,6 +42,8 @@ class Comparison:
     sweeps: list[StoredSweep]
     rows: list[Row]
     keys: list[str]
+    # The smallest difference that matters, as a share.
+    margin: float = DEFAULT_MARGIN
 
     @cached_property
     def baseline(self) -> Row | None:
@@ -69,6 +75,20 @@ class Comparison:
         if row.sweep is self.sweeps[0]:
             return row if row.speed else None
         return self.twins.get(row) or self.near_twins.get(row)
+
+    @cached_property
+    def judge(self) -> Judge:
+        judged = [row for row in self.rows if row.ok_trials and self.reference(row) not in (None, row)]
+        return Judge(self.rows, self.margin, len(judged))
+
+    @cached_property
+    def speed_verdicts(self) -> dict[Row, Verdict]:
+        """Against each row's reference, for the rows that have a verdict."""
+        return {row: found for row in self.rows if (found := self.judge.speed(row, self.reference(row)))}
+
+    @cached_property
+    def score_verdicts(self) -> dict[Row, Verdict]:
+        return {row: found for row in self.rows if (found := self.judge.score(row, self.reference(row)))}
 
     def rows_of(self, sweep: StoredSweep) -> list[Row]:
         return [row for row in self.rows if row.sweep is sweep]
@@ -117,8 +137,11 @@ class Comparison:
         return f"{setting} ({row.letter})" if row.letter else setting
 
 
-def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
-    """Sweeps are never pooled: the same setting, before and after a change, is two rows."""
+def compare(sweeps: Sequence[StoredSweep], margin: float | None = None) -> Comparison:
+    """Sweeps are never pooled: the same setting, before and after a change, is two rows.
+
+    Without a `margin`, that of the first sweep holds.
+    """
     several = len(sweeps) > 1
     rows = [row for n, sweep in enumerate(sweeps) for row in _rows(sweep, letter(n) if several else "")]
     swept = [key for sweep in sweeps for key in sweep.record.keys]
@@ -131,7 +154,9 @@ def compare(sweeps: Sequence[StoredSweep]) -> Comparison:
         swept = [key for key in swept if len({row.value(key) for row in rows}) > 1]
     pooled = {"seed", FOLD_KEY} - set(differing)
     swept = [key for key in swept if key not in pooled and any(key in row.settings for row in rows)]
-    return Comparison(list(sweeps), rows, list(dict.fromkeys([*swept, *differing])))
+    if margin is None:
+        margin = rows[0].settings.get("margin", DEFAULT_MARGIN) if rows else DEFAULT_MARGIN
+    return Comparison(list(sweeps), rows, list(dict.fromkeys([*swept, *differing])), margin)
 
 
 def letter(index: int) -> str:
@@ -167,7 +192,8 @@ def _group_trials(sweep: StoredSweep) -> list[list[Trial]]:
     """Trials that differ only in their seed or their fold are samples of one setting."""
 
     def requested(trial: Trial) -> str:
-        ignored = ["seed"]
+        # What `resume` changed, such as the timeout, does not make another setting of the later repeats.
+        ignored = ["seed", *(key for key in sweep.record.changes if key not in sweep.record.keys)]
         ignored += [FOLD_KEY] if trial.settings.get("folds") else []
         ignored += [] if SIZE_KEY in sweep.record.keys else [SIZE_KEY]
         settings = trial.settings

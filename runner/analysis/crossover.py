@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import takewhile
 
 from runner.analysis.comparison import Comparison, Row
+from runner.analysis.judge import TIES, Judge
 
 ByBatch = dict[int, Row]
 
@@ -27,19 +28,19 @@ def crossovers(comparison: Comparison) -> list[str]:
                 continue
             cpu_letter = letter if letter in cpus else next(iter(cpus))
             names = (f"{device} ({letter})", f"the CPU ({cpu_letter})") if letter else (device, "the CPU")
-            if conclusion := _conclusion(gpu, cpus[cpu_letter], *names):
+            if conclusion := _conclusion(comparison.judge, gpu, cpus[cpu_letter], *names):
                 cases[conclusion].append(case)
     return [f"With {' or '.join(found)}, {text}" if others else text for text, found in cases.items()]
 
 
-def _conclusion(gpu: ByBatch, cpu: ByBatch, gpu_name: str, cpu_name: str) -> str | None:
+def _conclusion(judge: Judge, gpu: ByBatch, cpu: ByBatch, gpu_name: str, cpu_name: str) -> str | None:
     # Leave out a batch at which only one device learned, since the two did not do the same work.
     batches = sorted(n for n in gpu.keys() & cpu.keys() if {gpu[n].learned, cpu[n].learned} != {True, False})
     if len(batches) < 2:
         return None
     ahead = [batch for batch in batches if (gpu[batch].ratio_to(cpu[batch]) or 0) > 1]
-    verdicts = {batch: gpu[batch].verdict_against(cpu[batch]) for batch in batches}
-    wins = [batch for batch in ahead if verdicts[batch] != "cannot tell"]
+    verdicts = {batch: judge.speed(gpu[batch], cpu[batch]) for batch in batches}
+    wins = [batch for batch in ahead if verdicts[batch] not in TIES]
     final_wins = list(takewhile(wins.__contains__, reversed(batches)))
     tried = f"{batches[0]} to {batches[-1]}"
     if len(final_wins) == len(batches):

@@ -1,7 +1,7 @@
 """The findings of a comparison, as plain sentences."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runner.analysis.columns import (
@@ -16,6 +16,7 @@ from runner.analysis.columns import (
 )
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.crossover import crossovers
+from runner.analysis.judge import TIES
 from runner.analysis.notes import first_and_more
 from runner.analysis.ranking import Ranking, rankings
 from runner.analysis.row import is_timing
@@ -23,6 +24,7 @@ from runner.analysis.search_findings import best_found
 from runner.analysis.statistics import verdict
 from runner.analysis.tune_findings import conclusions
 from runner.analysis.twin_findings import against_twins
+from runner.analysis.undecided import out_of_budget
 from runner.common.text import format_number
 
 _MEDIAN = replace(LATENCY, format=lambda ms: f"{format_number(ms)} ms")
@@ -73,6 +75,7 @@ def key_findings(comparison: Comparison) -> list[str]:
         *([] if ranks_by_target else _in_each_mode(comparison, _fastest)),
         *_best_by(comparison, rows, _MEDIAN, "the lowest median latency", "has the lowest median latency"),
         *crossovers(comparison),
+        *out_of_budget(comparison),
     ]
 
 
@@ -176,8 +179,13 @@ def _best_score(comparison: Comparison, ranking: Ranking) -> Iterator[str]:
     noun = f"the {'highest' if ranking.monitor.higher_is_better else 'lowest'} {column.heading}"
     name = comparison.name(best) + (f" ({ranking.caveat})" if ranking.caveat else "")
     figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
-    verdicts = {row: verdict(best.score, row.score) for row in others if best.score and row.score}
-    if ties := [row for row in others if verdicts[row] == "cannot tell" or texts[row] == texts[best]]:
+    # Without seeds there is no verdict, but repeats can still show that a lead is only noise.
+    verdicts = {
+        row: comparison.judge.score(best, row) or verdict(best.score, row.score)
+        for row in others
+        if best.score and row.score
+    }
+    if ties := {row: found for row, found in verdicts.items() if found in TIES or texts[row] == texts[best]}:
         yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
     elif all(row.planned_draws == 1 for row in ranking.rows):  # Repeats do not show how much a score varies.
         yield f"{name} measured {noun}: {figures} (from one seed each)."
@@ -199,18 +207,20 @@ def _fastest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
     figures = (
         f"{format_number(speeds[best])} samples/s, {best.ratio_to(other):.2f}x the speed of {name(other)}"
     )
-    verdicts = {row: best.verdict_against(row) for row in ranked[1:]}
+    verdicts = {row: comparison.judge.speed(best, row) for row in ranked[1:]}
     if None in verdicts.values():
         yield f"{name(best)} measured fastest: {figures}. {_why_no_verdict(comparison)}"
-    elif ties := [row for row, outcome in verdicts.items() if outcome == "cannot tell"]:
+    elif ties := {row: found for row, found in verdicts.items() if found in TIES}:
         yield f"{name(best)} measured fastest ({figures}), {_tie_clause(comparison, ties)}."
     else:
         yield f"{name(best)} is the fastest: {figures}."
 
 
-def _tie_clause(comparison: Comparison, ties: Sequence[Row]) -> str:
-    more = f" or {len(ties) - 1} more" if len(ties) > 1 else ""
-    return f"but cannot be told from {comparison.name(ties[0])}{more}"
+def _tie_clause(comparison: Comparison, ties: Mapping[Row, str | None]) -> str:
+    if unclear := [row for row, found in ties.items() if found != "same"]:
+        more = f" or {len(unclear) - 1} more" if len(unclear) > 1 else ""
+        return f"but cannot be told from {comparison.name(unclear[0])}{more}"
+    return f"but {_names(comparison, list(ties))} {'are' if len(ties) > 1 else 'is'} the same"
 
 
 def _why_no_verdict(comparison: Comparison) -> str:
@@ -220,7 +230,7 @@ def _why_no_verdict(comparison: Comparison) -> str:
         return "Some settings ran only once."
     if any(sweep.record.trials is None for sweep in comparison.sweeps):
         return "For a verdict, sweep the best values with repeats=3."
-    if any(trial.settings.get("repeats", 1) > 1 for trial in comparison.trials):
+    if any(trial.settings.get("repeats", 1) != 1 for trial in comparison.trials):
         return "Too few repeats finished for a verdict."
     return "Add repeats=3 for a verdict."
 
@@ -237,8 +247,8 @@ def _best_by(
     best, *others = sorted(found, key=lambda row: found[row].mean)
     name = comparison.name(best)
     figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
-    verdicts = {row: verdict(found[best], found[row]) for row in others}
-    if ties := [row for row in others if verdicts[row] == "cannot tell" or texts[row] == texts[best]]:
+    verdicts = {row: comparison.judge.figure(best, row, column.metric) for row in others}
+    if ties := {row: verdicts[row] for row in others if verdicts[row] in TIES or texts[row] == texts[best]}:
         yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
     elif None in verdicts.values():
         yield f"{name} measured {noun}: {figures} (from single runs)."

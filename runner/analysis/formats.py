@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from runner.analysis import columns, machines, notes
+from runner.analysis.captions import captions
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.findings import key_findings, shared_settings
 from runner.common.spreadsheet import as_text_cell
@@ -47,7 +49,8 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "baseline": row is reference(row),
             **({"twin": _twin(comparison, row)} if len(comparison.sweeps) > 1 else {}),
             "ratio": row.ratio_to(reference(row)),
-            "verdict": row.verdict_against(reference(row)),
+            "verdict": comparison.speed_verdicts.get(row),
+            "score_verdict": comparison.score_verdicts.get(row),
             **{field: value for name in metrics for field, value in _with_interval(row, name).items()},
             **({"reached_target": row.reached_target} if has_target else {}),
             "sweep_wall_seconds": row.sweep.record.wall_seconds,
@@ -62,6 +65,17 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
         }
         for row, found in zip(rows, facts, strict=True)
     ]
+
+
+def verdict_tags(comparison: Comparison) -> dict[int, dict[str, str]]:
+    """For MLflow, by trial number. Every row gets the tag, so that none keeps an earlier verdict."""
+    figures = columns.metric_columns(comparison, brief=True)
+    tags: dict[int, dict[str, str]] = defaultdict(dict)
+    for tag, heading in (("speed_verdict", "verdict"), ("score_verdict", columns.SCORE_VERDICT)):
+        for row, verdict in zip(comparison.rows, figures.get(heading, ()), strict=False):
+            for trial in row.trials:
+                tags[trial.number][tag] = verdict
+    return tags
 
 
 def as_json(comparison: Comparison) -> str:
@@ -88,7 +102,7 @@ def as_markdown(comparison: Comparison) -> str:
     ]
     sentences = [
         *columns.sweep_legend(comparison),
-        *columns.captions(comparison),
+        *captions(comparison),
         *key_findings(comparison),
         *notes.diagnoses(comparison),
         *notes.sweep_warnings(comparison),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from runner.analysis import columns
+from runner.analysis.captions import captions
 from runner.analysis.comparison import Comparison
 from runner.analysis.findings import shared_settings
 from runner.analysis.ranking import rankings
@@ -27,7 +28,7 @@ _SPECIAL = re.compile("|".join(map(re.escape, _SPELLINGS)))
 
 
 def as_latex(comparison: Comparison) -> str:
-    rows, captions = comparison.rows, columns.captions(comparison, with_ratios=False)
+    rows = comparison.rows
     labels = columns.row_labels(comparison)
     # A trial's number means nothing in a paper, but its sweep's letter and its marks do.
     marks = [re.sub(r"\d", "", label) for label in labels]
@@ -35,6 +36,7 @@ def as_latex(comparison: Comparison) -> str:
     costs = columns.metric_columns(comparison)
     kept = (columns.SPEED, columns.MEMORY, columns.TO_TARGET)
     figures = columns.score_table(comparison, brief=True)
+    figures.pop(columns.SCORE_VERDICT, None)
     figures |= {column.heading: costs[column.heading] for column in kept if column.heading in costs}
     cells = {heading: list(map(_escape, texts)) for heading, texts in (names | figures).items()}
 
@@ -44,7 +46,7 @@ def as_latex(comparison: Comparison) -> str:
         scores[place] = rf"\textbf{{{scores[place]}}}"
     sentences = [
         *(f"{text}." for text in [shared_settings(comparison), *columns.sweep_legend(comparison)] if text),
-        *captions,
+        *captions(comparison, with_ratios=False, with_energy_method=False),
         *(["The best mean validation score is in bold."] if winners else []),
     ]
     lines = [

@@ -16,9 +16,7 @@ def sweep_warnings(comparison: Comparison) -> list[str]:
     """Warnings about the comparison as a whole."""
     found = [*_unfinished(comparison), *differences(comparison), *provenance.differences(comparison)]
     found += _differing_threads(comparison)
-    if len(comparison.sweeps) > 1 and any(
-        row.verdict_against(comparison.reference(row)) for row in comparison.rows
-    ):
+    if len(comparison.sweeps) > 1 and comparison.speed_verdicts:
         found.append("Separate sweeps are not interleaved, so a verdict between them includes any drift.")
     if any(sweep.record.extensions for sweep in comparison.sweeps) and comparison.is_repeated:
         found.append(
@@ -95,6 +93,7 @@ def by_sentence(comparison: Comparison, sentences: Callable[[Trial], Iterable[st
 def _unfinished(comparison: Comparison) -> Iterator[str]:
     for sweep in comparison.sweeps:
         yield from sweep.unreadable
+        yield from (f"{comparison.sweep_name(sweep)}: {failure}" for failure in sweep.failed_checks or ())
         if not sweep.is_complete:
             yield progress(comparison, sweep)
 

@@ -13,7 +13,8 @@ FlatSettings = dict[str, Any]
 
 # Overriding these is no protocol change.
 _NEUTRAL = (
-    *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps", "repeats"),
+    *("device", "data_dir", "dataset.download.mirrors", "tracking", "mps"),
+    *("repeats", "max_repeats", "margin"),
     *("timeout", "stall_timeout", "checkpoint_every", "state_limit", "profile", "profiler", "verify"),
     *("objective", "launcher", "slurm", "keras.python"),
     *("experiment", "dataset.folds", "dataset.fold", "metrics"),

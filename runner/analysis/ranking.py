@@ -7,14 +7,11 @@ from pathlib import Path
 
 from runner.analysis.comparison import Comparison, Row, compare
 from runner.analysis.stored import Trial, read_sweep
-from runner.analysis.twins import data_name
+from runner.analysis.twins import score_kind
 from runner.common.text import format_command
 from runner.errors import RequestError
 from runner.records.outputs import OUTPUTS, SweepFolder, TrialFolder
 from runner.records.result import Monitor
-
-# A score says nothing about a model that was scored on other data.
-_DATA_KEYS = ("dataset", "dataset.repo", "dataset.target", "dataset.label_column")
 
 
 @dataclass(frozen=True)
@@ -47,23 +44,12 @@ class Ranking:
 
 
 def rankings(comparison: Comparison) -> list[Ranking]:
-    """One ranking for each task, score and dataset. A probe of `tune` is too short to be ranked."""
+    """One ranking for each task, score and dataset. The trials of `tune` and `doctor` are too short."""
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in comparison.rows:
-        if row.score and not row.failed_check and not row.sweep.tuning:
+        if row.score and not row.failed_check and not (row.sweep.tuning or row.sweep.is_machine_report):
             groups[score_kind(row)].append(row)
     return list(map(_ranking, groups.values()))
-
-
-def score_kind(row: Row) -> str:
-    """Two rows' scores can be compared only if this is the same for both."""
-    result, monitor = row.ok_trials[0].result, row.monitor
-    assert monitor
-    # The first release stored no task, and had these two.
-    task = result.task or ("language_model" if monitor.name == "perplexity" else "classification")
-    loss = [result.applied.loss or row.settings.get("loss")] if monitor.name == "loss" else []
-    data = [data_name(row), *(row.settings.get(key) for key in _DATA_KEYS)]
-    return repr([task, monitor.name, monitor.higher_is_better, *loss, *data])
 
 
 def _ranking(rows: list[Row]) -> Ranking:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -28,6 +28,7 @@ class Row:
     letter: str  # Names the sweep if several are compared, and is empty otherwise.
     settings: dict[str, Any]  # `seed` is a list if the row has several.
     trials: list[Trial]
+    _metrics: dict[str, Estimate | None] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, sweep: StoredSweep, letter: str, trials: list[Trial]) -> "Row":
@@ -72,7 +73,7 @@ class Row:
         """Training and inference are different work, so rows are compared only within a mode."""
         return str(self.settings.get("mode", "train"))
 
-    @property
+    @cached_property
     def seeds(self) -> list[int]:
         return sorted({_draw(trial)[0] for trial in self.trials})
 
@@ -84,7 +85,7 @@ class Row:
             return None
         return folds
 
-    @property
+    @cached_property
     def planned_draws(self) -> int:
         return len(self.seeds) * (self.folds or 1)
 
@@ -96,6 +97,27 @@ class Row:
     def is_whole(self) -> bool:
         """Whether every seed and every fold has a trial that ended `ok`."""
         return self.ok_draws == self.planned_draws
+
+    @property
+    def repeats(self) -> int:
+        """How many times each of its seeds and folds has run."""
+        return len(self.trials) // self.planned_draws
+
+    @property
+    def first_round(self) -> list[Trial]:
+        """One trial for each of its seeds and folds."""
+        return list({_draw(trial): trial for trial in reversed(self.trials)}.values())[::-1]
+
+    @property
+    def max_repeats(self) -> int:
+        """The budget of `repeats=auto`, or 0 without that."""
+        return int(self.settings["max_repeats"]) if self.settings.get("repeats") == "auto" else 0
+
+    def beside(self, other: "Row") -> "Row":
+        """`repeats=auto` runs some rows for longer. Only the rounds that both ran in are free of drift."""
+        if self.max_repeats and self.sweep is other.sweep and 0 < other.repeats < self.repeats:
+            return replace(self, trials=self.trials[: other.repeats * self.planned_draws])
+        return self
 
     @property
     def monitor(self) -> Monitor | None:
@@ -143,6 +165,11 @@ class Row:
         return self.metric("samples_per_second")
 
     def metric(self, name: str) -> Estimate | None:
+        if name not in self._metrics:
+            self._metrics[name] = self._estimate(name)
+        return self._metrics[name]
+
+    def _estimate(self, name: str) -> Estimate | None:
         """A score's samples are the seeds or folds, if there are several. Otherwise they are processes."""
         if _IS_SCORE.match(name) and self.planned_draws > 1:
             return self.mean_over(self.by_draw(name))
@@ -174,11 +201,13 @@ class Row:
         return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.settings)
 
     def ratio_to(self, other: "Row | None") -> float | None:
-        if other and other.mode == self.mode and self.speed and other.speed and other.speed.mean:
-            return self.speed.mean / other.speed.mean
-        return None
+        if other is None or other.mode != self.mode:
+            return None
+        mine, theirs = self.beside(other).speed, other.beside(self).speed
+        return mine.mean / theirs.mean if mine and theirs and theirs.mean else None
 
     def verdict_against(self, other: "Row | None") -> Verdict | None:
+        """Of these two rows alone. `Comparison.judge` also heeds the margin and the other rows."""
         if other and other is not self and other.mode == self.mode and self.speed and other.speed:
             return None if self.is_busy or other.is_busy else verdict(self.speed, other.speed)
         return None

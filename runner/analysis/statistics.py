@@ -18,13 +18,19 @@ class Estimate:
     standard_error: float | None  # None for a single value.
     # On a log scale the mean is geometric, and the error is that of its logarithm.
     is_log: bool = False
+    # The degrees of freedom, if the error comes from more values than its own.
+    shared_freedom: int | None = None
+
+    @property
+    def freedom(self) -> int:
+        return self.shared_freedom or self.count - 1
 
     @property
     def interval(self) -> tuple[float, float] | None:
         """Student's interval for the mean."""
         if self.standard_error is None:
             return None
-        reach = self.standard_error * _critical_t(self.count - 1)
+        reach = self.standard_error * critical_t(self.freedom, 1 - CONFIDENCE)
         if self.is_log:
             return self.mean / math.exp(reach), self.mean * math.exp(reach)
         return self.mean - reach, self.mean + reach
@@ -33,6 +39,43 @@ class Estimate:
     def margin(self) -> float | None:
         """How far the interval reaches above the mean. On a log scale it reaches less far below."""
         return None if (interval := self.interval) is None else interval[1] - self.mean
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between two means. On a log scale it is the logarithm of their ratio."""
+
+    gap: float
+    error: float
+    freedom: float
+
+    @classmethod
+    def of(cls, first: Estimate, second: Estimate) -> "Difference | None":
+        """Welch's, which lets the two be unequally noisy. None unless both were repeated."""
+        if first.standard_error is None or second.standard_error is None:
+            return None
+        if first.is_log and second.is_log:
+            gap, errors = math.log(first.mean / second.mean), [first.standard_error, second.standard_error]
+        else:
+            gap = first.mean - second.mean
+            errors = [
+                (side.standard_error or 0) * (side.mean if side.is_log else 1) for side in (first, second)
+            ]
+        error = math.hypot(*errors)
+        share = (errors[0] / error) ** 2 if error else 0.5
+        return cls(gap, error, 1 / (share**2 / first.freedom + (1 - share) ** 2 / second.freedom))
+
+    @classmethod
+    def paired(cls, gaps: Estimate) -> "Difference | None":
+        return None if gaps.standard_error is None else cls(gaps.mean, gaps.standard_error, gaps.freedom)
+
+    def is_clear(self, risk: float) -> bool:
+        """The two-sided test of whether there is any difference."""
+        return abs(self.gap) > self.error * critical_t(self.freedom, risk)
+
+    def is_within(self, margin: float, risk: float) -> bool:
+        """Two one-sided tests of whether the difference is no larger than the margin."""
+        return abs(self.gap) + self.error * critical_t(self.freedom, 2 * risk) <= margin
 
 
 def estimate(values: Sequence[float]) -> Estimate | None:
@@ -47,9 +90,10 @@ def log_estimate(values: Sequence[float]) -> Estimate | None:
     if not values or min(values) <= 0:
         return estimate(values)
     # Logarithms of ratios keep the mean of equal values exact.
-    logs = estimate([math.log(value / values[0]) for value in values])
-    assert logs
-    return Estimate(values[0] * math.exp(logs.mean), logs.count, logs.standard_error, is_log=True)
+    logs = [math.log(value / values[0]) for value in values]
+    centre, count = fmean(logs), len(logs)
+    error = math.dist(logs, [centre] * count) / math.sqrt(count * (count - 1)) if count > 1 else None
+    return Estimate(values[0] * math.exp(centre), count, error, is_log=True)
 
 
 def fold_estimate(values: Sequence[float]) -> Estimate | None:
@@ -63,33 +107,27 @@ def fold_estimate(values: Sequence[float]) -> Estimate | None:
 
 
 def verdict(speed: Estimate, baseline: Estimate, confidence: float = CONFIDENCE) -> Verdict | None:
-    """Welch's test, since two devices are not equally noisy. None unless both sides were repeated."""
-    if speed.standard_error is None or baseline.standard_error is None:
+    """Welch's test of one pair alone. `Judge` gives the verdicts of a whole comparison."""
+    if (difference := Difference.of(speed, baseline)) is None:
         return None
-    if speed.is_log and baseline.is_log:
-        gap, errors = math.log(speed.mean / baseline.mean), [speed.standard_error, baseline.standard_error]
-    else:
-        gap = speed.mean - baseline.mean
-        errors = [
-            (side.standard_error or 0) * (side.mean if side.is_log else 1) for side in (speed, baseline)
-        ]
-    margin = 0.0
-    if (error := math.hypot(*errors)) > 0:
-        share = (errors[0] / error) ** 2
-        freedom = 1 / (share**2 / (speed.count - 1) + (1 - share) ** 2 / (baseline.count - 1))
-        margin = error * _critical_t(freedom, confidence)
-    if abs(gap) <= margin:
+    if not difference.is_clear(1 - confidence):
         return "cannot tell"
-    return "faster" if gap > 0 else "slower"
+    return "faster" if difference.gap > 0 else "slower"
 
 
-def excludes_zero(difference: Estimate, confidence: float = CONFIDENCE) -> bool:
+def excludes_zero(gaps: Estimate, confidence: float = CONFIDENCE) -> bool:
     """Student's test of paired differences."""
-    error = difference.standard_error
-    return error is not None and abs(difference.mean) > error * _critical_t(difference.count - 1, confidence)
+    return (difference := Difference.paired(gaps)) is not None and difference.is_clear(1 - confidence)
 
 
-def _critical_t(freedom: float, confidence: float = CONFIDENCE) -> float:
+def critical_t(freedom: float, risk: float) -> float:
+    """The value that Student's t exceeds, in either direction, with this probability."""
     from scipy.special import stdtrit  # Imported here because it is slow, and only repeats need it.
 
-    return float(stdtrit(freedom, (1 + confidence) / 2))
+    return float(stdtrit(freedom, 1 - risk / 2))
+
+
+def critical_f(between: int, within: int, risk: float) -> float:
+    from scipy.special import fdtri
+
+    return float(fdtri(between, within, 1 - risk))

@@ -14,6 +14,7 @@ from runner.analysis.slowdown import slowdown, timed_windows
 from runner.common.text import format_command
 from runner.errors import RequestError
 from runner.records.files import DamagedError, read_record
+from runner.records.machine_report import MachineReport
 from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.profile import Profile
 from runner.records.result import Confusion, Event, Monitor, Result, Sweep, flatten
@@ -78,7 +79,7 @@ class Trial:
         """Ignore a missing file, and note a damaged one instead of raising."""
         try:
             yield
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):  # The trials of a machine report have no folder.
             pass
         except (RequestError, OSError, TypeError, ValueError):
             self.damaged_files.append(file.name)
@@ -91,6 +92,12 @@ class StoredSweep:
     trials: list[Trial]  # Only the trials that have a result.
     unreadable: list[str]  # A message for each file that could not be read.
     tuning: Tuning | None = None
+    # What went wrong in the checks of `doctor --report`. None for any other sweep.
+    failed_checks: list[str] | None = None
+
+    @property
+    def is_machine_report(self) -> bool:
+        return self.failed_checks is not None
 
     @property
     def is_complete(self) -> bool:
@@ -114,6 +121,23 @@ def read_sweep(folder: SweepFolder, with_curves: bool = True) -> StoredSweep:
     except OSError as error:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}. Copy the sweep again.") from None
     return sweep
+
+
+def read_machine_report(file: Path) -> StoredSweep:
+    try:
+        report = read_record(file, MachineReport)
+    except DamagedError:
+        report = None
+    except OSError as error:
+        raise RequestError(f"Cannot read {file}: {error.strerror}.") from None
+    if report is None:
+        raise RequestError(f"{file} is not a whole file of `doctor --report`. Give one, or a sweep's folder.")
+    folder = SweepFolder(file)
+    trials = [
+        Trial(folder.trial(number), result, comparable_settings(flatten(result.config)))
+        for number, result in enumerate(report.results)
+    ]
+    return StoredSweep(folder, report.sweep, trials, [], failed_checks=report.failed_checks)
 
 
 def comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from runner.analysis.comparison import Comparison, Row
+from runner.analysis.judge import TIES
 from runner.analysis.twins import changed_throughout
 from runner.common.text import some_of
 
@@ -34,13 +35,15 @@ def _speeds(comparison: Comparison, pairs: dict[Row, Row]) -> Iterator[str]:
         and row in comparison.eligible_rows
         and not (row.is_busy or twin.is_busy)
     }
-    verdicts = {row: row.verdict_against(pairs[row]) for row in ratios}
-    changed = [row for row in ratios if verdicts[row] != "cannot tell" and round(ratios[row], 2) != 1]
+    verdicts = {row: comparison.speed_verdicts.get(row) for row in ratios}
+    changed = [row for row in ratios if verdicts[row] not in TIES and round(ratios[row], 2) != 1]
     for word, power in (("slower", -1), ("faster", 1)):
         if factors := {row: factor for row in changed if (factor := ratios[row] ** power) > 1}:
             row = max(factors, key=factors.__getitem__)
             verb, basis = ("is", "") if verdicts[row] else ("measured", " (from single runs)")
             more = f", the most of {len(factors)} {word} rows" * (len(factors) > 1)
             yield f"{comparison.name(row)} {verb} {factors[row]:.2f}x {word} than its twin{basis}{more}."
-    if ratios and not changed:
+    if set(verdicts.values()) == {"same"}:
+        yield f"The speeds in {next(iter(ratios)).letter} are the same as their twins'."
+    elif ratios and not changed:
         yield f"No speed in {next(iter(ratios)).letter} can be told from its twin's."

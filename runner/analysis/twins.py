@@ -8,6 +8,8 @@ from runner.analysis.row import Row
 # Seeds are samples of one setting, and an experiment is only a name for other settings.
 _NOT_SETTINGS = ("seed", "experiment")
 _PATH_KEY = "dataset.path"
+# A score says nothing about a model that was scored on other data.
+_DATA_KEYS = ("dataset", "dataset.repo", "dataset.target", "dataset.label_column")
 
 
 def find_twins(before: Sequence[Row], after: Sequence[Row], keys: Sequence[str]) -> dict[Row, Row]:
@@ -40,6 +42,17 @@ def changed_throughout(before: Sequence[Row], after: Sequence[Row], keys: Sequen
 
 def data_name(row: Row) -> str:
     return PurePath(row.settings.get(_PATH_KEY) or "").name
+
+
+def score_kind(row: Row) -> str:
+    """Two rows' scores can be compared only if this is the same for both."""
+    result, monitor = row.ok_trials[0].result, row.monitor
+    assert monitor
+    # The first release stored no task, and had these two.
+    task = result.task or ("language_model" if monitor.name == "perplexity" else "classification")
+    loss = [result.applied.loss or row.settings.get("loss")] if monitor.name == "loss" else []
+    data = [data_name(row), *(row.settings.get(key) for key in _DATA_KEYS)]
+    return repr([task, monitor.name, monitor.higher_is_better, *loss, *data])
 
 
 def _setting(row: Row, keys: Sequence[str]) -> str:

@@ -12,8 +12,8 @@ from runner.analysis import formats, notes
 from runner.analysis.comparison import Comparison, compare
 from runner.analysis.findings import key_findings
 from runner.analysis.latex import as_latex
-from runner.analysis.stored import read_sweep
-from runner.cli.check import add_check_flags, margin_to_check, print_check, with_margin_flag
+from runner.analysis.stored import StoredSweep, read_machine_report, read_sweep
+from runner.cli.check import add_check_flags, given_margin, print_check, with_margin_flag
 from runner.cli.console import make_console
 from runner.cli.flags import Parser
 from runner.cli.table import print_comparison, print_sentences
@@ -29,7 +29,12 @@ _MAX_NAME_BYTES = 120
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("compare", "Compare the settings of a sweep, or each of a later sweep with its twin.")
-    parser.add_argument("sweeps", nargs="*", metavar="SWEEP", help="a name or folder (default: the latest)")
+    parser.add_argument(
+        "sweeps",
+        nargs="*",
+        metavar="SWEEP",
+        help="a name, a folder or the file of `doctor --report` (default: the latest)",
+    )
     parser.add_argument("--format", choices=["table", "html", *_FORMATS], help="default: table, or FILE's")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write to this file")
     add_check_flags(parser)
@@ -38,9 +43,9 @@ def main(arguments: Sequence[str]) -> int:
     if flags.out and form == "table":
         parser.error(f"--out needs a --format out of html, {', '.join(_FORMATS)}")
 
-    folders = dict.fromkeys(SweepFolder.find(name) for name in flags.sweeps or [None])
-    margin = margin_to_check(flags, len(folders))
-    comparison = compare([read_sweep(folder) for folder in folders])
+    folders = dict.fromkeys(map(_find, flags.sweeps or [None]))
+    margin = given_margin(flags, len(folders))
+    comparison = compare(list(map(_read, folders)), margin)
     if not comparison.rows:
         paths = " or ".join(str(folder.path) for folder in folders)
         unreadable = [sentence for sweep in comparison.sweeps for sentence in sweep.unreadable]
@@ -53,7 +58,18 @@ def main(arguments: Sequence[str]) -> int:
         print(f"Report: {_write_page(comparison, flags.out or _page_file(comparison))}")
     else:
         _write_rows(comparison, form, flags.out)
-    return 0 if margin is None else print_check(comparison, margin, to_stderr=form != "table")
+    return print_check(comparison, to_stderr=form != "table") if flags.check else 0
+
+
+def _find(name: str | None) -> SweepFolder:
+    """The file of `doctor --report` stands for the folder of its sweep."""
+    if name and os.path.isfile(name):  # noqa: PTH113 (pathlib raises on a long name)
+        return SweepFolder(Path(name).resolve())
+    return SweepFolder.find(name)
+
+
+def _read(folder: SweepFolder) -> StoredSweep:
+    return read_machine_report(folder.path) if folder.path.is_file() else read_sweep(folder)
 
 
 def _print_table(comparison: Comparison) -> None:
@@ -76,8 +92,9 @@ def _print_pages(console: Console, comparison: Comparison) -> None:
         console.print(f"Report: {_write_page(comparison, _page_file(comparison))}", soft_wrap=True)
     except RequestError as error:  # The table was what was asked for, so the command still succeeds.
         print_sentences(console, [str(error)], "yellow")
-    link = link_to_comparison([sweep.folder for sweep in comparison.sweeps])
-    console.print(link.heading, link.url, sep="\n", soft_wrap=True)
+    if not any(sweep.is_machine_report for sweep in comparison.sweeps):  # MLflow has no runs of one.
+        link = link_to_comparison([sweep.folder for sweep in comparison.sweeps])
+        console.print(link.heading, link.url, sep="\n", soft_wrap=True)
 
 
 def _page_file(comparison: Comparison) -> Path:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from runner.analysis import columns, notes
+from runner.analysis.captions import captions
 from runner.analysis.comparison import Comparison
 from runner.analysis.findings import chosen_tasks, key_findings, shared_settings
 from runner.analysis.provenance import code_diffs
@@ -18,6 +19,7 @@ WIDTH = 80
 _GAP = 2
 _MIN_SETTINGS_WIDTH = 12
 _MAX_DIFF_LINES = 40
+_WORDS = ("verdict", columns.SCORE_VERDICT, "tune")
 _DIFF_STYLES = {"-": "red", "+": "green"}
 
 
@@ -27,7 +29,7 @@ def print_comparison(console: Console, comparison: Comparison, recommend: bool =
         print_sentences(console, columns.sweep_legend(comparison))
         print_sentences(console, chosen_tasks(comparison), "dim")
         _print_tables(console, comparison)
-        print_sentences(console, columns.captions(comparison), "dim")
+        print_sentences(console, captions(comparison), "dim")
         console.print()
     print_sentences(console, [*key_findings(comparison), *notes.diagnoses(comparison)])
     _print_trace(console, comparison)
@@ -115,7 +117,7 @@ def _print_table(console: Console, comparison: Comparison, metrics: columns.Colu
     for name in settings:
         table.add_column(name, overflow="fold", max_width=room - _GAP)
     for name in metrics:
-        table.add_column(name, justify="left" if name in ("verdict", "tune") else "right", no_wrap=True)
+        table.add_column(name, justify="left" if name in _WORDS else "right", no_wrap=True)
     cells = zip(*labels.values(), *settings.values(), *metrics.values(), strict=True)
     for row, texts in zip(comparison.rows, cells, strict=True):
         style = "red" if row.status != "ok" or row.failed_check else None

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 from itertools import islice
@@ -23,7 +24,7 @@ from runner.spec.dataset_traits import dataset_traits
 MAX_TRIALS = 10_000
 
 # These apply to a sweep as a whole, so they cannot be swept.
-SWEEP_WIDE = ("name", "mode", "objective", "parallel", "launcher", "slurm")
+SWEEP_WIDE = ("name", "mode", "objective", "parallel", "launcher", "slurm", "max_repeats", "margin")
 
 
 class PlannedTrial(NamedTuple):
@@ -67,9 +68,25 @@ class Plan:
         if len(runs) > len(settings):
             self.keys.append("dataset.fold")
         order = interleave(len(runs), self._repeats([spec for spec, _ in runs]))
-        # In the order in which they run. For a search, these are only samples that try each value or bound.
+        # In the order of their numbers. For a search, these are only samples that try each value or bound.
         self.trials = [PlannedTrial(number, *runs[index]) for number, index in enumerate(order)]
         self.specs = [trial.spec for trial in self.trials]
+
+    def in_running_order(self) -> list[PlannedTrial]:
+        """Seeds and folds are repeats of a speed too, so the settings take turns with them as well.
+
+        The numbers stay those of Hydra's grid. Trials that run side by side have no turns to take.
+        """
+        first = self.specs[0]
+        if self.needs_hydra_launcher or first.launcher != "local" or first.parallel > 1:
+            return self.trials
+        settings: dict[str, list[PlannedTrial]] = defaultdict(list)
+        for trial in self.trials:
+            dataset = trial.spec.dataset.model_copy(update={"fold": None})
+            settings[repr(trial.spec.model_copy(update={"seed": 0, "dataset": dataset}))].append(trial)
+        turns = [iter(own) for own in settings.values()]
+        order = interleave(len(turns), max(map(len, settings.values())))
+        return [trial for index in order for trial in islice(turns[index], 1)]
 
     def _check_experiments(self, sweeper: DictConfig) -> None:
         """Hydra reads what to sweep before it picks each trial's experiment, and would ignore this."""
@@ -97,22 +114,20 @@ class Plan:
                 )
 
     def _repeats(self, settings: list[Spec]) -> int:
-        repeats = settings[0].repeats
-        if "repeats" in self.keys or any(spec.repeats != repeats for spec in settings):
-            raise RequestError(
-                "repeats cannot be swept: every setting runs equally often. Give it one value."
-            )
-        if repeats > 1 and self.is_search:
+        first = settings[0]
+        if "repeats" in self.keys or any(spec.repeats != first.repeats for spec in settings):
+            raise RequestError("repeats cannot be swept: it holds for every setting. Give it one value.")
+        if first.repeats != 1 and self.is_search:
             raise RequestError(
                 "repeats does not work with a searching sweeper, which picks each trial itself. "
                 "Search without it, then repeat the best values: lr=a,b repeats=3."
             )
-        if repeats * len(settings) > MAX_TRIALS:
+        if (first.max_repeats if first.repeats == "auto" else first.repeats) * len(settings) > MAX_TRIALS:
             raise RequestError(
                 f"With its repeats and folds the sweep has more than {MAX_TRIALS:,} trials. "
                 "Lower those, or sweep fewer values."
             )
-        return repeats
+        return first.planned_repeats
 
     def trial_overrides(self) -> list[list[str]]:
         """The overrides of each setting, once however often it is repeated."""

@@ -3,6 +3,7 @@
 import pytest
 
 from runner.analysis import columns, formats
+from runner.analysis.captions import captions
 from runner.analysis.check import check
 from runner.analysis.findings import findings
 from runner.analysis.ranking import rankings
@@ -31,9 +32,7 @@ def test_a_busy_repeat_is_left_out_of_the_timings_only(tmp_path):
     (row,) = comparison.rows
     assert (row.speed.mean, row.speed.count, row.is_busy) == (pytest.approx(100), 2, False)
     assert row.metric("peak_memory_bytes").mean == pytest.approx(1e8)
-    assert "The timings leave out 1 of the runs, in which the machine was busy." in columns.captions(
-        comparison
-    )
+    assert "The timings leave out 1 of the runs, in which the machine was busy." in captions(comparison)
 
 
 def test_a_busy_row_is_marked_and_is_neither_baseline_nor_fastest(tmp_path):

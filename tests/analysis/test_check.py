@@ -104,7 +104,7 @@ def test_the_margin_and_a_format_for_a_pipe(both, capsys):
     assert len(json.loads(capsys.readouterr().out)) == 2
     assert main(["compare", *paths, "--check", "margin=0.2"]) == 0
     assert main(["compare", "--margin", "0.2", *paths, "--check"]) == 0
-    for wrong in (["--check", "margin=-1"], ["--check", "margin=5%"], ["margin=0.1"]):
+    for wrong in (["--check", "margin=-1"], ["--check", "margin=5%"], ["margin=-1"]):
         assert main(["compare", *paths, *wrong]) == 2
     assert main(["compare", paths[0], "--check"]) == 2
 

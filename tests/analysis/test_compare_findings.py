@@ -69,6 +69,11 @@ def test_crossover_between_sweeps(tmp_path):
         (
             (100, 299, 300),
             "batch=64 measured fastest (300 samples/s, 3.00x the speed of batch=16), "
+            "but batch=32 is the same.",
+        ),
+        (
+            (10, 19, 20),
+            "batch=64 measured fastest (20.0 samples/s, 2.01x the speed of batch=16), "
             "but cannot be told from batch=32.",
         ),
     ],

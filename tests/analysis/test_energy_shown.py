@@ -9,6 +9,7 @@ from rich.console import Console
 
 from runner.analysis import formats
 from runner.analysis.findings import findings
+from runner.analysis.latex import as_latex
 from runner.analysis.report.page import render
 from runner.analysis.search_findings import cost
 from runner.cli.table import print_comparison
@@ -42,6 +43,9 @@ def test_energy_is_shown_with_its_method_and_a_partial_sum_is_labelled(tmp_path)
     for shown in (text, render(comparison, tmp_path), formats.as_markdown(comparison)):
         assert "Energy is from IOReport: CPU + GPU + memory (#0); IOReport: GPU (#1)." in shown
         assert "Missing or stalled: CPU, memory." in shown
+    efficiency = render(comparison, tmp_path).partition('id="efficiency"')[2].partition("</section>")[0]
+    assert "Missing or stalled" in efficiency
+    assert "Energy" not in as_latex(comparison)  # It has no column of energy.
     fields = ("mean_watts", "energy_method", "energy_is_partial")
     assert [tuple(map(row.get, fields)) for row in formats.records(comparison)] == [
         (pytest.approx(20), WHOLE["energy_method"], False),

@@ -186,9 +186,12 @@ def test_a_speeds_interval_is_scipys_for_the_logarithms(speeds):
     assert np.log(found.interval) == pytest.approx([logs.mean() - reach, logs.mean() + reach], abs=1e-6)
 
 
-def test_a_wide_interval_is_a_factor(tmp_path):
-    (row,) = compared(store(tmp_path / "s", [trial({}, 700), trial({}, 1300)])).rows
-    assert SPEED.text(row) == "954 \N{MULTIPLICATION SIGN}/\N{DIVISION SIGN}>10"
+@pytest.mark.parametrize(
+    ("speeds", "text"), [((950, 1050), "999 \N{MULTIPLICATION SIGN}/÷1.9"), ((700, 1300), "954 ±?")]
+)
+def test_a_wide_interval_is_a_factor_and_a_useless_one_a_mark(tmp_path, speeds, text):
+    (row,) = compared(store(tmp_path / "s", [trial({}, speed) for speed in speeds])).rows
+    assert SPEED.text(row) == text
 
 
 def test_latex(tmp_path):

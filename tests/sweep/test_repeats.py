@@ -34,6 +34,15 @@ def test_the_plan_repeats_each_setting_but_shows_it_once():
     plan = Plan(Composer(["model=mlp", "batch=8,16,32", "repeats=2"]))
     assert [spec.batch for spec in plan.specs] == [8, 16, 32, 32, 16, 8]
     assert len(plan.trial_overrides()) == 3
+    assert plan.in_running_order() == plan.trials
+
+
+@pytest.mark.parametrize("draws", ["seed=0,1,2", "folds=3"])
+def test_settings_take_turns_with_their_seeds_and_folds(draws):
+    plan = Plan(Composer(["model=mlp", "batch=8,16,32", draws]))
+    order = plan.in_running_order()
+    assert [trial.spec.batch for trial in order] == [8, 16, 32, 16, 32, 8, 32, 8, 16]
+    assert sorted(order, key=lambda trial: trial.number) == plan.trials
 
 
 def test_an_interpolation_follows_the_swept_value():
@@ -48,6 +57,13 @@ def test_an_interpolation_follows_the_swept_value():
     [
         (["repeats=2,3"], "repeats cannot be swept"),
         (["batch=2,3", "repeats=${batch}"], "repeats cannot be swept"),
+        (["repeats=often"], "should be auto, or a whole number"),
+        (["repeats=0"], "should be auto, or a whole number"),
+        (["repeats=auto", "max_repeats=2"], "max_repeats should be greater than or equal to 3"),
+        (["repeats=auto", "max_repeats=6", "seed=1,2"], "more than 10 trials"),
+        (["repeats=auto", "hydra/sweeper=optuna", "lr=interval(0.01,0.1)"], "searching sweeper"),
+        (["margin=0.1,0.2"], "margin holds for the whole sweep"),
+        (["margin=5"], "margin should be less than 1"),
         (["repeats=6", "seed=1,2"], "more than 10 trials"),
         (["repeats=2", "hydra/sweeper=optuna", "lr=interval(0.01,0.1)"], "searching sweeper"),
     ],
@@ -81,8 +97,9 @@ def test_a_real_sweep_gives_means_of_its_processes(swept, capsys):
     assert [row["samples_per_second"] for row in rows] == pytest.approx(
         [stats.gmean(first), stats.gmean(second)]
     )
-    differ = stats.ttest_ind(np.log(first), np.log(second), equal_var=False).pvalue < 0.05
-    assert (rows[1]["verdict"] != "cannot tell") == differ
+    is_clear = stats.ttest_ind(np.log(first), np.log(second), equal_var=False).pvalue < 0.04
+    matters = abs(np.log(rows[1]["ratio"])) > np.log(1.05)
+    assert (rows[1]["verdict"] in ("faster", "slower")) == (is_clear and matters)
     assert any(f"{stats.gmean(second):,.0f} " in line and rows[1]["verdict"] in line for line in lines)
     assert lines[-1].startswith("http://127.0.0.1:")
 
@@ -99,5 +116,7 @@ def test_a_real_sweep_logs_its_report_and_counts_its_time(swept):
     first, *others = sorted(client.search_runs([sweep["experiment_id"]]), key=lambda r: r.data.tags["trial"])
     logged = client.download_artifacts(first.info.run_id, "report.html", str(folder))
     assert Path(logged).read_bytes() == report.read_bytes()
+    assert first.data.tags["speed_verdict"] == "baseline"
+    assert others[0].data.tags["speed_verdict"] in ("faster", "slower", "same", "cannot tell")
     link = f"runs/{first.info.run_id}/artifacts/report.html"
     assert [link in run.data.tags["mlflow.note.content"] for run in others] == [True] * 3

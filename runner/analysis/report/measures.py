@@ -32,8 +32,9 @@ class Measure:
         return [found.mean for found in self.estimates.values()]
 
     def interval(self, row: Row) -> tuple[float, float] | None:
-        # Repeats share their seed, so their spread would understate how much a score varies.
-        return None if self.column.is_score and row.planned_draws == 1 else self.estimates[row].interval
+        found = self.estimates[row]
+        is_shown = self.column.has_interval(row) and not self.column.is_too_wide(found)
+        return found.interval if is_shown else None
 
     def mark(self, row: Row) -> str | None:
         return standing.mark(row, is_timing(self.column.metric))

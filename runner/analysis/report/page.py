@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from runner.analysis import columns, machines, notes, reproduction_tables
+from runner.analysis.captions import captions, energy_captions
 from runner.analysis.comparison import Comparison, Row, letter
 from runner.analysis.findings import chosen_tasks, findings, shared_settings
 from runner.analysis.provenance import code_diffs
@@ -58,7 +59,8 @@ def render(comparison: Comparison, folder: Path | None = None) -> str:
         settings=columns.setting_columns(comparison),
         figures=columns.metric_columns(comparison),
         efficiency=columns.efficiency_columns(comparison),
-        captions=columns.captions(comparison),
+        captions=captions(comparison, with_energy_method=bool(comparison.tuning)),
+        energy_captions=list(energy_captions(comparison.rows)),
         failures=notes.by_sentence(comparison, lambda trial: filter(None, [trial.result.reason])),
         profiles=list(_profiled(comparison)),
         warnings=notes.trial_warnings(comparison),  # After `_learning`, which can find damaged files.
