@@ -98,7 +98,11 @@ _RENAMED_MODULES = {
 
 # By today's module, what its functions and classes were called. A value with a dot is in another module.
 _RENAMED = {
-    "analysis.columns": {"Figure": "MetricColumn", "figure_columns": "metric_columns"},
+    "analysis.columns": {
+        "Figure": "MetricColumn",
+        "figure_columns": "metric_columns",
+        "captions": "analysis.captions.captions",
+    },
     "analysis.findings": {"decisions": "key_findings", "what_ran": "shared_settings"},
     "analysis.notes": {"cautions": "sweep_warnings", "first_of": "first_and_more"},
     "analysis.protocol_changes": {"Departure": "ProtocolDiff", "departure": "diff_from_protocol"},

@@ -5,14 +5,14 @@ import math
 import sys
 from collections.abc import Sequence
 
-from runner.analysis.check import DEFAULT_MARGIN, check
+from runner.analysis.check import check
 from runner.analysis.comparison import Comparison
 from runner.errors import RequestError
 
 
 def add_check_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="exit 1 if a trial is worse than its twin")
-    parser.add_argument("--margin", help=f"the share by which it may be worse (default: {DEFAULT_MARGIN})")
+    parser.add_argument("--margin", help="the smallest difference that matters (default: the first sweep's)")
 
 
 def with_margin_flag(arguments: Sequence[str]) -> list[str]:
@@ -20,16 +20,13 @@ def with_margin_flag(arguments: Sequence[str]) -> list[str]:
     return [f"--{word}" if word.startswith("margin=") else word for word in arguments]
 
 
-def margin_to_check(flags: argparse.Namespace, sweeps: int) -> float | None:
-    """None without `--check`."""
-    if not flags.check:
-        if flags.margin is not None:
-            raise RequestError("margin is for --check. Add that flag.")
-        return None
-    if sweeps < 2:
+def given_margin(flags: argparse.Namespace, sweeps: int) -> float | None:
+    if flags.check and sweeps < 2:
         raise RequestError("--check needs two different sweeps, as in: compare before after --check")
+    if flags.margin is None:
+        return None
     try:
-        margin = DEFAULT_MARGIN if flags.margin is None else float(flags.margin)
+        margin = float(flags.margin)
     except ValueError:
         margin = math.nan
     if not 0 <= margin < math.inf:
@@ -37,9 +34,9 @@ def margin_to_check(flags: argparse.Namespace, sweeps: int) -> float | None:
     return margin
 
 
-def print_check(comparison: Comparison, margin: float, to_stderr: bool) -> int:
+def print_check(comparison: Comparison, to_stderr: bool) -> int:
     """Returns the exit status."""
-    found = check(comparison, margin)
+    found = check(comparison, comparison.margin)
     sys.stdout.flush()
     lines = ["", *found.remarks, *found.failures, found.headline]
     print(*lines, sep="\n", file=sys.stderr if to_stderr else sys.stdout)
