@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from runner.analysis.comparison import Comparison, compare
+from runner.analysis.formats import verdict_tags
 from runner.analysis.reproduction import reproduce
 from runner.analysis.stored import read_sweep
 from runner.common.redaction import hide_secrets
@@ -25,6 +26,7 @@ from runner.records.recipe import Protocol
 from runner.records.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
 from runner.sweep import preflight, provenance, recovery, tokenizing
+from runner.sweep.auto_repeats import repeat_undecided
 from runner.sweep.children import Children
 from runner.sweep.conditions import announcing, staying_awake
 from runner.sweep.launchers import torchrun
@@ -123,7 +125,9 @@ def _launch(plan: Plan, sweep: Sweep, display: Display, trial_runner: TrialRunne
         if plan.is_search:
             Search(multirun, trial_runner.folder, sweep, launcher, {}).run(display.warn)
         else:
-            launcher.launch(plan.trials)
+            launcher.launch(plan.in_running_order())
+            if plan.specs[0].repeats == "auto":
+                repeat_undecided(trial_runner.folder, sweep, launcher, display.warn, plan.trials)
 
 
 def new_sweep(arguments: Sequence[str], keys: list[str], tracking_uri: str | None, experiment: str) -> Sweep:
@@ -216,6 +220,7 @@ def _summarise(folder: SweepFolder, sweep: Sweep, mirror: "Mirror", started: flo
     except DamagedError as error:
         notes.append(f"There is no verdict: {error}")
     mirror.log_tuning()
+    mirror.log_tags(verdict_tags(comparison))
     if sweep.status == "finished":
         mirror.log_models()
     # The report shows the time so far, since it cannot include the time to write it.

@@ -13,6 +13,7 @@ from runner.records.outputs import SweepFolder
 from runner.records.result import Sweep, flatten, spell
 from runner.spec import Spec
 from runner.sweep import preflight, provenance, recovery
+from runner.sweep.auto_repeats import repeat_undecided
 from runner.sweep.execute import Display, Outcome, Workload, preparing, run_sweep
 from runner.sweep.launchers import torchrun
 from runner.sweep.launchers.choice import choose_launcher
@@ -48,7 +49,7 @@ def extend(
         )
     sweep, numbers = folder.read(), folder.numbers()
     specs = _new_specs(folder, sweep, plan, overrides)
-    order = interleave(len(specs), specs[0].repeats)
+    order = interleave(len(specs), specs[0].planned_repeats)
     if len(numbers) + len(order) > MAX_TRIALS:
         raise RequestError(f"The sweep would have more than {MAX_TRIALS:,} trials. Add fewer values.")
     trials = [PlannedTrial(n, specs[index]) for n, index in enumerate(order, max(numbers, default=-1) + 1)]
@@ -56,7 +57,9 @@ def extend(
     torchrun.check_one_trial(specs, is_local)
 
     def launch(trial_runner: TrialRunner) -> None:
-        choose_launcher(specs[0], trial_runner, display.warn).launch(trials)
+        launcher = choose_launcher(specs[0], trial_runner, display.warn)
+        launcher.launch(trials)
+        repeat_undecided(folder, sweep, launcher, display.warn)
 
     with preparing(specs, display, is_local) as children:
         if is_local:

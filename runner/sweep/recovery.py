@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from runner.analysis.comparison import compare
+from runner.analysis.formats import verdict_tags
+from runner.analysis.stored import read_sweep
 from runner.common.locks import HeldError, holding, is_held
 from runner.common.text import format_command
 from runner.errors import RequestError
@@ -86,5 +89,6 @@ def sync(folder: SweepFolder, uri: str | None) -> "Mirror":
     if sweep.recipe:
         mirror.log_verdict(sweep.recipe)
     mirror.log_tuning()
+    mirror.log_tags(verdict_tags(compare([read_sweep(folder, with_curves=False)])))
     mirror.log_report()
     return mirror

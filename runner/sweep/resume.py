@@ -13,6 +13,7 @@ from runner.records.outputs import SweepFolder
 from runner.records.result import Sweep
 from runner.spec import Spec
 from runner.sweep import recovery
+from runner.sweep.auto_repeats import repeat_undecided, to_repeat
 from runner.sweep.conclusion import is_unfinished
 from runner.sweep.execute import Display, Outcome, Workload, preparing, run_sweep
 from runner.sweep.launchers import torchrun
@@ -54,6 +55,8 @@ def resume(
         trials = [PlannedTrial(trial.number, stored_spec(trial, changes)) for trial in unfinished]
         # A search's further trials are not known yet, so the plan's samples stand in for them.
         samples = [with_changes(spec, changes) for spec in plan.specs] if plan else []
+        # So do the trials that `repeats=auto` is about to repeat.
+        samples += [stored_spec(folder.trial(number), changes) for number in to_repeat(folder)]
         needed = [*(trial.spec for trial in trials), *samples]
         is_local = all(spec.launcher == "local" for spec in needed)
         for trial in unfinished:
@@ -69,6 +72,7 @@ def resume(
                 return
             launcher = choose_launcher(needed[0], trial_runner, display.warn)
             launcher.launch(trials)
+            repeat_undecided(folder, sweep, launcher, display.warn)
             if plan:
                 with Multirun(plan, folder.path) as multirun:
                     Search(multirun, folder, sweep, launcher, changes).run(display.warn)

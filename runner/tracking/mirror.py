@@ -1,6 +1,6 @@
 """Copies a sweep's files into MLflow as they grow. A failure here never stops training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from mlflow import MlflowClient
@@ -116,6 +116,15 @@ class Mirror:
                     runs.set_tags(run_id, tuning.tags(number))
 
         self._retries.once(log)
+
+    def log_tags(self, by_trial: Mapping[int, Mapping[str, str]]) -> None:
+        def log() -> None:
+            runs = self._connected()
+            for number in by_trial.keys() & runs.ids:
+                runs.set_tags(runs.ids[number], by_trial[number])
+
+        if by_trial:
+            self._retries.once(log)
 
     def log_report(self) -> None:
         """End the sweep: upload the report, and give the uploads that failed a second try.

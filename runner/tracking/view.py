@@ -23,6 +23,8 @@ _OUTCOME_WIDTH = 110
 _DATE_WIDTH, _MEAN_WIDTH = 40, 150
 _NAME, _DATE, _DURATION = "attributes.`Run Name`", "runDateAndNestInfo", "duration"
 _FURTHER_FIGURES = ("tokens_per_second", "step_ms", "val_loss", "joules_per_sample", "mean_watts")
+_ENERGY_BASIS = ("params.`energy_method`", "tags.`energy_lacks`")
+_VERDICTS = ("tags.`speed_verdict`", "tags.`score_verdict`")
 # These differ between machines without changing what is measured.
 _NOT_SETTINGS = ("data_dir", "dataset.download.", "tracking.", "keras.python", "slurm.", "name")
 
@@ -60,7 +62,8 @@ def _columns(sweeps: Sequence[Sweep], trials: Sequence[TrackedTrial], is_grouped
     if sum(leading.values()) > _TABLE_WIDTH:
         leading = first | figures | verdicts | settings
     further = [_metric(name) for name in _FURTHER_FIGURES]
-    rest = {column: _MEAN_WIDTH for column in [*further, "tags.`verdict`"] if column not in figures}
+    further = [*_VERDICTS, *further, *_ENERGY_BASIS, "tags.`verdict`"]
+    rest = {column: _MEAN_WIDTH for column in further if column not in figures}
     return (
         leading | ({"tags.`sweep`": _MAX_SETTING_WIDTH} if len(sweeps) > 1 else {}) | rest | {_DURATION: 90}
     )
