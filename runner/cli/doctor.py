@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
+from runner.cli import doctor_report
 from runner.cli.flags import Parser
 from runner.cli.rows import print_download, print_row
 from runner.common.text import format_bytes, format_number
@@ -17,6 +19,7 @@ from runner.records.checkup import (
     Survey,
     TensorFlowSurvey,
 )
+from runner.records.machine_report import MachineReport
 from runner.records.outputs import trial_name
 from runner.records.result import Environment
 from runner.spec import Spec
@@ -38,7 +41,18 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("overrides", nargs="*", help="key=value, as for training")
     parser.add_argument("--config-name", "-cn", help="the primary config, in place of config.yaml")
     parser.add_argument("--config-dir", "-cd", help="a further folder of configs")
+    parser.add_argument(
+        "--report", action="store_true", help="also time a standard sweep, and write a file to share"
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help=f"default: {doctor_report.DEFAULT_FILE}")
     flags = parser.parse_intermixed_args(arguments)
+    if flags.report and (flags.config_name or flags.config_dir):
+        parser.error("--report runs a standard sweep, and takes no configs")
+    if flags.out and not flags.report:
+        parser.error("--out is for --report")
+    if flags.report:
+        plan = doctor_report.standard_plan(flags.overrides)
+        return _report(plan, flags.out or doctor_report.DEFAULT_FILE, arguments)
     plan = Plan(Composer(flags.overrides, flags.config_name, flags.config_dir))
     checks_step = flags.config_name or any(not word.startswith("keras.") for word in flags.overrides)
     # Check each distinct setting once, whatever `repeats` is.
@@ -51,23 +65,55 @@ def main(arguments: Sequence[str]) -> int:
         if checks_step:
             preflight.check_devices(plan.specs, ["doctor", *arguments], children)
             preflight.fetch_data(steps, print_download)
-        passed = [_show_devices(plan.specs[0], children, timed=not checks_step)]
+        surveys, _ = _show_devices(plan.specs[0], children, timed=not checks_step)
+        passed = [not survey.problem for survey in surveys.values()]
         if without_torch_module or not steps:
             _show_tensorflow(plan.specs[0], children)
         if without_torch_module:
             print_row("keras", "Its steps are not checked. That needs framework=torch.")
-        passed += [_show_step(spec, plan.keys, children) for spec in steps]
+        passed += [_show_step(spec, plan.keys, children).passed for spec in steps]
     if not steps:
         print("\nTo check a model's step against the CPU: python -m runner doctor model=resnet18 batch=64")
     return 0 if all(passed) else 1
 
 
-def _show_devices(spec: Spec, children: Children, timed: bool) -> bool:
+def _report(plan: Plan, file: Path, arguments: Sequence[str]) -> int:
+    """The file is written whatever fails, since that is what its reader most wants to know."""
+    doctor_report.check_writable(file)
+    with closing(Children(reuse_imports=True)) as children:
+        children.warm_up()
+        preflight.check_devices(plan.specs, ["doctor", *arguments], children)
+        surveys, missing = _show_devices(plan.specs[0], children, timed=True)
+        sweep = doctor_report.sweep_record(plan)
+        report = MachineReport(devices=surveys, missing_devices=missing, steps={}, sweep=sweep, results=[])
+        if surveys["cpu"].environment.os:  # Otherwise torch does not load.
+            for spec in _steps_to_check(plan, surveys):
+                name = trial_name(spec.as_config(), ["model", "precision"])
+                report.steps[name] = _show_step(spec, [], children)
+            report.results = doctor_report.run_standard_sweep(plan, report.sweep, children)
+    doctor_report.write_and_show(report, file)
+    return 1 if report.failed_checks or any(result.status != "ok" for result in report.results) else 0
+
+
+def _steps_to_check(plan: Plan, surveys: dict[str, Survey]) -> list[Spec]:
+    """Each model at its smallest batch. Half precision is checked only on a GPU: a CPU may emulate it."""
+    gpu = next((survey for name, survey in surveys.items() if name != "cpu"), None)
+    precisions = gpu.precisions if gpu and plan.specs[0].device != "cpu" else []
+    models = {spec.model.name: spec for spec in sorted(plan.specs, key=lambda spec: -spec.batch)}
+    return [
+        spec.model_copy(update={"precision": precision})
+        for spec in models.values()
+        for precision in precisions or ["fp32"]
+    ]
+
+
+def _show_devices(spec: Spec, children: Children, timed: bool) -> tuple[dict[str, Survey], dict[str, str]]:
+    """Returns the devices that are there, and why the others are not."""
     try:
         missing = preflight.missing_devices(["mps", "cuda", *_FURTHER_GPUS], children)
     except NoAnswerError as error:
         print_row("torch", f"does not load. {error} Reinstall it: pip install --force-reinstall torch")
-        return False
+        return {"cpu": Survey(environment=Environment(), problem=f"torch does not load. {error}")}, {}
     surveys: dict[str, Survey] = {}
     for name in ["cpu", "mps", "cuda", *(name for name in _FURTHER_GPUS if name not in missing)]:
         if name in missing:
@@ -77,7 +123,7 @@ def _show_devices(spec: Spec, children: Children, timed: bool) -> bool:
         if name == "cpu" and survey.environment.os:
             _show_host(survey.environment)
         _show_device(name, survey, surveys["cpu"])
-    return not any(survey.problem for survey in surveys.values())
+    return surveys, {name: why for name, why in missing.items() if name not in _FURTHER_GPUS}
 
 
 def _survey(spec: Spec, children: Children, timed: bool) -> Survey:
@@ -140,7 +186,7 @@ def _show_tensorflow(spec: Spec, children: Children) -> None:
     print_row("tensorflow", *lines, *filter(None, [survey.advice]))
 
 
-def _show_step(spec: Spec, keys: list[str], children: Children) -> bool:
+def _show_step(spec: Spec, keys: list[str], children: Children) -> StepCheck:
     print()
     print_row(
         "step", trial_name(spec.as_config(), list(dict.fromkeys(["model", "precision", "batch", *keys])))
@@ -168,7 +214,7 @@ def _show_step(spec: Spec, keys: list[str], children: Children) -> bool:
     elif check.missing_on_mps is not None:
         print_row("MPS lacks", "none of this step's operators")
     print_row("passed" if check.passed else "FAILED", check.verdict, *check.warnings)
-    return check.passed
+    return check
 
 
 def _ms(seconds: float) -> str:
