@@ -53,9 +53,11 @@ class AppleMeter:
 
     def end(self) -> Joules:
         used = self._monitor.end_window(_LABEL)
+        # Some chips count the GPU's own memory apart. That must not hide a stall of its main counter.
+        gpu = used.gpu_mj and used.gpu_mj + (used.gpu_sram_mj or 0)
         parts = {
             "CPU": None if self._misses_a_die else used.cpu_total_mj,
-            **({"GPU": used.gpu_mj} if self._with_gpu else {}),
+            **({"GPU": gpu} if self._with_gpu else {}),
             "memory": used.dram_mj,
         }
         return {part: None if mj is None else mj / 1000 for part, mj in parts.items()}

@@ -79,6 +79,13 @@ def test_the_parts_that_a_trial_uses_are_added_up(time):
     assert summary(measure(AppleMeter("M2", False), time)) == (8, "IOReport: CPU + memory", [])
 
 
+@pytest.mark.parametrize(("gpu", "watts", "lacks"), [(12, 21, []), (0, 8, ["GPU"])])
+def test_the_gpus_own_memory_counts_with_it(time, monkeypatch, gpu, watts, lacks):
+    monkeypatch.setitem(zeus.WATTS, "gpu_sram_mj", 1)
+    monkeypatch.setitem(zeus.WATTS, "gpu_mj", gpu)
+    assert summary(measure(AppleMeter("M2", True), time))[::2] == (watts, lacks)
+
+
 def test_a_short_trial_has_no_figure(time):
     assert summary(measure(AppleMeter("M2", True), time, 1.5)) == (None, None, [])
 
