@@ -54,7 +54,7 @@ def simulated(sweeps: int) -> None:
     rows = []
     for name, (machine, speeds, verdict) in _DIFFERENCES.items():
         # The first share lies so near 95% that it takes more sweeps to tell on which side.
-        fixed, _ = verdicts_of_last(machine, 3, sweeps // 2 if rows else 5 * sweeps, speeds)
+        fixed, _ = verdicts_of_last(machine, 3, sweeps // 2 if rows else 25 * sweeps, speeds)
         auto, trials = verdicts_of_last(machine, "auto", sweeps // 8, speeds)
         shares = {"repeats=3": f"{fixed[verdict]:.1%}", "repeats=auto": f"{auto[verdict]:.1%}"}
         rows.append({"Six settings": name, "Verdict": verdict, **shares, "Its trials": f"{trials:.0f}"})

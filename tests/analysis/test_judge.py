@@ -172,7 +172,7 @@ def test_no_interval_is_absurd(values):
 
 
 # With three repeats, these can hide a noisy setting. docs/compare.md gives their rates.
-BEYOND_THREE_REPEATS = [name for name in MACHINES if re.search("15%|down to", name)]
+BEYOND_THREE_REPEATS = [name for name in MACHINES if re.search("15%|down to|setting 9%", name)]
 
 
 def test_a_short_simulation_has_few_false_alarms_and_finds_a_difference():
@@ -197,4 +197,4 @@ def test_settings_that_differ_raise_no_false_alarms_among_the_rest():
 
 @pytest.mark.long
 def test_three_repeats_find_a_fifth_more_speed_95_times_in_100():
-    assert verdicts_of_last(Machine(), 3, 20_000, [1] * 5 + [1.2])[0]["faster"] >= 0.95
+    assert verdicts_of_last(Machine(), 3, 100_000, [1] * 5 + [1.2])[0]["faster"] >= 0.95
