@@ -96,6 +96,7 @@ hooks: {}           # your own code, by name: {_target_: ...}
 
 parallel: 1         # trials at once on this machine, each on a GPU of its own if there is one
 processes: null     # per trial, with DistributedDataParallel; null: 1, or all that torchrun started
+isolation: auto     # auto: trials share a warm process where that changes no figure; process: a fresh one each
 launcher: local     # local, slurm
 slurm:              # per job; null leaves it to the cluster
   partition: null

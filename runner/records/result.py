@@ -187,6 +187,8 @@ class Result(Record):
     # With `parallel`: the GPUs that the trial was given, and whether another trial ran on its device too.
     gpus: list[str] | None = None
     shared_device: bool = False
+    # Whether an earlier trial had warmed its process, which shortens its warm-up.
+    warm_start: bool = False
     resumed_at_steps: list[int] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 

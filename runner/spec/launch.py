@@ -14,6 +14,7 @@ class LaunchSpec(Settings):
     parallel: Annotated[Count, Field(le=256)] = 1
     processes: Annotated[Count, Field(le=4096)] = 1
     launcher: Literal["local", "slurm"] = "local"
+    isolation: Literal["auto", "process"] = "auto"
     slurm: SlurmSpec = Field(default_factory=SlurmSpec)
     timeout: Positive | None
     stall_timeout: Positive | None
