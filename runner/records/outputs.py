@@ -78,14 +78,16 @@ class TrialFolder:
         return self.metrics_file.exists()
 
     def write_config(self, config: dict[str, Any]) -> None:
-        text = yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True)
+        text = yaml.dump(
+            without_secrets(config), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+        )
         with replacing(self.config_file) as scratch:
             self.path.mkdir(parents=True, exist_ok=True)
             scratch.write_text(text, encoding="utf-8")
 
     def read_config(self) -> dict[str, Any]:
         try:
-            config = yaml.safe_load(self.config_file.read_bytes())
+            config = yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader)
         except yaml.YAMLError:
             config = None
         if not isinstance(config, dict) or "model" not in config:
