@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -27,6 +27,7 @@ from runner.config.locations import BUILT_IN, is_built_in, recipe_files, search_
 from runner.config.messages import SettingError
 from runner.config.overrides import quote, tidy
 from runner.config.source import EXPERIMENT, find_file
+from runner.config.variants import Variants
 from runner.config.yaml_file import read_yaml
 from runner.config.zoo import MODELS
 from runner.errors import RequestError
@@ -70,6 +71,7 @@ class Composer:
             version.setbase("1.3")
         self._loader = ConfigLoader(self._folders)
         self.hydra = Hydra("runner", self._loader)
+        self._variants = Variants(self.compose, cache(self._loader.repository.group_exists))
 
     @property
     def used_files(self) -> dict[str, Path]:
@@ -109,7 +111,7 @@ class Composer:
             return self.hydra.config_loader.load_configuration(self.name, list(overrides), mode)
 
     def spec(self, overrides: Sequence[str]) -> Spec:
-        config = self.compose(overrides)
+        config = self._variants.compose(overrides)
         holder = HydraConfig.instance()
         before = holder.cfg
         holder.set_config(config)  # The `${hydra:...}` resolver reads it from there.
