@@ -45,6 +45,13 @@ def reset_peak_rss() -> bool:
     return True
 
 
+def forget_peak_rss() -> None:
+    """Leave earlier trials out of `peak_rss`, where the peak can be reset."""
+    global _peak_before_reset
+    reset_peak_rss()
+    _peak_before_reset = 0
+
+
 def release_free_memory() -> None:
     """Return glibc's free memory to the system. Training could otherwise fill it without RSS growing."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

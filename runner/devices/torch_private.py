@@ -27,6 +27,8 @@ __all__ = [
     "copy_layer_versions",
     "core_decompositions",
     "flop_formula_on_tensors",
+    "forget_compiled",
+    "free_cublas_workspaces",
     "function_modes",
     "import_compiler",
     "is_compiler_error",
@@ -82,6 +84,11 @@ def storage_use_count(storage: UntypedStorage) -> int:
     """How many tensors refer to the storage."""
     # torch's count includes the Python storage object itself.
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def free_cublas_workspaces() -> None:
+    """torch keeps one for each thread and stream that has multiplied matrices."""
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 # Modules
@@ -173,6 +180,14 @@ def compiling_blocks(count: int) -> Iterator[None]:
         differentiating.patch(graphsafe_rng_functionalization=False),
     ):
         yield
+
+
+def forget_compiled() -> None:
+    """Drop the traced graphs and the counts of cache hits. The kernels that were built stay loaded."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
 
 
 def is_compiler_error(error: BaseException) -> bool:

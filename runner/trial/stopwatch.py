@@ -61,14 +61,16 @@ class Gauge(Protocol):
         """Take any reading that was put off."""
 
 
-def gauges_for(timings: Timings, device: Device, group: ProcessGroup = SINGLE_PROCESS) -> list[Gauge]:
+def gauges_for(
+    timings: Timings, device: Device, group: ProcessGroup = SINGLE_PROCESS, with_energy: bool = True
+) -> list[Gauge]:
     """Energy and contention, whatever the framework. Every process of the group must call it."""
     own = group.all_gather(os.getpgrp())
     if not group.is_leader:
         return []
     found: list[Gauge] = [GpuGauge(timings.contention, own, device)] if device.kind != "cpu" else []
     found.append(CpuGauge(timings.contention, own))
-    if group.size == 1:  # A meter would see only one of several GPUs or machines.
+    if with_energy and group.size == 1:  # A meter would see only one of several GPUs or machines.
         with suppress(UnsupportedError):  # `doctor` gives the reason.
             found.append(EnergyGauge(timings.energy, device.energy_meter()))
     return found

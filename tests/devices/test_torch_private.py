@@ -199,6 +199,30 @@ def test_a_cache_hit_means_that_nothing_was_compiled_anew(monkeypatch, hits, mis
     assert torch_private.compile_cache_hit() is expected
 
 
+def test_forgetting_makes_the_next_trial_trace_again_and_count_its_own_hits():
+    from torch._dynamo.utils import counters
+
+    traced = []
+    compiled = torch.compile(lambda tensor: tensor + 1, backend=lambda graph, _: traced.append(1) or graph)
+    for forgets in (False, True, False):
+        compiled(torch.ones(1))
+        if forgets:
+            counters["inductor"]["fxgraph_cache_hit"] += 1
+            torch_private.forget_compiled()
+    assert (len(traced), torch_private.compile_cache_hit()) == (2, False)
+
+
+@pytest.mark.cuda
+def test_cublas_gives_its_workspaces_back():
+    matrix = torch.ones(64, 64, device="cuda")
+    torch_private.free_cublas_workspaces()
+    before = torch.cuda.memory_allocated()
+    torch.mm(matrix, matrix)
+    assert torch.cuda.memory_allocated() > before
+    torch_private.free_cublas_workspaces()
+    assert torch.cuda.memory_allocated() == before
+
+
 def test_inductor_still_keeps_the_counters_that_are_read():
     # A real compilation would take half a minute, so this reads the source instead.
     source = (ROOT / torch.__file__).with_name("_inductor").joinpath("codecache.py").read_text("utf-8")
