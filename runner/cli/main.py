@@ -43,6 +43,17 @@ def main(arguments: Sequence[str]) -> int:
         return 1
 
 
+def will_train(arguments: Sequence[str]) -> bool:
+    """A quick guess, made before anything slow is imported."""
+    has_flag = any(word.startswith("-") and word not in ("-m", "--multirun") for word in arguments)
+    is_follower = os.environ.get("RANK", "0") != "0"  # Under torchrun, only the first rank has children.
+    return not (_names_command(arguments) or has_flag or is_follower)
+
+
+def _names_command(arguments: Sequence[str]) -> bool:
+    return bool(arguments) and arguments[0].isalpha() and list(arguments[1:2]) != ["="]
+
+
 def close_abandoned_sweeps(quiet: bool) -> None:
     if any(not is_held(marker) for marker in Path().glob("outputs/*/.running")):
         # Imported here because it is rarely needed, and `list` must start quickly.
@@ -55,7 +66,7 @@ def close_abandoned_sweeps(quiet: bool) -> None:
 
 def _dispatch(arguments: list[str]) -> int:
     module = "train"
-    if arguments and arguments[0].isalpha() and arguments[1:2] != ["="]:
+    if _names_command(arguments):
         word = arguments.pop(0)
         if word not in COMMANDS:
             raise RequestError(

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch as pytorch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from runner.devices.energy import EnergyMeter
 from runner.devices.torch_private import tree_flatten, tree_map
@@ -23,6 +24,10 @@ _ONLY_ON = {
     "keep_freed_memory": "cpu",
     "flush_denormals": "cpu",
 }
+# A process that holds more than this on the device after a trial, besides the data, trains no other.
+_MAX_LEFTOVER_BYTES = 4e6
+# The copy on the device of each resident tensor, for as long as the process keeps the original.
+_resident = WeakTensorKeyDictionary()
 
 # A batch begins with a tensor that has a row per sample. Its other parts are tensors, or nests of them.
 Batch = tuple[Any, ...]
@@ -67,6 +72,8 @@ class Device(ABC):
     rss_limit: int | None = None
     # Whether freed tensors go straight back to the system, where that is a choice.
     releases_memory: bool | None = None
+    # Stands in for the peak where only a fresh process can measure it.
+    known_peak: Peak | None = None
 
     def __init__(self, spec: DeviceSpec, index: int) -> None:
         self.spec = spec
@@ -126,6 +133,18 @@ class Device(ABC):
 
     def receive(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.torch)
+
+    def hold(self, data: Tensor) -> Tensor:
+        """Data that stays on the device, and is only read. A warm process sends it once."""
+        if data.device == self.torch:
+            return data
+        if data not in _resident:
+            _resident[data] = data.to(self.torch)
+        held: Tensor = _resident[data]
+        return held
+
+    def held_bytes(self) -> int:
+        return sum(copy.nbytes for copy in _resident.values())
 
     def receive_batch(self, batch: Batch) -> Batch:
         # Most batches hold only tensors, and walking a nest costs microseconds in every step.
@@ -200,6 +219,14 @@ class Device(ABC):
 
     def memory_now(self) -> dict[str, float]:
         return {}
+
+    def release(self) -> bool:
+        """Free what a finished trial has left. Returns whether another would measure what it does alone."""
+        return False
+
+    def _holds_only_data(self) -> bool:
+        allocated = self.memory_now().get("allocated_bytes")
+        return allocated is not None and allocated - self.held_bytes() <= _MAX_LEFTOVER_BYTES
 
     def energy_meter(self) -> EnergyMeter:
         """Raises `UnsupportedError` with the reason where there is none."""

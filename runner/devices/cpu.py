@@ -111,7 +111,12 @@ class Cpu(Device):
     def after_compiling(self) -> None:
         warn("The peak memory includes the compiler's own, which stays in the process.")
 
+    def release(self) -> bool:
+        return True
+
     def peak(self) -> Peak:
+        if self.known_peak:
+            return self.known_peak
         peak = process_memory.recent_peak_rss()
         if self._stale_peak is None or peak > self._stale_peak:
             method = "the process's peak RSS above its RSS before the model"

@@ -15,6 +15,7 @@ from runner.devices.base import Device, Peak, Replayer
 from runner.devices.cuda_graphs import Graphs
 from runner.devices.energy import EnergyMeter
 from runner.devices.nvml import Card
+from runner.devices.torch_private import free_cublas_workspaces
 from runner.errors import UnsupportedError, warn
 from runner.records.result import Status
 from runner.spec.device import DeviceSpec
@@ -145,7 +146,7 @@ class Cuda(Device):
 
     def has_room_for(self, data_bytes: int) -> bool:
         free = self._read("free memory", lambda: torch.cuda.mem_get_info()[0])
-        return free is not None and data_bytes <= min(free, self.memory_budget()) / 4
+        return free is not None and data_bytes <= min(free + self.held_bytes(), self.memory_budget()) / 4
 
     def start_peak(self) -> None:
         self._baseline = self._read("memory use", torch.cuda.memory_allocated) or 0
@@ -186,6 +187,13 @@ class Cuda(Device):
         }
         readings = {name: self._read("memory use", counter) for name, counter in counters.items()}
         return {name: value for name, value in readings.items() if value is not None}
+
+    def release(self) -> bool:
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.default_stream())
+        free_cublas_workspaces()  # They count in a fresh process's peak.
+        torch.cuda.empty_cache()
+        return self._holds_only_data()
 
     def energy_meter(self) -> EnergyMeter:
         card = self._card

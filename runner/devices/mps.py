@@ -186,6 +186,11 @@ class Mps(Device):
             "driver_bytes": torch.mps.driver_allocated_memory(),
         }
 
+    def release(self) -> bool:
+        torch.mps.synchronize()
+        torch.mps.empty_cache()
+        return self._holds_only_data()
+
     def energy_meter(self) -> EnergyMeter:
         return AppleMeter(self.chip(), with_gpu=True)
 

@@ -1,22 +1,28 @@
 """Starts the child processes that run trials and checks. Their entry point is runner/trial/worker.py."""
 
-import json
 import os
-import select
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runner.common import machine
-from runner.common.processes import kill_family
 from runner.common.targets import finding_runner
-from runner.errors import STOP_SIGNAL, RequestError
-from runner.spec import Spec
+from runner.sweep.child import Child, NoAnswerError, Worker
 from runner.sweep.slot import Slot
+
+if TYPE_CHECKING:  # The command starts a worker before it imports anything slow.
+    from runner.spec import Spec
+
+__all__ = ["Child", "Children", "NoAnswerError", "environment_for", "head_start"]
+
+COMPILER, TORCHVISION = "runner.devices.torch_private:import_compiler", "torchvision.models"
+# The kind of a job that leaves its process as good as new, for any job that may share one.
+NO_TRACE = "no trace"
 
 # torch reads these while it loads, so a child that needs other values cannot be forked.
 _READ_AT_IMPORT = {"PYTORCH_ENABLE_MPS_FALLBACK": "0"}
@@ -29,12 +35,11 @@ _MIN_RECOMMENDED_SHARE = 0.6
 # Practically zero. Zero itself would turn the watermark off.
 _MIN_WATERMARK = 1e-6
 
+# The fork server that `head_start` began, until a `Children` takes it.
+_early: list[Worker] = []
 
-class NoAnswerError(Exception):
-    """A child crashed or hung."""
 
-
-def environment_for(spec: Spec) -> dict[str, str]:
+def environment_for(spec: "Spec") -> dict[str, str]:
     """The variables that a trial's process needs for its settings."""
     captures = spec.profile and spec.profiler.metal_capture
     return {
@@ -46,7 +51,7 @@ def environment_for(spec: Spec) -> dict[str, str]:
     }
 
 
-def _low_watermark(spec: Spec) -> float:
+def _low_watermark(spec: "Spec") -> float:
     """Past this share of Metal's recommended memory, MPS trims its cache and sizes heaps to fit.
 
     torch reads it before it can be asked what Metal recommends, so that is estimated from the RAM.
@@ -62,122 +67,108 @@ def _low_watermark(spec: Spec) -> float:
     return max(min(ratios), min(_MIN_WATERMARK, fraction))
 
 
-class _Worker:
-    """A process that runs runner/trial/worker.py: a fork server, or one that does a single job itself."""
-
-    def __init__(self, forking: bool, environment: Mapping[str, str], folder: Path) -> None:
-        self.forking = forking
-        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "runner.trial.worker", *["--fork"] * forking],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.errors,
-            bufsize=0,
-            cwd=folder,
-            env={**os.environ, **finding_runner(), **_READ_AT_IMPORT, **environment},
-            # Ctrl-C then reaches the parent alone, which ends the child and records why.
-            start_new_session=True,
-        )
-        assert self.process.stdin and self.process.stdout  # noqa: PT018
-        self.jobs, self.answers = self.process.stdin, self.process.stdout
-
-    def close(self) -> None:
-        self.jobs.close()
-        self.process.kill()
-        self.process.wait()
-        self.answers.close()
-        self.errors.close()
+def _can_fork() -> bool:
+    return sys.platform == "linux"  # On macOS, Metal and Objective-C hang or abort after a fork.
 
 
-class Child:
-    """One job in its own process."""
+def _spawn(forking: bool, environment: Mapping[str, str], folder: Path) -> Worker:
+    errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-u", "-m", "runner.trial.worker", *["--fork"] * forking],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=errors,
+        bufsize=0,
+        cwd=folder,
+        env={**os.environ, **finding_runner(), **_READ_AT_IMPORT, **environment},
+        # Ctrl-C then reaches the parent alone, which ends the child and records why.
+        start_new_session=True,
+    )
+    return Worker(process, errors, forking, environment)
 
-    def __init__(self, worker: _Worker, job: Mapping[str, object], interrupted: threading.Event) -> None:
-        self._worker = worker
-        self._interrupted: threading.Event | None = interrupted
-        self._code: int | None = None
-        with suppress(BrokenPipeError):
-            worker.jobs.write(json.dumps(job).encode() + b"\n")
-        answer = worker.answers.readline()
-        if not answer and worker.process.wait() < 0:
-            raise NoAnswerError(f"The training process was killed by signal {-worker.process.returncode}.")
-        if not answer:
-            worker.errors.seek(0)
-            last = worker.errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise RequestError(f"The training process did not start: {last} Check the install of torch.")
-        self.pid = int(answer)
 
-    def wait(self, seconds: float | None = None) -> int | None:
-        """The exit code, negative for a signal; None if it still runs after `seconds`."""
-        if self._interrupted and self._interrupted.is_set():
-            self._interrupted = None  # Raised only once, like Ctrl-C.
-            raise KeyboardInterrupt
-        worker = self._worker
-        if self._code is None and not worker.forking:
-            with suppress(subprocess.TimeoutExpired):
-                self._code = worker.process.wait(seconds)
-        elif self._code is None and select.select([worker.answers], [], [], seconds)[0]:
-            # No answer means that the fork server itself was killed.
-            self._code = int(worker.answers.readline() or worker.process.wait())
-        return self._code
-
-    def ask_to_stop(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, STOP_SIGNAL)
-
-    def kill(self) -> None:
-        """Kill the child and every process that it started."""
-        self._interrupted = None
-        kill_family(self.pid)
-        self.wait()
+@contextmanager
+def head_start() -> Iterator[None]:
+    """Have the fork server import torch while this process is still reading the request."""
+    if _can_fork():
+        _early.append(_spawn(True, {}, Path.cwd()))
+    try:
+        yield
+    finally:
+        while _early:
+            _early.pop().close()
 
 
 class Children:
-    """Gives each job a fresh process. On Linux, it is forked from a server that has imported torch."""
+    """Gives each job a process: a fresh one, or the one that the last job of its kind left warm.
 
-    def __init__(self, reuse_imports: bool) -> None:
-        # On macOS, Metal and Objective-C hang or abort after a fork.
-        self._forking = reuse_imports and sys.platform == "linux"
+    On Linux, a fresh process is forked from a server that has imported torch.
+    """
+
+    def __init__(self, reuse_imports: bool, imports: Sequence[str] | None = None) -> None:
+        """`imports` are what the jobs need. A worker loads them before its first job."""
+        self.is_reused, self.forks = reuse_imports, reuse_imports and _can_fork()
+        self._imports = ((COMPILER, TORCHVISION) if reuse_imports else ()) if imports is None else imports
         self._folder = Path.cwd()
-        self._server: _Worker | None = None
+        # The fork server. Where there is none, this may be a worker that awaits the first job.
+        self._ready: Worker | None = None
+        self._warm: Child | None = None
         self._others: list[Children] = []
         self.slot = Slot()
+        # The GPUs of the last job that was given some, on which its process may still be warm.
+        self.last_gpus: list[str] = []
         # Only the main thread receives Ctrl-C. This passes it on to a thread that waits for a child.
         self.interrupted = threading.Event()
+        if _early and not self.forks:
+            _early.pop().close()
 
     def pool(self, count: int) -> list["Children"]:
         """One instance for each job that is to run at the same time. Closing this one closes them all."""
-        self._others += [Children(self._forking) for _ in range(count - 1 - len(self._others))]
+        self._others += [
+            Children(self.is_reused, self._imports) for _ in range(count - 1 - len(self._others))
+        ]
         for other in self._others:
             other.warm_up()
         return [self, *self._others][:count]
 
     def warm_up(self) -> None:
         """Start the fork server, which imports torch while this process does other work."""
-        if self._forking and (self._server is None or self._server.process.poll() is not None):
-            self._close_server()
-            self._server = _Worker(True, {}, self._folder)
+        if self.forks and (self._ready is None or self._ready.process.poll() is not None):
+            self._close()
+            self._ready = _early.pop() if _early else _spawn(True, {}, self._folder)
+            self._ready.preload(self._imports)
+
+    def expect(self, environment: Mapping[str, str]) -> None:
+        """Like `warm_up`. Without a fork server, start the process of a first job with these variables."""
+        self.warm_up()
+        if self.is_reused and not self.forks and self._ready is None:
+            self._ready = self._single(environment)
 
     @contextmanager
     def start(
-        self, function: str, arguments: Sequence[object], log: Path, environment: Mapping[str, str]
+        self,
+        function: str,
+        arguments: Sequence[object],
+        log: Path,
+        environment: Mapping[str, str],
+        kind: Hashable = None,
     ) -> Iterator[Child]:
-        """Call a function of the worker module in a child, which does not outlive the block."""
+        """Call a function of the worker module in a child.
+
+        The child does not outlive the block, unless the job has a `kind` and leaves it fit for another.
+        """
+        environment = {**environment, **self.slot.environment}
+        job = {"function": function, "arguments": arguments, "log": str(log), "environment": environment}
+        job["path"] = list(map(str, sys.path))  # A script or notebook may have extended it.
+        child = self._take_warm(kind, environment) or self._fresh(environment)
+        self.last_gpus = self.slot.gpus or []
         with ExitStack() as cleanup:
-            environment = {**environment, **self.slot.environment}
-            self.warm_up()
-            worker = self._server
-            if worker is None or any(
-                environment.get(name, same) != same for name, same in _READ_AT_IMPORT.items()
-            ):
-                worker = _Worker(False, environment, self._folder)
-                cleanup.callback(worker.close)
-            job = {"function": function, "arguments": arguments, "log": str(log), "environment": environment}
-            job["path"] = list(map(str, sys.path))  # A script or notebook may have extended it.
-            child = Child(worker, job, self.interrupted)
-            cleanup.callback(child.kill)
+            cleanup.enter_context(closing(child))
+            child.begin(job, kind if self.is_reused else None, self.interrupted)
             yield child
+            if child.is_idle:
+                self._warm = child
+                cleanup.pop_all()
 
     def ask(
         self,
@@ -185,12 +176,13 @@ class Children:
         arguments: Sequence[object],
         environment: Mapping[str, str],
         seconds: float | None,
+        kind: Hashable = None,
     ) -> str:
         """Call a function of the worker module, and return what it writes to the path given to it first."""
         with tempfile.TemporaryDirectory() as scratch:
             answer, log = Path(scratch) / "answer.json", Path(scratch) / "log"
             log.touch()
-            with self.start(function, [str(answer), *arguments], log, environment) as child:
+            with self.start(function, [str(answer), *arguments], log, environment, kind) as child:
                 code = child.wait(seconds)
             if answer.exists():
                 return answer.read_text(encoding="utf-8")
@@ -200,11 +192,60 @@ class Children:
             last_line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2][:300]
             raise NoAnswerError(f"Its process {ending}. {last_line}".strip())
 
+    def cool(self) -> None:
+        """Give the next job a process in which nothing has been trained."""
+        if self._warm and self._warm.kind != NO_TRACE:
+            self._close_warm()
+
+    def dismiss(self) -> None:
+        """No job follows, so the warm processes can end while this one works on. `close` waits for them."""
+        for children in (self, *self._others):
+            if children._warm:
+                children._warm.end()
+
     def close(self) -> None:
         for children in (self, *self._others):
-            children._close_server()
+            children._close()
 
-    def _close_server(self) -> None:
-        if self._server:
-            self._server.close()
-            self._server = None
+    def _close(self) -> None:
+        self._close_warm()
+        if self._ready:
+            self._ready.close()
+            self._ready = None
+
+    def _take_warm(self, kind: Hashable, environment: Mapping[str, str]) -> Child | None:
+        child = self._warm
+        suits = child and kind and child.kind in (kind, NO_TRACE) and _suits(child.worker, environment)
+        # CUDA reads which GPUs it may see when it starts, and so does a mere check of the device.
+        if child and suits and self.last_gpus == (self.slot.gpus or []) and child.is_idle:
+            self._warm = None
+            return child
+        self._close_warm()  # The next process must have the whole device.
+        return None
+
+    def _close_warm(self) -> None:
+        child, self._warm = self._warm, None
+        if child:
+            child.close()
+
+    def _fresh(self, environment: Mapping[str, str]) -> Child:
+        self.warm_up()
+        worker = self._ready
+        if worker and not worker.forking:
+            self._ready = None
+            if worker.process.poll() is not None or not _suits(worker, environment):
+                worker.close()
+                worker = None
+        return Child(worker if worker and _suits(worker, environment) else self._single(environment))
+
+    def _single(self, environment: Mapping[str, str]) -> Worker:
+        worker = _spawn(False, environment, self._folder)
+        worker.preload(self._imports)
+        return worker
+
+
+def _suits(worker: Worker, environment: Mapping[str, str]) -> bool:
+    """Whether the variables that torch or Metal may have read already are as a job needs them."""
+    started = {**_READ_AT_IMPORT, **worker.environment}
+    read = ("PYTORCH_ENABLE_",) if worker.forking else ("PYTORCH_", "MTL_")
+    return all(started.get(name) == value for name, value in environment.items() if name.startswith(read))

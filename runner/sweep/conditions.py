@@ -8,6 +8,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 _PROBE_EVERY_SECONDS = 30
 _SLEEP_SECONDS = 5
+# A trial on a GPU keeps two cores busy: one for each pass.
+_CORES_WITH_ONE_FREE = 4
 _NOTABLE_SWAP_BYTES = 100e6
 _ON_BATTERY = "The machine ran on battery, which can slow it. Plug it in to compare speeds."
 _SHARED = "Its timings shared the machine with another sweep. Run one at a time to compare speeds."
@@ -95,10 +98,11 @@ class Conditions:
 
     def _probe(self) -> None:
         self._probed = time.monotonic()
-        for command, bad_sign, sentence in _PROBES:
-            if shutil.which(command[0]) and re.search(
-                bad_sign, self._read(command[0], _output(command)) or ""
-            ):
+        probes = [probe for probe in _PROBES if shutil.which(probe[0][0])]
+        with ThreadPoolExecutor(len(_PROBES)) as threads:  # In turn, they would outlast a short trial.
+            outputs = threads.map(_output, [command for command, _, _ in probes])
+        for (command, bad_sign, sentence), output in zip(probes, outputs, strict=True):
+            if re.search(bad_sign, self._read(command[0], output) or ""):
                 self._found[sentence] = None
         if self._read("battery", machine.on_battery()):
             self._found[_ON_BATTERY] = None
@@ -110,6 +114,11 @@ class Conditions:
         if value is None:
             self._unreadable[name] = None
         return value
+
+
+def leaves_a_core_free(device: str) -> bool:
+    """Whether this process can work beside a trial. A Mac's GPU shares power and memory with the CPU."""
+    return device.startswith("cuda") and machine.usable_cores() >= _CORES_WITH_ONE_FREE
 
 
 @machine.reading

@@ -27,8 +27,9 @@ from runner.records.result import Result, SearchRecord, Sweep
 from runner.spec import Spec
 from runner.sweep import preflight, provenance, recovery, tokenizing
 from runner.sweep.auto_repeats import repeat_undecided
-from runner.sweep.children import Children
-from runner.sweep.conditions import announcing, staying_awake
+from runner.sweep.children import Children, environment_for
+from runner.sweep.conditions import announcing, leaves_a_core_free, staying_awake
+from runner.sweep.isolation import imports_for
 from runner.sweep.launchers import torchrun
 from runner.sweep.launchers.choice import choose_launcher
 from runner.sweep.launchers.slurm import queue, request
@@ -37,7 +38,7 @@ from runner.sweep.search import Search
 from runner.sweep.source import Source
 from runner.sweep.trial_runner import TrialRunner
 from runner.sweep.watcher import Observer, Watcher
-from runner.tracking.locations import chosen_uri
+from runner.tracking.locations import chosen_uri, is_remote
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
@@ -84,6 +85,8 @@ class Workload:
     children: Children | None
     # The trials whose folders hold the files of an earlier attempt.
     resumed: Collection[int] = ()
+    # Whether this process can work beside the first trial without slowing it.
+    has_free_core: bool = False
 
 
 def execute(
@@ -115,7 +118,8 @@ def execute(
             provenance.store_yaml(plan.composer.used_files, folder)
             resumed = source.fill(folder, sweep) if source else []
             launch = partial(_launch, plan, sweep, display)
-            work = Workload(launch, uri, None if plan.has_plugin_launcher else children, resumed)
+            own = None if plan.has_plugin_launcher else children
+            work = Workload(launch, uri, own, resumed, _has_free_core(plan.specs))
             return run_sweep(folder, sweep, work, display, started)
 
 
@@ -147,17 +151,31 @@ def preparing(specs: Sequence[Spec], display: Display, is_local: bool) -> Iterat
     """Fetch the data and import the slow libraries, while a child process imports torch."""
     if any(spec.launcher == "slurm" for spec in specs):
         request.check(specs)
-    with closing(Children(reuse_imports=is_local)) as children, staying_awake():
-        children.warm_up()
+    with closing(Children(is_local, imports_for(specs))) as children, staying_awake():
+        if specs:
+            children.expect(environment_for(specs[0]))
         for sentence in preflight.fetch_data(specs, display.downloading, display.decoding):
             display.warn(sentence)
         for preview in tokenizing.tokenize(specs, children):
             display.show_sample(preview)
         importlib.import_module("runner.tracking.mirror")
-        with suppress(Exception):  # If Jinja or plotly is broken, writing the report will say so.
-            importlib.import_module("runner.analysis.report.page")
-            importlib.import_module("runner.analysis.report.library").packed_plotly()
+        if specs and not is_remote(specs[0].tracking.uri):
+            with suppress(ImportError):  # Connecting will say what to install.
+                importlib.import_module("runner.tracking.database")
+        if not _has_free_core(specs):
+            _load_report_libraries()
         yield children
+
+
+def _has_free_core(specs: Sequence[Spec]) -> bool:
+    return all(leaves_a_core_free(spec.device) for spec in specs)
+
+
+def _load_report_libraries(*further: str) -> None:
+    with suppress(Exception):  # If Jinja or plotly is broken, writing the report will say so.
+        for module in ("runner.analysis.report.page", *further):
+            importlib.import_module(module)
+        importlib.import_module("runner.analysis.report.library").packed_plotly()
 
 
 def run_sweep(folder: SweepFolder, sweep: Sweep, work: Workload, display: Display, started: float) -> Outcome:
@@ -181,11 +199,17 @@ def _run_trials(
     folder: SweepFolder, sweep: Sweep, work: Workload, display: Display, mirror: "Mirror"
 ) -> None:
     old = {trial.number for trial in folder.trials() if trial.has_started or trial.result_file.exists()}
-    tracker = Watcher(
-        folder, mirror, _TRACKING_SECONDS, work.resumed, partial(mirror.announce, display.show_link)
-    )
+
+    def announce() -> None:
+        mirror.announce(display.show_link)
+        if work.has_free_core:
+            _load_report_libraries("scipy.special")
+
+    # A server does the work of tracking elsewhere, and no trial waits for the network.
+    patience = 0 if is_remote(work.tracking_uri) else _TRACKING_SECONDS
+    tracker = Watcher(folder, mirror, _TRACKING_SECONDS, work.resumed, announce, patience)
     try:
-        if mirror.connect_if_local():
+        if not work.has_free_core and mirror.connect_if_local():
             tracker.catch_up()
         with (
             announcing(folder.path),
@@ -194,6 +218,8 @@ def _run_trials(
             Watcher(folder, screen, _DISPLAY_SECONDS, ignored=old) as viewer,
         ):
             work.launch(TrialRunner(folder, work.children, [tracker, viewer] if work.children else []))
+            if work.children:
+                work.children.dismiss()
         sweep.status = "finished"
     except KeyboardInterrupt:
         sweep.status = "interrupted"

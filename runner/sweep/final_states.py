@@ -17,6 +17,13 @@ def files_of(trial: TrialFolder) -> list[Path]:
     return [*trial.state_dir.glob(trial.resume_file.name), *trial.state_dir.glob("stash-*.pt")]
 
 
+def all_fit(folder: SweepFolder, max_bytes: int) -> bool:
+    """Far quicker than ranking them, which reads every result."""
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in folder.path.glob("*/state/*")) <= max_bytes
+    return False
+
+
 def keep_best(folder: SweepFolder, max_bytes: int) -> None:
     """Remove the states of the worst trials until the rest fit. Trials that still run are left alone."""
     ranked = []

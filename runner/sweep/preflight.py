@@ -19,7 +19,8 @@ from runner.spec import GROUPS, Spec
 from runner.spec.components import COMPONENTS, TIMM
 from runner.spec.objective import ENERGY_OBJECTIVES, OBJECTIVES
 from runner.spec.task_traits import TargetKind, wanted_by
-from runner.sweep.children import Children, NoAnswerError, environment_for
+from runner.sweep.children import NO_TRACE, Children, NoAnswerError, environment_for
+from runner.sweep.isolation import runs_own_code
 
 PROBE_SECONDS = 120
 _TEXT_FILE = "runner.data.text.from_file"
@@ -27,7 +28,7 @@ _TEXT_FILE = "runner.data.text.from_file"
 
 def missing_devices(names: Sequence[str], children: Children) -> dict[str, str]:
     """Those of these devices that cannot be used, each with the reason."""
-    return dict(json.loads(children.ask("find_missing_devices", names, {}, PROBE_SECONDS)))
+    return dict(json.loads(children.ask("find_missing_devices", names, {}, PROBE_SECONDS, NO_TRACE)))
 
 
 def check_devices(specs: Sequence[Spec], arguments: Sequence[str], children: Children) -> None:
@@ -72,8 +73,11 @@ def check_signatures(specs: Sequence[Spec], children: Children) -> None:
     """If trials build different components, check all their arguments before the first trial runs."""
     built = {repr([*(getattr(s, group) for group in GROUPS), s.hooks]): s for s in specs}
     configs = [spec.as_config() for spec in built.values() if spec.trains_torch_module]
+    if len(built) == 1:
+        return
+    kind = None if any(map(runs_own_code, built.values())) else NO_TRACE
     with suppress(NoAnswerError):  # Each trial will say what is wrong.
-        if len(built) > 1 and (mistake := children.ask("check_signatures", configs, {}, PROBE_SECONDS)):
+        if mistake := children.ask("check_signatures", configs, {}, PROBE_SECONDS, kind):
             raise RequestError(mistake)
 
 

@@ -44,8 +44,8 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
         if check and check.disagreement:
             ending: Ending = ("error", f"{check.verdict} Try engine=plain, precision=fp32 or device=cpu.")
         else:
-            # Start again, so that swapping during the check does not count for the trial.
-            conditions = Conditions(folder.path.parent, children.slot)
+            if check:  # Start again, so that swapping during the check does not count for the trial.
+                conditions = Conditions(folder.path.parent, children.slot)
             ending = _train(spec, folder, children, conditions)
     except RequestError as error:
         ending = ("error", str(error))
@@ -58,10 +58,10 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
 
 
 def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Conditions) -> Ending:
-    arguments = [str(folder.path), spec.as_config()]
-    with children.start(
-        "train", arguments, folder.log_file, environment_for(spec) | code_variables(folder)
-    ) as child:
+    slot, environment = children.slot, environment_for(spec) | code_variables(folder)
+    function, twin = ("train_and_stay", [slot.twin]) if slot.kind else ("train", [])
+    arguments = [str(folder.path), spec.as_config(), *twin]
+    with children.start(function, arguments, folder.log_file, environment, slot.kind) as child:
         try:
             return _wait(child, spec, folder, conditions)
         except KeyboardInterrupt:

@@ -9,6 +9,8 @@ from runner.records.result import Result
 from runner.spec import Spec
 from runner.sweep import final_states
 from runner.sweep.children import Children
+from runner.sweep.conditions import leaves_a_core_free
+from runner.sweep.isolation import Sharing
 from runner.sweep.slot import Slot
 from runner.sweep.supervisor import run_trial
 from runner.sweep.watcher import Watcher
@@ -21,6 +23,7 @@ class TrialRunner:
     folder: SweepFolder
     children: Children | None = None
     watchers: list[Watcher] = field(default_factory=list)
+    sharing: Sharing = field(default_factory=Sharing)
 
     def run(self, number: int, spec: Spec) -> Result:
         trial = self.folder.trial(number)
@@ -31,11 +34,19 @@ class TrialRunner:
                 children.slot.is_shared = True
         trial.result_file.unlink(missing_ok=True)
         self.follow(number)
+        self.sharing.place(spec, trial, children)
         result = run_trial(spec, trial, children)
-        final_states.keep_best(self.folder, spec.state_limit_bytes)
+        self.sharing.note(spec, result)
+        if result.status != "ok":  # Its process may not know, as when only the log shows the failure.
+            children.cool()
+        if result.status != "ok" or not final_states.all_fit(self.folder, spec.state_limit_bytes):
+            final_states.keep_best(self.folder, spec.state_limit_bytes)
         children.slot = Slot()
         for watcher in self.watchers:
-            watcher.wake()  # Between two trials, their work disturbs no timing.
+            if spec.parallel > 1 or leaves_a_core_free(result.environment.device or spec.device):
+                watcher.wake()
+            else:
+                watcher.settle()  # Between two trials, its work disturbs no timing.
         return result
 
     def follow(self, *numbers: int) -> None:

@@ -22,7 +22,7 @@ from runner.records.files import write_record
 from runner.records.metrics_log import MetricsLog
 from runner.records.outputs import SweepFolder, TrialFolder
 from runner.records.profile import LOG_MARK
-from runner.records.result import Metrics, Provenance, Result
+from runner.records.result import Environment, Metrics, Provenance, Result
 from runner.spec import Spec
 from runner.tools.profiler.profiler import write_profile
 from runner.trial import checkpoint, summary
@@ -31,13 +31,22 @@ from runner.trial.inference import InferenceTrial
 from runner.trial.loop import Loop
 from runner.trial.state import TrainState
 from runner.trial.stopwatch import DistributedStopwatch, Stopwatch, gauges_for
+from runner.trial.twin import NO_TWIN, Twin
 
 
 class Trial:
-    def __init__(self, spec: Spec, folder: TrialFolder, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        folder: TrialFolder,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+        host: Environment | None = None,
+        twin: Twin = NO_TWIN,
+    ) -> None:
         self.spec, self.folder, self.process_group = spec, folder, process_group
         # "killed" stands until the trial gets far enough to say otherwise.
-        self.result = Result(status="killed", config=spec.as_config(), environment=describe_host())
+        self.result = Result(status="killed", config=spec.as_config(), environment=host or describe_host())
+        self.twin = twin
         # These two are None until the trial gets that far.
         self.device: Device | None = None
         self.loop: Loop | None = None
@@ -81,6 +90,7 @@ class Trial:
         )
         device.describe(result.environment)
         result.config["precision"] = device.spec.precision  # What `auto` came to.
+        device.known_peak = self.twin.peak()
         result.applied.rss_limit_bytes = device.rss_limit
         write_record(self.folder.draft_file, result)
         return device
@@ -112,7 +122,7 @@ class Trial:
             device.start_peak()  # Loading held the state twice, which is not the training's memory.
         else:
             state = TrainState()
-        gauges = gauges_for(state.timings, device, group)
+        gauges = gauges_for(state.timings, device, group, self.twin.may_show_energy(spec))
         if group.size > 1:
             stopwatch: Stopwatch = DistributedStopwatch(state.timings, backend.synchronize, group, gauges)
         else:
@@ -233,7 +243,9 @@ class Trial:
 
     def _count_flops(self, backend: Backend) -> None:
         metrics = self.result.metrics
-        if metrics.samples_per_second is None or (flops := backend.flops_per_sample()) is None:
+        if metrics.samples_per_second is None:
+            return
+        if (flops := self.twin.flops_per_sample(backend.data) or backend.flops_per_sample()) is None:
             return
         metrics.flops_per_sample, metrics.flops_per_second = flops, flops * metrics.samples_per_second
         if ceiling := self._earlier_trials_ceiling() or backend.ceiling_flops_per_second():

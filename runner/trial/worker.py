@@ -1,31 +1,43 @@
 """The entry point of child processes: `python -m runner.trial.worker [--fork]`.
 
-A job is a line of JSON on standard input. The answers, a line each on standard output, are the id of the
-process that does the job, and its exit code. With `--fork` this process imports torch once and forks for
-each job; without, it does one job itself. It does not use multiprocessing, which would run the user's
-script or notebook again in each child.
+With `--fork` this process imports torch once and forks for each fresh process; without, it becomes the only
+one. It does not use multiprocessing, which would run the user's script or notebook again in each child.
+
+A message on standard input is a letter and a line of JSON. The answers are lines on standard output.
+
+    I  names what to import before any job.
+    N  is a job for a new process. The answers are that process's id and, in the end, its exit code.
+    W  is a job for a warm one: after a job that `stays`, a process that is fit for another answers "idle".
 """
 
 import gc
 import importlib
+import io
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from queue import SimpleQueue
+from typing import IO, Any, NoReturn
 
 from runner.common import own_code, processes, targets
 from runner.common.redaction import HidingStream
 from runner.errors import RequestError
 from runner.records.files import write_record
 from runner.records.outputs import TrialFolder
+from runner.records.result import Event, Result, Sweep
 from runner.spec import Spec
 
-_PRELOADED = ("runner.trial.trial", "torchvision.models", "runner.backends.torch.backend")
+Job = dict[str, Any]
+
+# Most trials would import these along the way. One that is not installed is skipped.
+_IMPORTED_LATE = ("zeus_apple_silicon", "PIL.Image:preinit", "torch.utils.serialization")
 
 
 def main() -> None:
@@ -34,43 +46,58 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     forking = "--fork" in sys.argv
+    gc.disable()  # Imports make many objects and no garbage.
     if forking:
-        for module in _PRELOADED:
-            importlib.import_module(module)
-        importlib.import_module("runner.devices.torch_private").import_compiler()
-        gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
-    while line := jobs.readline():
-        child = os.fork() if forking else 0
-        if child == 0:
-            if forking:
-                os.setpgid(0, 0)
-            print(os.getpid(), file=answers)
-            answers.close()
-            threading.Thread(target=_die_with_parent, args=[jobs.fileno()], daemon=True).start()
-            _do(json.loads(line))
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers)
+        _load_trial()
+    # Only a child reads its job. So each fork finds the same heap, and its peak memory depends on no other.
+    while letter := jobs.read(1):
+        if letter == b"I":
+            _preload(json.loads(jobs.readline()))
+        elif letter == b"N":
+            gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
+            child = os.fork() if forking else 0
+            if child == 0:
+                if forking:
+                    os.setpgid(0, 0)
+                _serve(io.BufferedReader(jobs), answers)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers)
+        else:
+            jobs.readline()  # The process that it was meant for has just died.
     os._exit(0)
 
 
-def _die_with_parent(jobs: int) -> None:
-    # No other job comes while this one runs, so the read returns only when the parent's end closes.
-    if not os.read(jobs, 1):
-        processes.kill_family(os.getpid())
+def _load_trial() -> None:
+    importlib.import_module("runner.trial.trial")
+    for record in (Spec, Result, Event, Sweep):
+        record.model_rebuild()  # Each child would otherwise build these validators on first use.
 
 
-def _do(job: dict[str, Any]) -> NoReturn:
-    code = 1
+def _preload(names: Iterable[str]) -> None:
+    """A name is that of a module, or `module:function` for a function that imports."""
+    _load_trial()
+    for name in (*_IMPORTED_LATE, *names):
+        with suppress(Exception):  # The job that needs the module will say what is wrong with it.
+            found = pkgutil.resolve_name(name)
+            if ":" in name:
+                found()
+
+
+def _serve(jobs: IO[bytes], answers: IO[str]) -> NoReturn:
+    code, further = 1, SimpleQueue[Job]()
     try:
-        log = os.open(job["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.environ.update(job["environment"])
+        gc.enable()
+        job = json.loads(jobs.readline())
+        print(os.getpid(), file=answers)
+        if not job["stays"]:
+            answers.close()
+        threading.Thread(target=_listen, args=[jobs, further], daemon=True).start()
         os.environ[targets.IN_TRIAL] = "1"
         # SIGINT then kills the trial, which `resume` runs again. A KeyboardInterrupt would make it an error.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        sys.stdout, sys.stderr = HidingStream(1), HidingStream(2)
-        targets.search_own_folder(job.get("path", ()))
-        _FUNCTIONS[job["function"]](*job["arguments"])
+        targets.search_own_folder(job["path"])
+        while _do(job) and job["stays"]:
+            print("idle", file=answers)
+            job = further.get()
         code = 0
     except SystemExit as error:
         code = error.code if isinstance(error.code, int) else 1
@@ -80,6 +107,23 @@ def _do(job: dict[str, Any]) -> NoReturn:
     finally:
         # This skips torch's slow teardown. The parent ends whatever this process started.
         os._exit(code)
+
+
+def _listen(jobs: IO[bytes], further: SimpleQueue[Job]) -> None:
+    for line in jobs:
+        further.put(json.loads(line.removeprefix(b"W")))
+    processes.kill_family(os.getpid())  # The parent is gone.
+
+
+def _do(job: Job) -> bool | None:
+    """True if this process is fit for another job."""
+    log = os.open(job["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.environ.update(job["environment"])
+    sys.stdout, sys.stderr = HidingStream(1), HidingStream(2)
+    return _FUNCTIONS[job["function"]](*job["arguments"])
 
 
 def train(path: str, config: dict[str, Any]) -> None:
@@ -95,23 +139,32 @@ def train(path: str, config: dict[str, Any]) -> None:
         Trial(spec, folder).run()
 
 
+def train_and_stay(path: str, config: dict[str, Any], twin: str | None) -> bool:
+    from runner.trial.warm import PROCESS
+
+    result = Result.model_validate_json(twin) if twin else None
+    return PROCESS.train(Spec.model_validate(config), TrialFolder(Path(path)), result)
+
+
 def survey_tensorflow(answer_file: str, config: dict[str, Any]) -> None:
     from runner.backends.keras.survey import survey
 
     write_record(Path(answer_file), survey(Spec.model_validate(config).keras))
 
 
-def find_missing_devices(answer_file: str, *names: str) -> None:
+def find_missing_devices(answer_file: str, *names: str) -> bool:
     from runner.devices import why_missing
 
     reasons = {name: why_missing(name) for name in names}
     Path(answer_file).write_text(json.dumps({name: reason for name, reason in reasons.items() if reason}))
+    return True
 
 
-def check_signatures(answer_file: str, *configs: dict[str, Any]) -> None:
+def check_signatures(answer_file: str, *configs: dict[str, Any]) -> bool:
     from runner.trial.signatures import first_mistake
 
     Path(answer_file).write_text(first_mistake(map(Spec.model_validate, configs)), encoding="utf-8")
+    return True
 
 
 def tokenize(answer_file: str, config: dict[str, Any]) -> None:
@@ -152,10 +205,10 @@ def use_trial(answer_file: str, job: str, trial: dict[str, Any], options: dict[s
     answer(Path(answer_file), job, trial, options)
 
 
-_FUNCTIONS: dict[str, Callable[..., None]] = {
+_FUNCTIONS: dict[str, Callable[..., bool | None]] = {
     function.__name__: function
     for function in (
-        *(train, find_missing_devices, survey_device, check_step, export),
+        *(train, train_and_stay, find_missing_devices, survey_device, check_step, export),
         *(survey_tensorflow, check_signatures, use_trial, tokenize),
     )
 }

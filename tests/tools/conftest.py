@@ -13,7 +13,7 @@ from runner.trial import worker
 def jobs_here(monkeypatch):
     """Lets a command run in this process, along with the jobs that it would give to children."""
 
-    def start(_, function, arguments, log, environment):
+    def start(_, function, arguments, log, environment, kind=None):
         worker._FUNCTIONS[function](*json.loads(json.dumps(arguments)))
         return nullcontext(SimpleNamespace(wait=lambda _: 0))
 

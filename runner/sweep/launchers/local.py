@@ -39,7 +39,7 @@ class LocalLauncher:
         def run(trial: PlannedTrial) -> None:
             children = idle.get()
             try:
-                with slots.take(trial.spec.device, trial.spec.processes) as children.slot:
+                with slots.take(trial.spec.device, trial.spec.processes, children.last_gpus) as children.slot:
                     if not children.interrupted.is_set():
                         replace(self._trial_runner, children=children).run(trial.number, trial.spec)
             finally:
