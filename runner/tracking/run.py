@@ -40,8 +40,9 @@ class Run:
             self._client.update_run(self.id, "RUNNING")
         for key in {_CHECKSUM_TAG, "status", "reason", "warnings"} & self._stored.data.tags.keys():
             self._client.delete_tag(self.id, key)
-        self._log_params(config)
-        self.log_curves(self._trial.read_events()[0])
+        params, points = self._new_params(config), self._new_points(self._trial.read_events()[0])
+        if params or points:
+            self._log(metrics=points, params=params)
 
     def log_curves(self, events: Sequence[Event], figures: Mapping[str, float] | None = None) -> None:
         """Log each point once, although a resumed trial repeats the steps since its checkpoint.
@@ -50,11 +51,7 @@ class Run:
         """
         if self.is_complete:
             return
-        points = []
-        for point in (point for event in _last_attempt(events) for point in entries.curves(event)):
-            if point.step > self._last_steps.get(point.key, -1):
-                self._last_steps[point.key] = point.step
-                points.append(point)
+        points = self._new_points(events)
         if points := points + self._changed(entries.figures(figures or {}, self._timestamp_ms())):
             self._log(metrics=points)
 
@@ -76,14 +73,14 @@ class Run:
         if self.is_complete:
             return
         described = {"environment", "applied", "memory_method", "energy_method"}
-        self._log_params(result.config | result.model_dump(include=described))
+        params = self._new_params(result.config | result.model_dump(include=described))
         summary = entries.summary(result, now := self._timestamp_ms())
         # MLflow cannot delete what a trial showed before it failed, but it sorts NaN behind every number.
         withdrawn = set(filter(is_live, self._figures)) - {metric.key for metric in summary}
         summary += [Metric(key, math.nan, now, 0) for key in sorted(withdrawn)]
         tags = {"status": result.status, "reason": result.reason, "warnings": "\n".join(result.warnings)}
         tags["energy_lacks"] = ", ".join(result.energy_lacks)
-        self._log(metrics=self._changed(summary), tags=entries.tags(tags))
+        self._log(metrics=self._changed(summary), params=params, tags=entries.tags(tags))
         seconds = result.metrics.total_seconds
         end_ms = (
             self._stored.info.start_time + 1000 * seconds
@@ -120,10 +117,18 @@ class Run:
         self._last_timestamp_ms = max(int(time.time() * 1000), self._last_timestamp_ms + 1)
         return self._last_timestamp_ms
 
-    def _log_params(self, settings: Mapping[str, Any]) -> None:
-        if new := [param for param in entries.params(settings) if param.key not in self._params]:
-            self._log(params=new)
-            self._params.update(param.key for param in new)
+    def _new_params(self, settings: Mapping[str, Any]) -> list[Param]:
+        new = [param for param in entries.params(settings) if param.key not in self._params]
+        self._params.update(param.key for param in new)
+        return new
+
+    def _new_points(self, events: Sequence[Event]) -> list[Metric]:
+        points = []
+        for point in (point for event in _last_attempt(events) for point in entries.curves(event)):
+            if point.step > self._last_steps.get(point.key, -1):
+                self._last_steps[point.key] = point.step
+                points.append(point)
+        return points
 
     @cached_property
     def _last_steps(self) -> dict[str, int]:
