@@ -1,12 +1,15 @@
 """Loading the dataset that the settings name."""
 
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from runner.data import own_datasets
+from runner.common import kept
+from runner.data import fingerprint, own_datasets
 from runner.data.building import DataBuilder
 from runner.data.factory import call_factory, resolve_factory
 from runner.data.images import ImageData, Split
@@ -52,7 +55,7 @@ def load_data(
         assert not isinstance(read, LabelledTexts)
         return build.from_features(read) if isinstance(read, Features) else build.from_cache(read)
     with keeping_generators():
-        made = make_dataset(spec)
+        made = kept.last_or_new(partial(_source_of, spec), partial(make_dataset, spec))
         if isinstance(made, ImageData):
             splits = _cut(made, dataset)
             warn_of_overlap({part: split.hashes() for part, split in splits.items()})
@@ -90,6 +93,12 @@ def make_dataset(spec: DataSpec) -> Any:
         **dataset.model_dump(include={"limit", "val_limit", "val_share", "num_classes", "context"}),
     }
     return call_factory(dataset, resolve_factory(dataset), offered)
+
+
+def _source_of(spec: DataSpec) -> Hashable:
+    """All that a built-in factory's result depends on."""
+    settings = spec.dataset.model_dump_json(exclude={"fold"})
+    return settings, spec.data_dir, spec.model.least_size(32), fingerprint.of_file(spec.dataset.path)
 
 
 def avoid_single_sample(loader: Loader) -> None:

@@ -68,7 +68,7 @@ class ResidentText(Loader):
     def __init__(self, tokens: Tensor, sampler: Sampler, device: Device) -> None:
         self.sampler = sampler
         self.resident_bytes = tokens.nbytes
-        self._tokens = tokens.to(device.torch)
+        self._tokens = device.hold(tokens)
         self._offsets = torch.arange(sampler.context + 1, device=device.torch)
 
     def batches(self, epoch: int) -> Iterator[Batch]:

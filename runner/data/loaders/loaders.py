@@ -89,7 +89,7 @@ class ResidentLoader(Loader):
         self.sampler = sampler
         self.resident_bytes = split.nbytes
         self._device = device
-        self._inputs, self._labels = split.pixels.to(device.torch), split.labels.to(device.torch)
+        self._inputs, self._labels = device.hold(split.pixels), device.hold(split.labels)
         self._has_classes = split.labels.ndim == 1
         self._transform = transform and BatchTransform(transform, device)
         self._rows = lru_cache(maxsize=1)(sampler.rows)
