@@ -69,7 +69,11 @@ def _interval_captions(comparison: Comparison) -> Iterator[str]:
             TIMES_OR_DIVIDED in (c.text(row) or "") for row in rows for c in (SPEED, MEMORY, TO_TARGET)
         )
         marks = f"± or {TIMES_OR_DIVIDED}" if is_wide else "±"
-        yield f"Geometric means of {count} processes; {marks} is the 95% interval."
+        is_warm = any(trial.result.warm_start for trial in comparison.trials)
+        samples = "trials" if is_warm else "processes"
+        yield f"Geometric means of {count} {samples}; {marks} is the 95% interval."
+        if is_warm:
+            yield "They shared a process. isolation=process widens it by how processes differ."
     if seeded := [len(row.seeds) for row in rows if len(row.seeds) > 1 and not row.folds]:
         yield f"Scores are means of {_span(seeded)} seeds, with Student's 95% interval in the score's unit."
     if folded := [row.folds for row in rows if row.folds]:
