@@ -11,12 +11,13 @@ from benchmarks import (
     product,
     throughput,
     tune,
+    whole_command,
 )
 from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import RIVALS, workloads
 
 PARTS = (
-    *("throughput", "startup", "per_trial", "scaling"),
+    *("throughput", "whole_command", "startup", "per_trial", "scaling"),
     *("table", "table_start", "inference", "fine_tuning", "activations", "tune"),
 )
 
@@ -28,10 +29,12 @@ def main() -> None:
     parser.add_argument(
         "--work", nargs="+", help="only these rows, for throughput, kernels, fine_tuning or activations"
     )
+    rivals = list(dict.fromkeys([*RIVALS, *whole_command.RIVALS]))
+    parser.add_argument("--rivals", nargs="*", choices=rivals, default=rivals, help="default: all")
+    parser.add_argument("--trials", nargs=2, type=int, default=(16, 64), help="for whole_command")
     parser.add_argument(
-        "--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="for throughput and table"
+        "--rounds", type=int, help="default: 3, but 1 for whole_command, and for activations and tune on CUDA"
     )
-    parser.add_argument("--rounds", type=int, help="default: 3, but 1 for activations and tune on CUDA")
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
     device = flags.device or in_fresh_process("best_device")
@@ -44,6 +47,8 @@ def main() -> None:
     chosen = [known[name] for name in wanted if name in known]
     if "kernels" in flags.parts and device == "mps":
         parser.error("torch's profiler sees no kernels on MPS; leave that part out, or use --device cpu")
+    if not 0 < flags.trials[0] < flags.trials[1]:
+        parser.error("--trials takes a smaller and a larger number of trials, such as 16 64")
 
     if "throughput" in flags.parts and chosen:
         throughput.report([work.against(flags.rivals) for work in chosen], flags.rounds or 3)
@@ -51,6 +56,8 @@ def main() -> None:
         for work in chosen:
             if "limit" in work.rivals:
                 kernels.report(work)
+    if "whole_command" in flags.parts:
+        whole_command.report(device, flags.rivals, flags.trials, flags.rounds or 1)
     if "startup" in flags.parts:
         overhead.startup()
     if "per_trial" in flags.parts:

@@ -16,7 +16,8 @@ def startup() -> None:
 
 def per_trial(device: str) -> None:
     one, twelve = (
-        product.run("model=mlp", f"device={device}", "steps=2", f"seed=range({count})") for count in (1, 12)
+        product.run("model=mlp", f"device={device}", "steps=2", "isolation=process", f"seed=range({count})")
+        for count in (1, 12)
     )
     further = (twelve.wall_seconds - one.wall_seconds) / 11
     row = {
@@ -24,7 +25,7 @@ def per_trial(device: str) -> None:
         "12 trials, s": f"{twelve.wall_seconds:.1f}",
         "each further trial, s": f"{further:.2f}",
     }
-    print_table("A sweep of two-step trials, their training included", [row])
+    print_table("A sweep of two-step trials with isolation=process, their training included", [row])
 
     training, evaluation, trial = (
         statistics.fmean(result["metrics"][f"{name}_seconds"] for result in twelve.results[1:])

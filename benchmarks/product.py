@@ -22,33 +22,36 @@ class Run:
     wall_seconds: float
     results: list[dict[str, Any]]
     parent_rss_bytes: int  # The highest value that was sampled.
+    shown: str = ""
 
 
-def run(*arguments: str, expected_status: int = 0) -> Run:
+def run(*arguments: str, expected_status: int = 0, module: str = "runner") -> Run:
+    """`module` may name a rival, which then gets the same terminal and an empty folder too."""
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     screen, terminal = pty.openpty()
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, "-m", "runner", *arguments],
+            [sys.executable, "-m", module, *arguments],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": paths, "TERM": "xterm"},
+            env=os.environ | {"PYTHONPATH": paths, "TERM": "xterm", "MLFLOW_DISABLE_TELEMETRY": "true"},
             stdout=terminal,
             stderr=terminal,
         )
         os.close(terminal)
-        shown, rss = b"", 0
+        output, rss = bytearray(), 0
         with suppress(OSError):  # Linux raises EIO when the terminal closes.
             while more := os.read(screen, 65536):
-                shown = (shown + more)[-4000:]
+                output += more
                 with suppress(psutil.Error):
                     rss = max(rss, psutil.Process(process.pid).memory_info().rss)
         process.wait()
         seconds = time.perf_counter() - started
         os.close(screen)
+        shown = output.decode(errors="replace")
         if process.returncode != expected_status:
-            raise SystemExit(f"runner {' '.join(arguments)} failed:\n{shown.decode(errors='replace')}")
-        return Run(seconds, read_results(Path(folder)), rss)
+            raise SystemExit(f"{module} {' '.join(arguments)} failed:\n{shown[-4000:]}")
+        return Run(seconds, read_results(Path(folder)), rss, shown)
 
 
 def read_results(folder: Path, sweep: str = "outputs/*") -> list[dict[str, Any]]:
