@@ -106,7 +106,7 @@ def remake_model(
     if needs_base:
         _load_pretrained(model, spec, own)
     if adapter.is_lora:
-        lora.add_lora(model, adapter, lora.targets_in(trained), hf.new_heads(model) if spec.hf else [])
+        lora.add_lora(model, adapter, lora.targets_in(trained, model), hf.new_heads(model) if spec.hf else [])
     return model
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from runner.common.hub import require_packages
-from runner.common.text import did_you_mean, some_of
+from runner.common.text import did_you_mean, first_line, some_of
 from runner.errors import RequestError
 from runner.models.heads import Run
 from runner.models.weights import freeze_layers
@@ -37,11 +37,7 @@ def choose_targets(
     model: nn.Module, patterns: Sequence[str] | None, heads: Collection[str], called: set[nn.Module] | None
 ) -> list[str]:
     """The layers to adapt. Those that `model.freeze` names get no adapter."""
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if name and (_is_linear(layer) or (isinstance(layer, _CONVOLUTIONS) and layer.groups == 1))
-    }
+    layers = {name: layer for name, layer in model.named_modules() if name and _can_adapt(layer)}
     usable = [
         name
         for name, layer in layers.items()
@@ -68,9 +64,6 @@ def add_lora(model: nn.Module, adapter: AdapterSpec, targets: Sequence[str], hea
     from runner.models.lora_linear import fuse
 
     heads = [head for head in heads if not any(_is_within(name, head) for name in targets)]
-    # peft knows a head by the end of its name, so it will expect the weights of all that end alike.
-    heads = [name for name, _ in model.named_modules() if name.endswith(tuple(heads))]
-    targets = [name for name in targets if not any(_is_within(name, head) for head in heads)]
     config = peft.LoraConfig(
         r=adapter.rank or 0,
         lora_alpha=int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
@@ -80,8 +73,18 @@ def add_lora(model: nn.Module, adapter: AdapterSpec, targets: Sequence[str], hea
     freeze_layers(model, None, heads)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sees to GPT-2's transposed weights.
-        peft.inject_adapter_in_model(config, model)
-    config.modules_to_save = heads or None
+        try:
+            peft.inject_adapter_in_model(config, model)
+        except ValueError as error:
+            said = first_line(error)[:200].rstrip(".")
+            raise RequestError(
+                f"peft refuses these layers: {said}. Name others in adapter.targets."
+            ) from None
+    # peft knows a head by the end of its name. Where that is ambiguous, the head's weights simply load.
+    has_namesakes = any(
+        name.endswith(tuple(heads)) and name not in heads for name, _ in model.named_modules()
+    )
+    config.modules_to_save = None if has_namesakes else heads or None
     for layer in adapted_layers(model).values():
         if adapter.init_range:
             nn.init.uniform_(layer.lora_A[NAME].weight, -adapter.init_range, adapter.init_range)
@@ -108,9 +111,10 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 
-def targets_in(weights: Collection[str]) -> list[str]:
-    """The layers that were adapted, from the names of a trial's weights."""
-    return [key.partition(".lora_A.")[0] for key in weights if ".lora_A." in key]
+def targets_in(weights: Collection[str], model: nn.Module) -> list[str]:
+    """The layers that were chosen, from the names of a trial's weights. peft adds fused experts by itself."""
+    adapted = {key.partition(".lora_A.")[0] for key in weights if ".lora_A." in key}
+    return [name for name, layer in model.named_modules() if name in adapted and _can_adapt(layer)]
 
 
 @contextmanager
@@ -129,7 +133,7 @@ def switched_off(model: nn.Module) -> Iterator[None]:
 @torch.no_grad()
 def merge(model: nn.Module) -> None:
     """Add each update to its layer's weight, which leaves the model as it was built."""
-    for name, layer in adapted_layers(model).items():
+    for name, layer in reversed(adapted_layers(model).items()):  # One may wrap another.
         layer.merge()
         model.set_submodule(name, layer.base_layer)
     vars(model).pop("peft_config", None)
@@ -140,6 +144,10 @@ def _as_peft_names(model: nn.Module, targets: Sequence[str]) -> list[str] | str:
     endings = {name.rpartition(".")[2] for name in targets}
     taken = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
     return sorted(endings) if taken == set(targets) else "|".join(map(re.escape, targets))
+
+
+def _can_adapt(layer: nn.Module) -> bool:
+    return _is_linear(layer) or (isinstance(layer, _CONVOLUTIONS) and layer.groups == 1)
 
 
 def _is_linear(layer: nn.Module) -> bool:

@@ -27,6 +27,9 @@ def needs_fresh_process(spec: Spec) -> bool:
     # An earlier trial has counted FLOPs on two samples, and cuDNN would keep the untuned kernels of that.
     inherits_kernels = spec.batch == 2
     is_apart = spec.framework != "torch" or spec.processes > 1 or spec.verify or spec.profile
+    is_apart = (
+        is_apart or spec.model.hf is not None
+    )  # Its repository may bring code, and its trials are long.
     shapes_process = spec.memory_limit or spec.activations != "keep" or spec.mps.fallback
     return bool(
         (spec.isolation == "process" or spec.repeats != 1 or spec.trial or runs_own_code(spec))

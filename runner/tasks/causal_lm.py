@@ -68,6 +68,8 @@ class CausalLanguageModel(Task):
 
     def _keeps_apart(self, model: Any, ids: Tensor) -> bool:
         """Only the first samples of two rows differ. A third row is one sample, to show what a leak does."""
+        if any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules()):
+            return False  # A convolution along the text leaks too little to see while its weights are fresh.
         positions = torch.tensor([[0, 1, 2, 0, 1, 2]] * 2 + [[0, 1, 2, 3, 4, 5]])
         try:
             states = (

@@ -120,6 +120,21 @@ def test_lora_on_a_built_in_model_loads_in_peft(train, model):
     assert loss.item() == pytest.approx(trained.metrics.val_loss, rel=1e-5)
 
 
+def nested():
+    """Its head is called 1, which is also how the name of its first linear layer ends."""
+    body = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 16), torch.nn.LayerNorm(16))
+    return torch.nn.Sequential(body, torch.nn.Linear(16, 10))
+
+
+def test_only_the_head_of_a_users_model_is_trained_in_full(train):
+    settings = ("model=lenet", f"model._target_={__name__}.nested")
+    trained, plain = train(*settings, "adapter=lora", "lr=0.01"), backend_of(*settings)
+    assert trained.result.applied.trained_parameters == 8 * (3072 + 16) + 17 * 10
+    loaded = peft.PeftModel.from_pretrained(plain.model, trained.folder.adapter_dir)
+    found = dict(loaded.base_model.model.state_dict())
+    torch.testing.assert_close(found, trained.weights)
+
+
 def test_raschkas_classifier_is_gpt2_read_at_the_last_padded_position():
     model, ids = build(2, 12, repo=str(tiny("gpt2"))), torch.tensor([[5, 6, 7]])
     padded = torch.tensor([[5, 6, 7, *[2] * 9]])

@@ -16,7 +16,7 @@ from runner.data.sources.texts.rendering import Renderer
 from runner.errors import RequestError, TrialWarning
 from runner.spec.fine_tuning import HfOptions
 from tests.support import spec_of
-from tests.support.hf_models import chat, hf, tiny, tokenizer_of, write_jsonl
+from tests.support.hf_models import chat, hf, save_tiny, tiny, tokenizer_of, write_jsonl
 
 TWO_TURNS = chat("hi", "yes", "why", "so")
 TWO_TURNS_SEEN = "<s><|user|>hi</s><|assistant|>[yes</s>]<|user|>why</s><|assistant|>[so</s>]"
@@ -48,6 +48,11 @@ def seen(tmp_path, row, *overrides, kind="llama"):
         ({"Text": "<s>a cat</s>", "id": 3}, "[<s>a cat</s>]"),
         ({"prompt": "what is it?", "completion": " a cat"}, "<s>what is it?[ a cat</s>]"),
         ({"prompt": "the ", "completion": "cat"}, "<s>the[ cat</s>]"),  # One token spans the prompt's end.
+        ({"prompt": "2 = ", "completion": "2"}, "<s>2 =[ 2</s>]"),
+        (
+            {"prompt": "hi", "completion": "yes", "system": "be"},
+            "<s><|system|>be</s><|user|>hi</s><|assistant|>[yes</s>]",
+        ),
         (TWO_TURNS, TWO_TURNS_SEEN),
         ({"instruction": "why", "input": "", "output": "so", "history": [["hi", "yes"]]}, TWO_TURNS_SEEN),
         (
@@ -114,6 +119,54 @@ def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at():
     )
     with pytest.raises(BadSampleError, match=r"message 2 cannot be found.*train_on=all"):
         rendered(template, TWO_TURNS)
+
+
+def test_a_template_may_close_its_last_answer_with_another_token():
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+        "{{ '</s>' if loop.last and m.role == 'assistant' else '<pad>' }}"
+        "{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    )
+    assert rendered(template, TWO_TURNS) == "u:hi<pad>a:[yes<pad>]u:why<pad>a:[so</s>]"
+
+
+def test_what_a_template_leaves_out_is_refused_or_counted(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
+    calling = {"messages": [*chat("hi")["messages"], call], "tools": [{"name": "weather"}]}
+    with pytest.raises(RequestError, match="cannot write tool calls"):
+        seen(tmp_path, calling)
+    assert seen(tmp_path, calling, kind="gpt2").count("weather") == 2
+    with pytest.warns(TrialWarning) as caught:
+        seen(tmp_path, TWO_TURNS | {"tools": calling["tools"], "context": "a", "id": 7})
+    assert [str(each.message).partition(".")[0] for each in caught] == [
+        "1 of the 1 samples lose their tools in the model's chat template",
+        "1 of the 1 samples have a key 'context', which is not used",
+    ]
+    tokenizer = tokenizer_of("llama")
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role != 'system' %}{{ m.content.split('</think>')[-1] }}</s>{% endfor %}"
+    )
+    render = Renderer(tokenizer).render
+    assert "such as its reasoning" in render(recognise(chat("hi", "<think>hm</think>4"))).losses[0]
+    with pytest.raises(BadSampleError, match="leaves out its message 1, of the system"):
+        render(recognise(TWO_TURNS | {"system": "be brief"}))
+
+
+def test_a_token_that_the_model_lacks_matters_only_if_it_occurs(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repo := save_tiny(tmp_path / "model"))
+    tokenizer.add_tokens(["<image>"])
+    tokenizer.save_pretrained(repo)
+
+    def count(text):
+        spec = spec_of(
+            "model=hf", f"model.repo={repo}", "dataset=jsonl", f"dataset.path={tmp_path / 'a.jsonl'}"
+        )
+        write_jsonl(spec.dataset.path, [{"text": text}])
+        return len(read_jsonl(spec.dataset, spec.model.hf, Cache(tmp_path)).tokens)
+
+    assert count("a cat") == 1
+    with pytest.raises(RequestError, match="which the model lacks"):
+        count("an <image>")
 
 
 def test_samples_that_are_cut_or_empty_are_counted_on_every_read(tmp_path):

@@ -190,8 +190,18 @@ def test_the_chunked_loss_equals_torchs_and_never_holds_all_logits(seed):
     assert torch.equal(outputs.likeliest(), logits.argmax(-1))
 
 
-def test_a_model_that_lets_packed_samples_see_each_other_is_refused(train, tmp_path):
-    settings = (*tuning(tmp_path), f"model.repo={with_template(tmp_path / 'model', 'bloom')}")
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("bloom", {}), ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 1})],
+)
+def test_a_model_that_lets_packed_samples_see_each_other_is_refused(train, tmp_path, kind, changes):
+    repo = with_template(tmp_path / "model", kind, **changes)
+    settings = (
+        *tuning(tmp_path),
+        f"model.repo={repo}",
+        "model.pretrained=false",
+        "+model.config.initializer_range=0.02",
+    )
     assert train(*settings).result.reason.endswith("see each other. Add dataset.pack=false.")
     assert train(*settings, "dataset.pack=false").result.status == "ok"
 

@@ -15,6 +15,7 @@ import runner
 from runner.records.outputs import TrialFolder
 from runner.trial.trial import Trial
 from tests.fine_tuning.test_classifiers import image_folder
+from tests.fine_tuning.test_language_model import with_template
 from tests.inference.conftest import finished
 from tests.support import command, small, spec_of, stored_results, sweep_folder
 from tests.support.hf_models import chat, chats, hf, reviews, save_tiny, tiny, tuning, write_jsonl
@@ -128,6 +129,15 @@ def test_a_trial_with_no_base_to_fetch_stands_alone(evaluate, tmp_path, settings
     assert evaluate(trained) == trained.result.scores
 
 
+def test_a_mixture_of_experts_is_loaded_and_merged_again(cli, evaluate, tmp_path):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "num_key_value_heads": 1}
+    repo = with_template(tmp_path / "model", "qwen2_moe", **sizes, shared_expert_intermediate_size=8)
+    trained = finished(tmp_path, *tuning(tmp_path / "data"), f"model.repo={repo}", "adapter=lora")
+    assert evaluate(trained) == trained.result.scores
+    done = cli("export", trained.folder.path)
+    assert done.status == 0, done.err
+
+
 def test_with_patience_the_adapter_is_the_best_one(tmp_path):
     settings = ("adapter=lora", "monitor=max:loss", "patience=2", "epochs=5")  # The first counts as the best.
     trained = finished(tmp_path, *tuning(tmp_path / "data"), *settings)
@@ -157,7 +167,8 @@ def test_a_classifier_predicts_as_its_adapter_and_its_export_do(sorter, cli, tmp
     base = transformers.AutoModelForSequenceClassification.from_pretrained(tiny("bert"))
     assert cli("export", sorter.folder.path, "--format", "hf", "-o", "merged").status == 0
     merged = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
-    for model in (peft.PeftModel.from_pretrained(base, sorter.folder.adapter_dir), merged):
+    automatic = peft.AutoPeftModelForSequenceClassification.from_pretrained(sorter.folder.adapter_dir)
+    for model in (peft.PeftModel.from_pretrained(base, sorter.folder.adapter_dir), automatic, merged):
         chances, classes = model(**inputs).logits.softmax(-1).max(-1)
         assert list(found.probability) == pytest.approx(chances.tolist(), abs=1e-5)
         assert list(found.prediction) == [merged.config.id2label[n] for n in classes.tolist()]
@@ -177,8 +188,12 @@ def test_a_classifier_is_evaluated_on_its_own_table_and_on_another(sorter, evalu
 
 
 def test_an_image_model_is_exported_with_its_processor(cli, tmp_path):
-    trained = finished(tmp_path, *hf("vit"), *image_folder(tmp_path / "images"), "adapter=lora", "lr=0.02")
-    assert cli("export", trained.folder.path, "-o", "merged").status == 0
+    settings = (*hf("vit"), *image_folder(tmp_path / "images"), "adapter=lora", "lr=0.02")
+    larger = finished(tmp_path / "larger", *settings, "dataset.size=24")
+    assert "differed in size" in cli("export", larger.folder.path).err
+    trained = finished(tmp_path, *settings)
+    done = cli("export", trained.folder.path, "-o", "merged")
+    assert (done.status, "differed" in done.err) == (0, False)
     image = tmp_path / "images/1/1.png"
     best = transformers.pipeline("image-classification", str(tmp_path / "merged"), device="cpu")(str(image))[
         0

@@ -37,13 +37,22 @@ def _save_adapter(model: Any, options: HfOptions | None, folder: Path) -> None:
     config.inference_mode = True
     if options:
         config.base_model_name_or_path, config.revision = options.repo, options.commit()
-        config.task_type = "CAUSAL_LM" if model.get_output_embeddings() is not None else None
-    fresh = getattr(model, "fresh_weights", ())
-    heads = tuple(f"{head}." for head in config.modules_to_save or ())
+        config.task_type = _task_type(model, config)
+    saved = tuple(f"{head}." for head in config.modules_to_save or ())
+    own = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    own |= set(getattr(model, "fresh_weights", ()))
     weights = {
         f"base_model.model.{name.replace(f'.{lora.NAME}.', '.')}": value.cpu().contiguous().clone()
         for name, value in model.state_dict().items()
-        if ".lora_" in name or name.startswith(heads) or name.replace(".base_layer.", ".") in fresh
+        if name in own or name.startswith(saved) or name.replace(".base_layer.", ".") in own
     }
     config.save_pretrained(folder)
     safetensors.torch.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _task_type(model: Any, config: Any) -> str | None:
+    """For SEQ_CLS, peft expects the whole head among the saved modules."""
+    if model.get_output_embeddings() is not None:
+        return "CAUSAL_LM"
+    has_whole_head = set(model.head_names) <= set(config.modules_to_save or ())
+    return "SEQ_CLS" if type(model).__name__.endswith("SequenceClassification") and has_whole_head else None

@@ -6,16 +6,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from runner.common.hub import description_files, quiet_transformers
+from runner.common.hub import description_files, quiet_transformers, trained_images
 from runner.data.sources.texts.rendering import Renderer
-from runner.errors import JobError, RequestError
+from runner.errors import JobError, RequestError, warn
 from runner.inference.jobs import Progress
 from runner.inference.restoring import Restored, restore
 from runner.models import lora
 from runner.models.hf import needs_other_positions
 from runner.records.inference import ChosenTrial
+from runner.records.preprocessing import Transform
 from runner.tools.export.trained_model import TOLERANCE, distance, example_maker, reading_of
 
 _PROBLEMS = {
@@ -73,7 +75,20 @@ def _save(restored: Restored, folder: Path) -> None:
             # This gives a base model's tokenizer the template that it was trained with.
             model.generation_config.eos_token_id = sorted(set(Renderer(restored.tokenizer).stops))
         restored.tokenizer.save_pretrained(folder)
+    if record.inputs.transform:
+        _warn_of_other_images(record.inputs.transform, folder)
     model.save_pretrained(folder)
+
+
+def _warn_of_other_images(transform: Transform, folder: Path) -> None:
+    images = trained_images(folder)
+    ours = [*transform.mean, *transform.std, transform.size]
+    theirs = [*images.mean, *images.std, images.size] if images else []
+    if len(ours) != len(theirs) or not np.allclose(ours, theirs):
+        warn(
+            "The trial's images differed in size or normalisation from those that the folder's image "
+            "processor makes. Prepare them as runner.json says."
+        )
 
 
 def _other_size(restored: Restored) -> dict[str, bool]:

@@ -59,7 +59,7 @@ class Activations:
             self.spill.store.written_bytes = state["written_bytes"]
 
     def compile(self, forward: Forward, dynamic: bool | None, apart: Sequence[Block] = ()) -> Forward:
-        """`torch.compile` for a forward pass that will run within `saving`, or only for the blocks `apart`."""
+        """`torch.compile` for a forward pass that runs within `saving`, or only for its blocks `apart`."""
         if self.spill or apart:
             return compile_each_block(forward, self._blocks or apart, self.recomputation, dynamic)
         if self.recomputation:

@@ -10,7 +10,15 @@ from runner.common.encoding import file_encoding
 from runner.common.text import some_of
 from runner.errors import RequestError
 
-KEYS = ("messages", "conversations", "prompt", "instruction", "text")
+# The keys of each format, by the one that shows it. The first that a row has decides.
+_USED = {
+    "messages": ("messages", "system", "tools"),
+    "conversations": ("conversations", "system", "tools"),
+    "instruction": ("instruction", "input", "output", "history", "system", "tools"),
+    "prompt": ("prompt", "completion", "system", "tools"),
+    "text": ("text",),
+}
+KEYS = tuple(_USED)
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "function_call"), "assistant"),
@@ -60,26 +68,48 @@ def read_rows(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def recognise(row: Mapping[str, Any], needs_answer: bool = True) -> Completion | Chat:
-    given = {str(key).strip().lower(): value for key, value in row.items() if value is not None}
+    given = _by_key(row)
     if not needs_answer:
         given = {"completion": [] if isinstance(given.get("prompt"), list) else "", "output": ""} | given
-    if "messages" in given or "conversations" in given:
-        key = "messages" if "messages" in given else "conversations"
-        system = [{"role": "system", "content": _text(given, "system")}] if given.get("system") else []
-        return _chat(system + _messages(given, key), 0, given)
-    if isinstance(given.get("prompt"), list):
-        prompt = _messages(given, "prompt")
-        return _chat(prompt + _messages(given, "completion"), len(prompt), given)
-    if "instruction" in given:
-        return _chat(_alpaca(given), 0, given)
-    if "prompt" in given and ("completion" in given or "text" not in given):
-        return Completion(_text(given, "prompt"), _text(given, "completion"))
+    system = [("system", _text(given, "system"))] if given.get("system") else []
+    match _format_of(given):
+        case "messages" | "conversations" as key:
+            return _chat(_turns(system) + _messages(given, key), 0, given)
+        case "prompt" if isinstance(given["prompt"], list):
+            prompt = _turns(system) + _messages(given, "prompt")
+            return _chat(prompt + _messages(given, "completion"), len(prompt), given)
+        case "prompt" if system:
+            turns = [("user", _text(given, "prompt")), ("assistant", _text(given, "completion"))]
+            return _chat(_turns(system + turns), 0, given)
+        case "prompt":
+            return Completion(_text(given, "prompt"), _text(given, "completion"))
+        case "instruction":
+            return _chat(_turns(system + _alpaca(given)), 0, given)
     if "text" in given or "text" in row:
         return Completion("", _text({"text": ""} | given, "text"))
     raise BadSampleError(
         f"it has {some_of([repr(key) for key in row]) or 'no keys'}. Give it a value for text; prompt and "
         "completion; messages; instruction and output; or conversations"
     )
+
+
+def unused_keys(row: Mapping[str, Any]) -> list[str]:
+    """Those that hold text which the row's format has no place for."""
+    given = _by_key(row)
+    used = _USED[_format_of(given)]
+    return [
+        key for key, value in given.items() if key not in used and value and isinstance(value, str | list)
+    ]
+
+
+def _by_key(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in row.items() if value is not None}
+
+
+def _format_of(given: Mapping[str, Any]) -> str:
+    """The key that shows it. Many files have a `text` beside the keys that it was made from."""
+    is_incomplete = "text" in given and "completion" not in given
+    return next((key for key in KEYS if key in given and not (key == "prompt" and is_incomplete)), "text")
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
@@ -137,16 +167,18 @@ def _message(turn: Mapping[str, Any]) -> Message:
     return turn | {"role": _ROLES[str(role).lower()], "content": content}
 
 
-def _alpaca(given: Mapping[str, Any]) -> list[Message]:
+def _alpaca(given: Mapping[str, Any]) -> list[tuple[str, str]]:
     history = given.get("history", [])
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history
     ):
         raise BadSampleError("""'history' is not a list like [["Hi", "Hello"]]. Make it one""")
     question = "\n".join(_text(given, key) for key in ("instruction", "input") if given.get(key, "") != "")
-    turns = [("system", _text(given, "system"))] if given.get("system") else []
-    for asked, answered in [*history, (question, _text(given, "output"))]:
-        turns += [("user", asked), ("assistant", answered)]
+    pairs = [*history, (question, _text(given, "output"))]
+    return [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _turns(turns: list[tuple[str, str]]) -> list[Message]:
     return [_message({"role": role, "content": content}) for role, content in turns]
 
 

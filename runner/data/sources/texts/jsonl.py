@@ -11,7 +11,7 @@ import numpy as np
 from runner.data.sources.cache import Cache
 from runner.data.sources.labelled import PARTS, Parts, split_rows
 from runner.data.sources.overlap import warn_of_overlap
-from runner.data.sources.texts.formats import BadSampleError, Chat, read_rows, recognise
+from runner.data.sources.texts.formats import BadSampleError, Chat, read_rows, recognise, unused_keys
 from runner.data.sources.texts.rendering import Rendered, Renderer
 from runner.data.sources.texts.tokens import SAMPLES_AT_ONCE, Sample, TokenCache, Tokens, choose_format
 from runner.errors import RequestError, warn
@@ -22,6 +22,7 @@ from runner.spec.fine_tuning import HfOptions, JsonlOptions
 
 _ENDINGS = (".jsonl", ".json", ".ndjson")
 _SHOWN_PIECES, _SHOWN_CHARACTERS = 6, 400
+_MAX_WARNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class _Reader:
     cut: list[str] = field(default_factory=list)
     empty: list[str] = field(default_factory=list)
     cut_off: list[str] = field(default_factory=list)
+    # The places of those that lose something else, by what that is.
+    losses: dict[str, list[str]] = field(default_factory=dict)
 
     def read(self, file: Path) -> Iterator[Sample]:
         rendered, kept = self._render(file), 0
@@ -115,6 +118,7 @@ class _Reader:
             (self.cut, f"are cut to {limit} tokens (the longest has {self.longest:,})"),
             (self.cut_off, f"are left out, as their answer begins beyond {limit} tokens"),
             (self.empty, "are left out, as they have no text or answer to train on"),
+            *((places, fate) for fate, places in islice(self.losses.items(), _MAX_WARNINGS)),
         ):
             if places:
                 warn(f"{len(places):,} of the {self.samples:,} samples {fate}. The first is {places[0]}.")
@@ -124,9 +128,13 @@ class _Reader:
             try:
                 sample = recognise(row)
                 self.has_chats |= isinstance(sample, Chat)
-                yield place, self.renderer.render(sample)
+                rendered = self.renderer.render(sample)
             except BadSampleError as error:
                 raise RequestError(f"{place}: {error}.") from None
+            unused = [f"have a key '{key}', which is not used" for key in unused_keys(row)]
+            for fate in (*rendered.losses, *unused):
+                self.losses.setdefault(fate, []).append(place)
+            yield place, rendered
 
 
 def _find_files(path: Path | None) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from runner.common.text import first_line
@@ -11,6 +12,7 @@ from runner.errors import RequestError
 
 # For a base model, which has no chat template. It needs no token that the model does not know.
 PLAIN_TEMPLATE = (
+    "{{ 'Tools: ' + tools | tojson + '\\n\\n' if tools }}"
     "{% for message in messages %}{{ message.role | capitalize }}:"
     "{{ ' ' + message.content if message.content }}"
     "{{ ' ' + message.tool_calls | tojson if message.tool_calls }}"
@@ -18,7 +20,7 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
 _PROBE = "Zebra"
-# A template may drop the beginning of a message, such as its reasoning, so only its end is looked for.
+# A template may trim or escape a message, so only its end is looked for.
 _TAIL = 20
 
 
@@ -28,6 +30,8 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int]]
     # A chat template writes the special tokens itself, so the tokenizer must not add them again.
     is_chat: bool
+    # What the chat template left out, as in "lose their tools".
+    losses: tuple[str, ...] = ()
 
 
 class Renderer:
@@ -37,53 +41,57 @@ class Renderer:
                 "The model has no end token, so it cannot learn to continue text. Choose a causal language "
                 "model, or classify with dataset=table dataset.text=COLUMN."
             )
+        if not tokenizer.is_fast:
+            raise RequestError(
+                "The model's tokenizer does not say where its tokens lie in a text, so the answers cannot be "
+                "marked. Choose a model that has a tokenizer.json."
+            )
         self.tokenizer, self._train_on = tokenizer, train_on
         adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         tokenizer.chat_template = tokenizer.chat_template or "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
-        self._end_of_turn: str | None = None
 
     @property
     def has_plain_template(self) -> bool:
         return str(self.tokenizer.chat_template).endswith(PLAIN_TEMPLATE)
 
-    @property
-    def end_of_turn(self) -> str:
-        """The special token with which the template closes an answer. Empty if it has none."""
-        if self._end_of_turn is None:
-            probe = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}]
-            closing = self._apply(probe, None).rpartition(_PROBE)[2]
-            special = [
-                token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
-            ]
-            found = re.search("|".join(map(re.escape, [*special, self.tokenizer.eos_token])), closing)
-            self._end_of_turn = found[0] if found else ""
-        return self._end_of_turn
+    @cached_property
+    def closers(self) -> list[str]:
+        """The special tokens with which the template ends an answer. The last answer may have its own."""
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        pattern = "|".join(map(re.escape, [*special, self.tokenizer.eos_token]))
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}] * 2
+        before, _, after = self._apply(turns, None).rpartition(_PROBE)
+        if not (last := re.search(pattern, after)):
+            return []
+        earlier = re.search(pattern, before.partition(_PROBE)[2].partition("Hi")[0])
+        return list(dict.fromkeys([last[0], *([earlier[0]] if earlier else [])]))
 
     @property
     def stops(self) -> list[int]:
         """The tokens that end an answer."""
-        closing = [self.tokenizer.convert_tokens_to_ids(self.end_of_turn)] if self.end_of_turn else []
-        return [self.tokenizer.eos_token_id, *closing]
+        return [self.tokenizer.eos_token_id, *self.tokenizer.convert_tokens_to_ids(self.closers)]
 
     def render(self, sample: Completion | Chat) -> Rendered:
         if isinstance(sample, Completion):
             text = (sample.prompt + sample.completion).removesuffix(self.tokenizer.eos_token)
-            start = 0 if self._train_on == "all" else len(sample.prompt)
+            # `prompt` leaves a space at the prompt's end to the model, so the model must learn it.
+            start = 0 if self._train_on == "all" else len(sample.prompt.rstrip(" "))
             is_empty = not text[start:].strip()
             text += self.tokenizer.eos_token
             return Rendered(text, [] if is_empty else [(start, len(text))], self._has_bos(text))
         if not sample.messages:
             return Rendered("", [], True)
         text = self._apply(sample.messages, sample.tools)
+        losses = tuple(self._losses(text, sample))
         if self._train_on == "all":
-            return Rendered(text, [(0, len(text))], True)
+            return Rendered(text, [(0, len(text))], True, losses)
         answers = sample.answers[-1:] if self._train_on == "last_answer" else sample.answers
-        return Rendered(text, [self._span(text, sample, number) for number in answers], True)
+        return Rendered(text, [self._span(text, sample, number) for number in answers], True, losses)
 
     def prompt(self, sample: Completion | Chat) -> list[int]:
         """The tokens that the model is to continue. A chat's last answer is left out."""
         if isinstance(sample, Completion):
-            # In training, a space at the prompt's end was part of the completion's first token.
+            # Most tokenizers make a space part of the next word's token.
             text = sample.prompt.rstrip(" ") or sample.completion
             return list(self.tokenizer(text, add_special_tokens=not self._has_bos(text))["input_ids"])
         is_answered = len(sample.messages) > 1 and sample.messages[-1]["role"] == "assistant"
@@ -111,16 +119,35 @@ class Renderer:
     def _has_bos(self, text: str) -> bool:
         return bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
 
+    def _losses(self, text: str, chat: Chat) -> Iterator[str]:
+        """Raises if what the template leaves out would change the meaning of an answer."""
+        for number, message in enumerate(chat.messages, start=1):
+            if message["role"] in ("system", "user") and _tail(message) not in text:
+                raise BadSampleError(
+                    f"the model's chat template leaves out its message {number}, of the {message['role']}. "
+                    "Put that text into the user's message"
+                )
+            if any(name not in text for name in _called_tools(message)):
+                raise BadSampleError(
+                    "the model's chat template cannot write tool calls. Write them as the message's content"
+                )
+        answers = (chat.messages[number]["content"] for number in chat.answers)
+        if any(answer.strip() not in text for answer in answers):
+            yield "lose part of an answer, such as its reasoning, in the model's chat template"
+        if chat.tools and text == self._apply(chat.messages, None):
+            yield "lose their tools in the model's chat template"
+
     def _span(self, text: str, chat: Chat, number: int) -> tuple[int, int]:
         """Few templates mark their answers, so an answer begins where the prompt for it would end."""
         start = _common_length(text, self._apply(chat.messages[:number], chat.tools, is_prompt=True))
-        if self.end_of_turn and (found := text.find(self.end_of_turn, start)) >= 0:
-            end = found + len(self.end_of_turn)
-        else:
-            end = _common_length(text, self._apply(chat.messages[: number + 1], chat.tools))
-        before, answer = (chat.messages[n]["content"].strip()[-_TAIL:] for n in (number - 1, number))
-        is_question_apart = chat.messages[number - 1]["role"] != "user" or before in text[:start]
-        if not (is_question_apart and answer in text[start:end]):
+        ends = [at + len(closer) for closer in self.closers if (at := text.find(closer, start)) >= 0]
+        end = (
+            min(ends) if ends else _common_length(text, self._apply(chat.messages[: number + 1], chat.tools))
+        )
+        before, answer, *later = chat.messages[number - 1 : number + 2]
+        is_apart = before["role"] != "user" or _tail(before) in text[:start]
+        is_apart = is_apart and all(each["role"] != "user" or _tail(each) in text[end:] for each in later)
+        if not (is_apart and _tail(answer) in text[start:end]):
             raise BadSampleError(
                 f"its message {number + 1} cannot be found in what the model's chat template makes of it. "
                 "Remove any special tokens from its text, or use dataset.train_on=all"
@@ -138,6 +165,18 @@ class Renderer:
                 f"the model's chat template refuses it: {said}. Correct the messages"
             ) from None
         return text
+
+
+def _tail(message: Message) -> str:
+    """Some templates drop an answer's reasoning."""
+    tail: str = message["content"].rpartition("</think>")[2].strip()[-_TAIL:]
+    return tail
+
+
+def _called_tools(message: Message) -> list[str]:
+    calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
+    functions = [call.get("function", call) for call in calls]
+    return [str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each]
 
 
 def _common_length(text: str, other: str) -> int:

@@ -17,7 +17,7 @@ from runner.records.preprocessing import TokenFormat
 from runner.spec.fine_tuning import HfOptions
 
 # Raise this whenever the same text would be tokenised differently.
-_FORMAT = 1
+_FORMAT = 2
 _BLOCK_TOKENS = 1 << 14
 # A longer context needs much memory, so the user has to ask for it.
 _DEFAULT_CONTEXT = 2048
@@ -25,7 +25,7 @@ SAMPLES_AT_ONCE = 1024
 
 # One sample's ids, and a mark for each.
 Sample = tuple[Sequence[int], Sequence[int]]
-# Yields samples. It may add facts to the dict, which are cached with them.
+# Yields samples. It adds their "format" to the dict, and any other facts to cache with them.
 Tokenize = Callable[[dict[str, Any]], Iterable[Sample]]
 
 
@@ -87,6 +87,11 @@ class TokenCache:
         def decode(facts: dict[str, Any]) -> Iterator[np.ndarray]:
             with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
                 made = Tokens.of(tokenize(facts))
+            if made.ids.max() >= facts["format"]["vocab_size"]:
+                raise RequestError(
+                    f"The tokenizer of {self.model.repo} makes the token {made.ids.max()} of the data, which "
+                    "the model lacks. Save the model with its own tokenizer, or take that token's text out."
+                )
             facts["warnings"] = [str(each.message) for each in caught if each.category is TrialWarning]
             facts["lengths"] = made.lengths.tolist()
             both = np.pad(np.stack([made.ids, made.marks], 1), ((0, -len(made.ids) % _BLOCK_TOKENS), (0, 0)))
@@ -107,11 +112,6 @@ def choose_format(asked: int | None, model: HfOptions, tokenizer: Any) -> TokenF
     """That of plain text. `asked` is `dataset.context`."""
     config = model.load_config().get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    if len(tokenizer) > config.vocab_size:
-        raise RequestError(
-            f"The tokenizer of {model.repo} has {len(tokenizer):,} tokens, and the model only "
-            f"{config.vocab_size:,}. Save the model with its own tokenizer."
-        )
     if asked and asked > positions:
         raise RequestError(f"{model.repo} takes at most {positions:,} tokens. Lower dataset.context.")
     context = asked or min(positions, tokenizer.model_max_length, _DEFAULT_CONTEXT)
