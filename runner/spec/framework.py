@@ -12,6 +12,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from runner.spec.values import Settings, absolute
 
 _BACKEND_PACKAGES = Path(__file__).parents[1] / "backends"
+_MLX_PACKAGE = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
 
 KerasLibrary = Literal["tensorflow", "torch"]
 
@@ -42,11 +43,23 @@ class FrameworkSpec(Settings):
 
     @property
     def trains_torch_module(self) -> bool:
-        """`doctor`, `export`, `tune` and the memory settings all work on a torch module."""
+        """Whether the weights are those of a torch module, as `doctor`, `export` and `tune` need."""
+        return self.framework in ("torch", "mlx")
+
+    @property
+    def computes_in_torch(self) -> bool:
         return self.framework == "torch"
 
     @property
+    def activation_modes(self) -> tuple[str, ...]:
+        """The values of `activations` that the framework has."""
+        with_recomputation = ("keep", "recompute") if self.trains_torch_module else ("keep",)
+        return (*with_recomputation, "disk", "both") if self.computes_in_torch else with_recomputation
+
+    @property
     def why_framework_missing(self) -> str | None:
+        if self.framework == "mlx" and not importlib.util.find_spec("mlx"):
+            return f"framework=mlx needs the extra `mlx`: pip install '{_MLX_PACKAGE}'"
         return self.keras.why_no_interpreter if self.keras.backend else None
 
     @field_validator("framework")

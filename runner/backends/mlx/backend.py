@@ -1,0 +1,243 @@
+"""Steps are queued, so the host prepares the next batch while MLX computes."""
+
+import importlib.metadata
+import time
+from collections.abc import Hashable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import torch
+from torch import Tensor, nn
+
+from runner.backends.base import Backend, Heartbeat, State, chosen_threads
+from runner.backends.mlx.arrays import Weights, to_mlx, to_torch
+from runner.backends.mlx.building import build_network, build_step, choose_blocks, layout_for, prepare
+from runner.backends.mlx.device import Memory, select
+from runner.backends.mlx.evaluation import Scored
+from runner.backends.mlx.limits import SPEEDUPS, refuse_unsupported
+from runner.backends.torch import weight_files
+from runner.backends.torch.evaluation import Evaluator, eval_mode
+from runner.data.loaders.loaders import Loader
+from runner.data.loaders.sampler import Sizes
+from runner.devices import Device, process_memory
+from runner.devices.base import Batch
+from runner.devices.cpu import Cpu
+from runner.devices.speedups import SpeedupFlags
+from runner.devices.torch_private import tree_map
+from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from runner.optim.optimizers import highest_rate, load_optimizer_state, set_rate
+from runner.optim.schedulers import build_schedule
+from runner.records.diagnostics import Diagnostics
+from runner.records.outputs import TrialFolder
+from runner.records.result import Result
+from runner.spec import Spec
+from runner.tasks import Score
+from runner.tasks.building import load_task_data
+from runner.tasks.scoring import Scoring, import_metrics
+
+
+class MlxBackend(Backend):
+    framework = "mlx"
+
+    # A torch module. Its trained weights are brought up to date only to be saved.
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self,
+        spec: Spec,
+        device: Device,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+        heartbeat: Heartbeat = lambda: None,
+    ) -> None:
+        refuse_unsupported(spec)
+        super().__init__(spec, device, process_group, heartbeat)
+        select(device)
+        if threads := chosen_threads(None, spec.parallel):
+            torch.set_num_threads(threads)
+        # torch prepares the batches and scores the predictions, on the CPU.
+        host = Cpu(device.spec.model_copy(update={"memory_limit": None}), 0)
+        flags = self.flags = SpeedupFlags(spec, host)
+        flags.on |= dict.fromkeys(flags.on.keys() - SPEEDUPS, False)
+        self.task_choice, self.data = load_task_data(spec, host, flags)
+        data, sampler = self.data, self.data.train.sampler
+
+        import_metrics(spec, self.task_choice.kind)
+        device.start_peak()
+        self._memory = Memory(device)
+        network = build_network(spec, self.task_choice, data, host)
+        step = self.step = build_step(spec, network, data, host, flags)
+        self._blocks = choose_blocks(spec, network)
+        self.model, self.task, self.optimizer = network.model, network.task, step.optimizer
+        for name, parameter in self.model.named_parameters():
+            if name in step.others:  # So that a frozen model is held only once.
+                parameter.data = to_torch(step.others[name])
+        self.total_steps = spec.total_steps(sampler.steps)
+        self.scoring = Scoring(spec, self.task)
+        self.schedule = build_schedule(
+            spec, self.optimizer, self.total_steps, sampler.steps, self.scoring.monitor.higher_is_better
+        )
+        scored = Scored(step, host, layout_for(data))
+        self._evaluators = {
+            part: Evaluator(scored, part, process_group, self.scoring)
+            for part in (data.val, data.test)
+            if part
+        }
+        self._untimed_steps = spec.untimed_steps + data.train.prefetched // sampler.accumulation
+        self._seen: set[Hashable] = set()
+        self._measures_norm = True
+        self._marked: list[mx.array] = []
+        self._first_gradient_norm: float | None = None
+        self._compile_seconds: float | None = None
+
+    def is_warm(self, sizes: Sizes) -> bool:
+        return self._untimed_steps <= 0 and (sizes, self._measures_norm) in self._seen
+
+    def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
+        set_rate(self.optimizer, lr)
+        prepared = [prepare(batch, self.data, self.task) for batch in islice(batches, len(sizes))]
+        started = time.perf_counter()
+        with self._memory.limited():
+            self.step(prepared, self._measures_norm)
+            if not (self._seen and self.flags["deferred_loss"]):
+                self.step.wait()
+        if not self._seen and self.flags["compile"]:
+            self._compile_seconds = time.perf_counter() - started
+        if self._first_gradient_norm is None and self.step.gradient_norm is not None:
+            self._first_gradient_norm = float(self.step.gradient_norm)
+        self._seen.add((sizes, self._measures_norm))
+        self._untimed_steps -= 1
+
+    def highest_rate(self, lr: float) -> float:
+        return highest_rate(self.optimizer, lr)
+
+    def measure_gradient_norm(self, is_wanted: bool) -> None:
+        self._measures_norm = is_wanted or self.step.clip is not None
+
+    def gradient_norm(self) -> mx.array | None:
+        return self.step.gradient_norm
+
+    def mark_loss(self) -> None:
+        self._marked.append(self.step.loss_sum)
+        self.step.loss_sum = mx.array(0.0)
+
+    def read_losses(self) -> list[float]:
+        marked, self._marked = self._marked, []
+        return list(map(float, marked))
+
+    def synchronize(self) -> None:
+        with self._memory.limited():
+            self.step.wait()
+
+    def evaluate(self, loader: Loader) -> Score:
+        evaluator = self._evaluators[loader]
+        evaluator.reset()
+        with eval_mode(self.model, self.task):
+            for batch in loader.batches(0):
+                with self._memory.limited():
+                    evaluator([batch])
+                self.heartbeat()
+        return evaluator.score()
+
+    def diagnose(self) -> Diagnostics | None:
+        return self.task.diagnose(self._evaluators[self.data.val].observed, self.data.examples)
+
+    def report(self, result: Result) -> None:
+        applied, metrics, flags = result.applied, result.metrics, self.flags
+        version = result.environment.versions["mlx"] = importlib.metadata.version("mlx")
+        applied.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        applied.trained_parameters = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        if dtype := self._evaluators[self.data.val].output_dtype:
+            applied.output_dtype = str(dtype).removeprefix("torch.")
+        applied.loss_scaling, applied.rss_limit_bytes = self.step.scales_loss, self.device.rss_limit
+        applied.speedups = {name: flags[name] for name in SPEEDUPS}
+        applied.speedups_left_out = {name: why for name, why in flags.left_out.items() if name in SPEEDUPS}
+        applied.recomputed_blocks = self._blocks
+        result.applied = applied.model_copy(update={"framework": f"MLX {version}"})
+        metrics.compile_seconds, metrics.first_gradient_norm = (
+            self._compile_seconds,
+            self._first_gradient_norm,
+        )
+        metrics.peak_memory_bytes, result.memory_method = self._memory.peak(), "mx.get_peak_memory"
+        metrics.peak_rss_bytes = process_memory.peak_rss()
+
+    def memory(self) -> dict[str, float | None]:
+        held = {"peak_bytes": self._memory.peak(), "allocated_bytes": self._memory.now()}
+        return {**held, "rss_bytes": process_memory.rss()}
+
+    def check_memory_limit(self) -> None:
+        self._memory.check()
+        self.device.check_limit()
+
+    def state_dict(self) -> State:
+        step = self.step
+        arrays = {"learned": step.learned, "buffers": self._buffers(), "loss_sum": step.loss_sum}
+        return {
+            "arrays": tree_map(_copy_to_torch, arrays),
+            "optimizer": self.optimizer.state_dict(),
+            "micro_batches_done": step.micro_batches_done,
+            "first_gradient_norm": self._first_gradient_norm,
+        }
+
+    def load_state_dict(self, state: State) -> bool:
+        step, arrays = self.step, state.get("arrays")
+        if arrays is None or not self._fits(arrays["learned"]["weights"] | arrays["buffers"]):
+            return False
+        arrays = tree_map(to_mlx, arrays)
+        step.learned, step.loss_sum = arrays["learned"], arrays["loss_sum"]
+        step.others |= arrays["buffers"]
+        step.micro_batches_done, self._first_gradient_norm = (
+            state["micro_batches_done"],
+            state["first_gradient_norm"],
+        )
+        load_optimizer_state(self.optimizer, state["optimizer"])
+        mx.reset_peak_memory()
+        return True
+
+    def stateful_parts(self) -> dict[str, Any]:
+        return {"schedule": self.schedule}
+
+    def weight_files(self, folder: TrialFolder, best: bool = False) -> list[Path]:
+        return [folder.best_file if best else folder.checkpoint_file]
+
+    def save_weights(self, folder: TrialFolder, best: bool = False) -> None:
+        self.write_back()
+        weight_files.save(self.model, self.weight_files(folder, best)[0])
+
+    def stash_weights(self, file: Path) -> None:
+        with file.open("wb") as opened:
+            torch.save(tree_map(to_torch, self._changing()), opened)
+
+    def unstash_weights(self, file: Path) -> bool:
+        stashed = torch.load(file, weights_only=True, mmap=True)
+        if fits := self._fits(stashed):
+            for weights in (self.step.learned["weights"], self.step.others):
+                for name in weights.keys() & stashed.keys():
+                    weights[name] = to_mlx(stashed[name])
+        return fits
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Give the torch module the weights as they are now."""
+        tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        for name, array in self._changing().items():
+            tensors[name].copy_(to_torch(array))
+
+    def close(self) -> None:
+        self._memory.close()
+
+    def _buffers(self) -> Weights:
+        return {name: self.step.others[name] for name, _ in self.model.named_buffers()}
+
+    def _changing(self) -> Weights:
+        return self.step.learned["weights"] | self._buffers()
+
+    def _fits(self, tensors: dict[str, Tensor]) -> bool:
+        own = {name: to_torch(array).shape for name, array in self._changing().items()}
+        return own == {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _copy_to_torch(array: mx.array) -> Tensor:
+    return to_torch(array).clone()

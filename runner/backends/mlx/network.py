@@ -1,0 +1,109 @@
+"""A model as MLX functions of its weights. This one is translated from torch."""
+
+import random
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from runner.backends.mlx.arrays import Weights
+from runner.backends.mlx.exporting import autocast, export, tensors_in
+from runner.backends.mlx.program import Program
+from runner.backends.torch.activations.blocks import find_blocks, named_blocks
+from runner.backends.torch.model_state import Snapshot
+from runner.data.loaders.samples import keeping_generators
+from runner.devices.base import shapes_of
+from runner.errors import UnsupportedError
+from runner.tasks import Task
+
+# From the weights and the arrays of a batch, to the outputs and the buffers that have changed.
+Function = Callable[[Weights, Sequence[mx.array]], tuple[list[Any], Weights]]
+
+
+class Network:
+    def __init__(self, model: nn.Module, task: Task, dtype: torch.dtype) -> None:
+        self.model, self.task, self.dtype = model, task, dtype
+        self._blocks: dict[str, str] = {}
+        self._objectives: dict[int, tuple[Hashable, Function]] = {}
+
+    def recompute(self, patterns: Sequence[str] | None) -> list[str]:
+        """Recompute the blocks that a PyTorch trial would. Returns their names."""
+        blocks = named_blocks(self.model, patterns) if patterns else find_blocks(self.model)
+        paths = {layer: path for path, layer in self.model.named_modules()}
+        for block in blocks:
+            layers = [list(block.module.children())[n] for n in block.span] if block.span else [block.module]
+            self._blocks |= {paths[layer]: block.name for layer in layers}
+        return [block.name for block in blocks]
+
+    def objective(self, inputs: Any, targets: Any) -> Function:
+        """The loss of a batch of these shapes. Its arrays are the tensors in `inputs` and `targets`."""
+        samples, shapes = len(tensors_in(inputs)[0]), shapes_of([(inputs, targets)])
+        if samples not in self._objectives:
+            self._objectives[samples] = shapes, self._translate_objective(inputs, targets)
+        first_shapes, objective = self._objectives[samples]
+        if shapes != first_shapes:
+            raise UnsupportedError(
+                "The batches vary in shape, and each shape would need its own translation to MLX. "
+                "Pad the samples to one length, or use framework=torch."
+            )
+        return objective
+
+    def predictor(self, inputs: Any) -> tuple[Function, Any]:
+        """The predictions for a batch of these shapes, and the structure of their nest."""
+        with autocast(self.dtype):
+            program = Program(export(self.model, self._predict, [inputs]), self.model)
+        return program, program.output_structure
+
+    def rehearse(self, inputs: Any, targets: Any) -> set[str]:
+        """Run it once in torch, to find what a graph would lose. Returns the weights that get a gradient."""
+        before = Snapshot(self.model)
+        with keeping_generators(), autocast(self.dtype):
+            generators = _host_generators()
+            loss = self.loss_in_torch(inputs, targets)
+            draws, reassigned = generators != _host_generators(), before.reassigned()
+        before.restore()
+        steps = _backward_steps(loss)
+        own = next((type(step).__name__ for step in steps if isinstance(step, BackwardCFunction)), None)
+        buffers = dict(self.model.named_buffers())
+        losses = {
+            "draws from Python's or NumPy's generator": draws,
+            f"assigns to {reassigned} as it runs": reassigned and reassigned not in buffers,
+            f"has a backward pass of its own, {own}": own,
+        }
+        if lost := next((what for what, is_so in losses.items() if is_so), None):
+            raise UnsupportedError(
+                f"The model {lost}, which its translation to MLX would lose. Use framework=torch."
+            )
+        reached = {getattr(step, "variable", None) for step in steps}
+        return {name for name, parameter in self.model.named_parameters() if parameter in reached}
+
+    def _translate_objective(self, inputs: Any, targets: Any) -> Function:
+        with autocast(self.dtype):
+            return Program(
+                export(self.model, self.loss_in_torch, [inputs, targets]), self.model, self._blocks
+            )
+
+    def _predict(self, inputs: Any) -> Any:
+        return self.task.predictions_in(self.task.run_model(self.model, inputs))
+
+    def loss_in_torch(self, inputs: Any, targets: Any) -> Tensor:
+        outputs = self.task.run_model(self.model, inputs)
+        with autocast(torch.float32):
+            return self.task.loss(outputs, targets)
+
+
+def _host_generators() -> tuple[object, ...]:
+    return random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())
+
+
+def _backward_steps(loss: Tensor) -> set[Any]:
+    steps, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in steps:
+            steps.add(step)
+            waiting += [following for following, _ in step.next_functions]
+    return steps
