@@ -32,7 +32,7 @@ from runner.tools.profiler.boundaries import LOSS
 # Two are enough to show that gradients accumulate, and each one's tensors are kept in main memory.
 _MAX_MICRO_BATCHES = 2
 _MIN_LOSS_SCALE = 2.0**-16
-_LOSS = Point("loss", LOSS, LOSS, "the loss")
+LOSS_POINT = Point("loss", LOSS, LOSS, "the loss")
 
 
 def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
@@ -51,12 +51,18 @@ def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
 
     reference = _Reference(spec, recording, Rounding(device.dtype, device.tf32))
     gaps = reference.measure()
+    check.loss, check.cpu_loss = recording.tensors[LOSS_POINT].item(), reference.loss
+    conclude(check, gaps)
+
+
+def conclude(check: StepCheck, gaps: dict[Point, Gap]) -> None:
+    """`gaps` are in the order in which the step computes their tensors."""
     differences = [
         Difference(stage=at.stage, layer=at.layer, what=at.what, error=gap.error, tolerance=gap.tolerance)
         for at, gap in gaps.items()
     ]
     trained = [found for found in differences if found.stage != "buffers"]
-    check.loss, check.cpu_loss, check.tensors = recording.tensors[_LOSS].item(), reference.loss, len(trained)
+    check.tensors = len(trained)
     check.disagreement = next((found for found in trained if found.excess > 1), None)
     # Buffers such as BatchNorm's running statistics affect only evaluation, so a wrong one is a warning.
     if stale := next((found for found in differences if found.stage == "buffers" and found.excess > 1), None):
@@ -146,7 +152,7 @@ class _Reference:
             gaps[point] = self._rounding.gap(on_device, on_cpu, changed)
             if gaps[point].is_excessive:
                 out_of_tolerance[point] = on_cpu.clone()
-            if point == _LOSS:
+            if point == LOSS_POINT:
                 self.loss = on_cpu.item()
 
         def allow_for_rounding(point: Point, perturbed: Tensor, _: Tensor) -> None:
@@ -204,7 +210,7 @@ def _run_step(spec: Spec, backend: TorchBackend, weights: dict[str, Tensor], vis
     torch.manual_seed(spec.seed)
     with visiting_tensors(step, visit), drawing_on_the_cpu(step.model):
         backend.engine.train(sizes, micro_batches, spec.lr)
-    visit(_LOSS, step.loss_sum / sum(sizes))
+    visit(LOSS_POINT, step.loss_sum / sum(sizes))
     buffers = dict(step.model.named_buffers())
     for name, after in _weights(backend).items():
         if after.is_floating_point():

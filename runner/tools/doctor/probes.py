@@ -42,11 +42,17 @@ def survey_device(spec: Spec, timed: bool) -> Survey:
 def check_step(spec: Spec, list_operators: bool = False) -> StepCheck:
     check, device = StepCheck(environment=describe_host()), None
     try:
-        if list_operators:  # This comes first, because on MPS a missing operator ends the comparison.
+        # This comes first, because on MPS a missing operator ends the comparison.
+        if list_operators and spec.computes_in_torch:
             check.missing_on_mps = missing_on_mps(spec)
         device = devices.select(spec)
         device.describe(check.environment)
-        compare_step(spec, device, check)
+        if spec.framework == "mlx":
+            from runner.tools.doctor.mlx_comparison import compare_mlx_step  # MLX is optional.
+
+            compare_mlx_step(spec, device, check)
+        else:
+            compare_step(spec, device, check)
     except Exception as error:
         check.problem = _explain(error, spec, device)
     return check
