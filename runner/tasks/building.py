@@ -67,7 +67,7 @@ def load_task_data(
         choice = replace(_resolve(auto.choose(data.target_info), spec), is_automatic=True)
         if data.target_info and data.target_info.reason:
             choice.remark(data.target_info.reason)
-    if spec.framework != "torch" and isinstance(data.train, NestLoader):
+    if not spec.trains_torch_module and isinstance(data.train, NestLoader):
         raise UnsupportedError(
             f"framework={spec.framework} needs samples of one array and one label. Use framework=torch."
         )

@@ -39,7 +39,7 @@ class Classification(Supervised):
     modality = "images"
     target_kind: ClassVar[TargetKind | None] = "classes"
     supports_cuda_graphs = True
-    frameworks = ("torch", "keras")
+    frameworks: ClassVar[tuple[str, ...]] = ("torch", "keras", "mlx")
 
     # What each class adds to the divisor of the mean loss. None where each adds 1.
     class_weights: Tensor | None

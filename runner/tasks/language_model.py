@@ -18,6 +18,7 @@ class LanguageModel(Classification):
     modality = "text"
     target_kind = "tokens"
     supports_cuda_graphs = True
+    frameworks = ("torch", "mlx")
 
     def __init__(
         self, loss_function: Callable[..., Any], classes: list[str], label_counts: Tensor, context: int

@@ -29,6 +29,7 @@ class Multilabel(Supervised):
     target_kind = "labels"
     default_loss = "bce"
     supports_cuda_graphs = True
+    frameworks = ("torch", "mlx")
 
     def __init__(self, loss_function: Callable[..., Any], target_info: TargetInfo) -> None:
         super().__init__()

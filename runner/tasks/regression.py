@@ -28,6 +28,7 @@ class Regression(Supervised):
     target_kind = "numbers"
     default_loss = "mse"
     supports_cuda_graphs = True
+    frameworks = ("torch", "mlx")
 
     def __init__(self, loss_function: Callable[..., Any], target_info: TargetInfo) -> None:
         super().__init__()

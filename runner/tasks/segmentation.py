@@ -32,6 +32,7 @@ class Segmentation(Task):
     modality = "images"
     target_kind = "masks"
     supports_cuda_graphs = True
+    frameworks = ("torch", "mlx")
 
     def __init__(
         self,
