@@ -51,7 +51,7 @@ stop_at_target: false
 untimed_steps: 3    # first steps that count as warm-up
 
 engine: fast        # fast, plain
-compile: false
+compile: ${if_mlx:true,false}
 speedups:           # null follows `engine`
   resident_data: null
   batched_transforms: null
@@ -74,7 +74,7 @@ offload:
   release_memory: null  # CPU: give freed tensors back at once; null: unless activations=keep
 memory_limit: null  # such as 8GB
 
-framework: torch    # torch, keras
+framework: torch    # torch, keras, mlx
 keras:
   backend: null     # tensorflow, torch; null: tensorflow, unless this Python runs Keras and lacks it
   python: null      # the Python or environment that has Keras; null: $RUNNER_KERAS_PYTHON, else this one

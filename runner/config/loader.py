@@ -14,13 +14,14 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config import fine_tuning_defaults, table_defaults
+from runner.config import fine_tuning_defaults, framework_defaults, table_defaults
 from runner.config.locations import is_built_in
 from runner.config.source import PRIMARY, FolderSource, find_file
 from runner.config.text_settings import is_text, is_text_argument
 from runner.config.yaml_file import Keys, read_yaml
 from runner.config.zoo import TorchvisionSource
 
+framework_defaults.register()
 table_defaults.register()
 fine_tuning_defaults.register()
 
