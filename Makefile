@@ -38,7 +38,7 @@ test-newest: TORCH := torch torchvision
 test-oldest: TORCH := "torch==2.11.*" "torchvision==0.26.*"
 test-newest test-oldest: test-%: | $(BIN)/pip
 	$(BIN)/python -m venv .venv/$*
-	PIP_CONSTRAINT=/dev/null .venv/$*/bin/python -m pip install $(TORCH) build -e ".[test,heic,keras,search,slurm,timm]"
+	PIP_CONSTRAINT=/dev/null .venv/$*/bin/python -m pip install $(TORCH) build -e ".[test,heic,keras,mlx,search,slurm,timm]"
 	PIP_CONSTRAINT=/dev/null .venv/$*/bin/python -m pip install --upgrade $(TORCH)
 	.venv/$*/bin/python $(PYTEST) -m "not long"
 	$(call on_simulated_mac,.venv/$*/bin,not long)
