@@ -64,7 +64,8 @@ class TuneRequest:
 
     def _space(self) -> Space:
         given = {key: self._given(key) for key in Setting._fields}
-        batches, accumulations, precisions, activations = (given[key] or _CHOICES[key] for key in given)
+        choices: dict[str, list[Any]] = _CHOICES | {"activations": list(self.spec.activation_modes)}
+        batches, accumulations, precisions, activations = (given[key] or choices[key] for key in given)
         space = Space(batches, accumulations, precisions, activations)
         if (total := self.goal.effective_batch) is None:
             return space

@@ -68,7 +68,7 @@ def _score(restored: Restored, loader: Loader, progress: Progress) -> Score:
 def _as_in_training(restored: Restored) -> torch.memory_format:
     """The threads and the layout decide the order of sums, and so the last digits."""
     spec, device, result = restored.spec, restored.device, restored.trial.folder.read_result()
-    if result is None or result.environment.device != device.kind or not spec.trains_torch_module:
+    if result is None or result.environment.device != device.kind or not spec.computes_in_torch:
         return torch.contiguous_format
     if result.applied.threads and not spec.threads:
         torch.set_num_threads(min(result.applied.threads, machine.usable_cores()))

@@ -90,7 +90,8 @@ def restore(trial: ChosenTrial, may_halve: bool = True) -> Restored:
         if spec.trains_torch_module:
             _seed(spec.seed)
             dtype = device.dtype if spec.adapter.is_lora and may_halve else torch.float32
-            model = _trained_model(trial, record.facts | task.model_arguments(), dtype)
+            facts = record.facts | task.model_arguments()
+            model = _own_mlx_module(trial, facts) or _trained_model(trial, facts, dtype)
             device.place(model)
         else:
             from runner.inference.keras_model import KerasModel
@@ -143,6 +144,17 @@ def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
+
+
+def _own_mlx_module(trial: ChosenTrial, facts: dict[str, Any]) -> nn.Module | None:
+    """None for a translated model, which is a torch module again and needs no MLX."""
+    if trial.spec.framework != "mlx" or trial.spec.why_framework_missing:
+        return None
+    from runner.backends.mlx.building import own_module
+
+    if module := own_module(trial.spec, facts):
+        load_trained(module, trial.weights_file)
+    return module
 
 
 def _trained_model(trial: ChosenTrial, facts: dict[str, Any], dtype: torch.dtype) -> nn.Module:

@@ -7,11 +7,11 @@ FASTEST_DISK_BYTES_PER_SECOND = 7e9
 FASTEST_PCIE_BYTES_PER_SECOND = 64e9
 
 _THRIFTIER = {
-    "keep": "activations=recompute, activations=disk",
-    "recompute": "activations=both, activations=disk",
-    "host": "activations=recompute, activations=disk",
-    "disk": None,
-    "both": "activations=disk",
+    "keep": ("recompute", "disk"),
+    "recompute": ("both", "disk"),
+    "host": ("recompute", "disk"),
+    "disk": (),
+    "both": ("disk",),
 }
 
 
@@ -19,7 +19,10 @@ def less_memory(spec: Spec) -> str:
     if not spec.trains_torch_module:
         return "Lower batch, and raise accumulation."
     halved = f"batch={spec.batch // 2} accumulation={spec.accumulation * 2}" if spec.batch > 1 else None
-    settings = ", ".join(filter(None, [halved, _THRIFTIER[spec.activations]]))
+    thriftier = [
+        f"activations={mode}" for mode in _THRIFTIER[spec.activations] if mode in spec.activation_modes
+    ]
+    settings = ", ".join(filter(None, [halved, *thriftier]))
     smaller = "a smaller model, dataset.size or dataset.limit"
     return f"Try {settings}, or {smaller}." if settings else f"Use {smaller}."
 

@@ -54,7 +54,7 @@ class FrameworkSpec(Settings):
     def activation_modes(self) -> tuple[str, ...]:
         """The values of `activations` that the framework has."""
         with_recomputation = ("keep", "recompute") if self.trains_torch_module else ("keep",)
-        return (*with_recomputation, "disk", "both") if self.computes_in_torch else with_recomputation
+        return (*with_recomputation, "host", "disk", "both") if self.computes_in_torch else with_recomputation
 
     @property
     def why_framework_missing(self) -> str | None:

@@ -115,7 +115,7 @@ class Spec(RepeatSpec, LaunchSpec, DeviceSpec, LoopSpec, OptimSpec, DataSpec):
                 raise ValueError(f"{key} is for mode=inference. Add that, or leave it out.")
             return self
         for_training = {
-            f"framework={self.framework}": not self.trains_torch_module,
+            f"framework={self.framework}": not self.computes_in_torch,
             f"processes={self.processes}": self.processes > 1,
             f"folds={self.folds}": self.folds,
             "hooks": self.hooks,

@@ -131,7 +131,7 @@ def train(path: str, config: dict[str, Any]) -> None:
 
     # The settings come with the job, because config.yaml has their passwords hidden.
     spec, folder = Spec.model_validate(config), TrialFolder(Path(path))
-    if spec.processes > 1 and spec.trains_torch_module:
+    if spec.processes > 1 and spec.computes_in_torch:
         from runner.trial.torchrun import train_together
 
         train_together(spec, folder)
