@@ -2,6 +2,8 @@
 
 import csv
 import importlib.util
+import shutil
+import subprocess
 
 import mlx.core as mx
 import numpy as np
@@ -17,7 +19,7 @@ from runner.errors import RequestError
 from runner.sweep import preflight
 from runner.tools.doctor.probes import check_step
 from tests.backends.mlx.models import own
-from tests.support import command, small, spec_of, stored_results, sweep_folder
+from tests.support import ROOT, command, require, small, spec_of, stored_results, sweep_folder
 
 SETTINGS = ("framework=mlx", "compile=false", "dataset.size=8", "batch=10")
 
@@ -153,3 +155,9 @@ def test_tune_finds_a_setting(tmp_path):
     results = stored_results(tmp_path)
     assert {result["config"]["batch"] for result in results if result["status"] == "ok"} == {10, 50}
     assert {result["memory_method"] for result in results} == {"mx.get_peak_memory"}
+
+
+def test_the_workflow_passes_actionlint():
+    require(shutil.which("actionlint"), "actionlint")
+    done = subprocess.run(["actionlint", ROOT / ".github/workflows/mlx.yml"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
