@@ -12,21 +12,33 @@ import torch
 from torch import Tensor, nn
 
 from runner.backends.base import Backend, Heartbeat, State, chosen_threads
+from runner.backends.mlx import mlx_lm_adapter
 from runner.backends.mlx.arrays import Weights, to_mlx, to_torch
-from runner.backends.mlx.building import build_network, build_step, choose_blocks, layout_for, prepare
+from runner.backends.mlx.building import (
+    batch_of_each_shape,
+    build_network,
+    build_step,
+    choose_blocks,
+    layout_for,
+    load_data,
+    prepare,
+)
 from runner.backends.mlx.device import Memory, select
 from runner.backends.mlx.evaluation import Scored
 from runner.backends.mlx.limits import SPEEDUPS, refuse_unsupported
-from runner.backends.torch import weight_files
+from runner.backends.mlx.next_tokens import NextTokenNetwork
+from runner.backends.torch import fine_tuned_files, untrained, weight_files
 from runner.backends.torch.evaluation import Evaluator, eval_mode
+from runner.backends.torch.generations import Generations
 from runner.data.loaders.loaders import Loader
 from runner.data.loaders.sampler import Sizes
 from runner.devices import Device, process_memory
 from runner.devices.base import Batch
 from runner.devices.cpu import Cpu
-from runner.devices.speedups import SpeedupFlags
 from runner.devices.torch_private import tree_map
 from runner.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from runner.errors import warn
+from runner.models import base_weights
 from runner.optim.optimizers import highest_rate, load_optimizer_state, set_rate
 from runner.optim.schedulers import build_schedule
 from runner.records.diagnostics import Diagnostics
@@ -34,7 +46,6 @@ from runner.records.outputs import TrialFolder
 from runner.records.result import Result
 from runner.spec import Spec
 from runner.tasks import Score
-from runner.tasks.building import load_task_data
 from runner.tasks.scoring import Scoring, import_metrics
 
 
@@ -59,32 +70,33 @@ class MlxBackend(Backend):
             torch.set_num_threads(threads)
         # torch prepares the batches and scores the predictions, on the CPU.
         host = Cpu(device.spec.model_copy(update={"memory_limit": None}), 0)
-        flags = self.flags = SpeedupFlags(spec, host)
-        flags.on |= dict.fromkeys(flags.on.keys() - SPEEDUPS, False)
-        self.task_choice, self.data = load_task_data(spec, host, flags)
+        self._spec = spec
+        self.task_choice, self.data, self.flags = load_data(spec, host)
         data, sampler = self.data, self.data.train.sampler
 
         import_metrics(spec, self.task_choice.kind)
         device.start_peak()
         self._memory = Memory(device)
         network = build_network(spec, self.task_choice, data, host)
-        step = self.step = build_step(spec, network, data, host, flags)
+        step = self.step = build_step(spec, network, data, host, self.flags)
         self._blocks = choose_blocks(spec, network)
         self.model, self.task, self.optimizer = network.model, network.task, step.optimizer
         for name, parameter in self.model.named_parameters():
-            if name in step.others:  # So that a frozen model is held only once.
+            if name in step.others and parameter.ndim != 4:  # So that a frozen model is held only once.
                 parameter.data = to_torch(step.others[name])
         self.total_steps = spec.total_steps(sampler.steps)
         self.scoring = Scoring(spec, self.task)
         self.schedule = build_schedule(
             spec, self.optimizer, self.total_steps, sampler.steps, self.scoring.monitor.higher_is_better
         )
-        scored = Scored(step, host, layout_for(data))
+        scored = self._scored = Scored(step, host, layout_for(data))
         self._evaluators = {
             part: Evaluator(scored, part, process_group, self.scoring)
             for part in (data.val, data.test)
             if part
         }
+        self._generations: Generations | None = None
+        self._foreseen = batch_of_each_shape(data, self.task, self.total_steps)
         self._untimed_steps = spec.untimed_steps + data.train.prefetched // sampler.accumulation
         self._seen: set[Hashable] = set()
         self._measures_norm = True
@@ -98,11 +110,15 @@ class MlxBackend(Backend):
     def train(self, sizes: Sizes, batches: Iterator[Batch], lr: float) -> None:
         set_rate(self.optimizer, lr)
         prepared = [prepare(batch, self.data, self.task) for batch in islice(batches, len(sizes))]
-        started = time.perf_counter()
+        started, translations = time.perf_counter(), self.step.network.translations
         with self._memory.limited():
+            while self._foreseen:
+                self.step.trace(self._foreseen.pop(), accumulates=self._spec.accumulation > 1)
             self.step(prepared, self._measures_norm)
             if not (self._seen and self.flags["deferred_loss"]):
                 self.step.wait()
+        if self.is_warm(sizes) and self.step.network.translations > translations:
+            warn("Batches of new shapes were translated in timed steps, so the speed is too low.")
         if not self._seen and self.flags["compile"]:
             self._compile_seconds = time.perf_counter() - started
         if self._first_gradient_norm is None and self.step.gradient_norm is not None:
@@ -141,7 +157,26 @@ class MlxBackend(Backend):
                 self.heartbeat()
         return evaluator.score()
 
+    def score_untrained(self, spec: Spec, last: Score) -> None:
+        """The torch module still has the first weights, since none have been saved yet."""
+        scored, learned, val = self._scored, self.step.learned, self.data.val
+        trained = untrained.losses(scored, val, self.model, scored.task, self.heartbeat)
+        weights = learned["weights"]
+        learned["weights"] = {name: to_mlx(self.model.get_parameter(name)) for name in weights}
+        try:
+            self.task.untrained = untrained.compare(
+                scored, val, last.loss, trained, self.model, scored.task, self.heartbeat
+            )
+        finally:
+            learned["weights"] = weights
+        if self.data.examples.sample and spec.model.hf:
+            self._generations = Generations(self.data.examples, spec.model.hf, scored.device)
+            self._generations.note_before(self.model)
+
     def diagnose(self) -> Diagnostics | None:
+        if self._generations:
+            self._write_back()
+            return self._generations.diagnose(self.model)
         return self.task.diagnose(self._evaluators[self.data.val].observed, self.data.examples)
 
     def report(self, result: Result) -> None:
@@ -176,6 +211,7 @@ class MlxBackend(Backend):
         arrays = {"learned": step.learned, "buffers": self._buffers(), "loss_sum": step.loss_sum}
         return {
             "arrays": tree_map(_copy_to_torch, arrays),
+            "base": base_weights.probes_of(self.model),
             "optimizer": self.optimizer.state_dict(),
             "micro_batches_done": step.micro_batches_done,
             "first_gradient_norm": self._first_gradient_norm,
@@ -184,6 +220,8 @@ class MlxBackend(Backend):
     def load_state_dict(self, state: State) -> bool:
         step, arrays = self.step, state.get("arrays")
         if arrays is None or not self._fits(arrays["learned"]["weights"] | arrays["buffers"]):
+            return False
+        if base_weights.first_difference(self.model, state["base"]):
             return False
         arrays = tree_map(to_mlx, arrays)
         step.learned, step.loss_sum = arrays["learned"], arrays["loss_sum"]
@@ -203,8 +241,12 @@ class MlxBackend(Backend):
         return [folder.best_file if best else folder.checkpoint_file]
 
     def save_weights(self, folder: TrialFolder, best: bool = False) -> None:
-        self.write_back()
+        self._write_back()
         weight_files.save(self.model, self.weight_files(folder, best)[0])
+        fine_tuned_files.save(self.model, self._spec, folder, best)
+        has_new_adapter = self._spec.adapter.is_lora and (self._spec.patience or not best)
+        if has_new_adapter and isinstance(self.step.network, NextTokenNetwork):
+            mlx_lm_adapter.save(self.model, folder.adapter_dir)
 
     def stash_weights(self, file: Path) -> None:
         with file.open("wb") as opened:
@@ -219,7 +261,7 @@ class MlxBackend(Backend):
         return fits
 
     @torch.no_grad()
-    def write_back(self) -> None:
+    def _write_back(self) -> None:
         """Give the torch module the weights as they are now."""
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         for name, array in self._changing().items():

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, cast
 
 import mlx.core as mx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.backends.mlx.arrays import Weights, to_mlx, to_torch
 from runner.backends.mlx.exporting import tensors_in
 from runner.backends.mlx.network import Function
+from runner.backends.mlx.next_tokens import NextTokenNetwork, head_of
 from runner.backends.mlx.randomness import drawing_from
 from runner.backends.mlx.step import Step
 from runner.devices.base import Device, shapes_of
 from runner.devices.torch_private import tree_unflatten
 from runner.tasks import Task
+from runner.tasks.base import Observed
+from runner.tasks.chunked_loss import NextTokens
 
 
 class Scored:
@@ -23,34 +27,60 @@ class Scored:
 
     def __init__(self, step: Step, host: Device, layout: torch.memory_format) -> None:
         self.model, self.device, self.layout = step.network.model, host, layout
-        self.task = cast(Task, _TaskOnMlx(step))
+        kind = _NextTokensOnMlx if isinstance(step.network, NextTokenNetwork) else _TaskOnMlx
+        self.task = cast(Task, kind(step))
 
 
-class _TaskOnMlx:
+class _TaskOnMlx(nn.Module):
     """The task itself, but for `run_model`."""
 
     def __init__(self, step: Step) -> None:
+        super().__init__()
         self._step = step
         self._predictors: dict[Hashable, tuple[Callable[..., Any], Any]] = {}
         self._calls = 0
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._step.network.task, name)
+        return getattr(vars(self)["_step"].network.task, name)
 
     def run_model(self, model: nn.Module, inputs: Any) -> Any:
+        outputs, structure = self._predict(inputs)
+        return tree_unflatten(list(map(_in_torch, outputs)), structure)
+
+    def _predict(self, inputs: Any) -> tuple[list[Any], Any]:
         key = shapes_of([(inputs,)])
         if key not in self._predictors:
             predict, structure = self._step.network.predictor(inputs)
             self._predictors[key] = self._step.compiled(partial(_with_key, predict)), structure
         compiled, structure = self._predictors[key]
         self._calls += 1
-        outputs = compiled(
-            self._step.weights, list(map(to_mlx, tensors_in(inputs))), mx.random.key(self._calls)
-        )
+        arrays = list(map(to_mlx, tensors_in(inputs)))
+        outputs = compiled(self._step.weights, arrays, mx.random.key(self._calls))
         mx.eval(outputs)
-        return tree_unflatten(
-            [to_torch(x).contiguous() if isinstance(x, mx.array) else x for x in outputs], structure
-        )
+        return outputs, structure
+
+
+class _NextTokensOnMlx(_TaskOnMlx):
+    """The head is much of a language model's work, so MLX does that too, for the last batch that it ran."""
+
+    def run_model(self, model: nn.Module, inputs: Any) -> NextTokens:
+        self._network = cast(NextTokenNetwork, self._step.network)
+        outputs, _ = self._predict(inputs)
+        self._head = head_of(outputs)
+        states, weight, bias = map(_in_torch, outputs)
+        return NextTokens(states, weight, bias, self._network.cap)
+
+    def loss(self, outputs: NextTokens, targets: Tensor) -> Tensor:
+        total = to_torch(self._network.summed_loss(self._head, to_mlx(targets)))
+        return total / self._network.task.loss_denominator(targets).clamp_min(1)
+
+    def observe_batch(self, outputs: NextTokens, targets: Tensor, samples: int) -> Observed:
+        likeliest = to_torch(self._network.likeliest(self._head).astype(mx.int64))
+        return self._network.task.observe(SimpleNamespace(likeliest=lambda: likeliest), targets)
+
+
+def _in_torch(output: Any) -> Any:
+    return to_torch(output).contiguous() if isinstance(output, mx.array) else output
 
 
 def _with_key(predict: Function, weights: Weights, arrays: list[mx.array], key: mx.array) -> list[Any]:

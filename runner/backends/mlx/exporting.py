@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from runner.backends.mlx.operators import OPERATORS
 from runner.common.text import first_line
-from runner.devices.torch_private import tree_flatten, tree_unflatten
+from runner.devices.torch_private import tree_flatten, tree_map, tree_unflatten
 from runner.errors import RequestError, UnsupportedError
 
 # In the graph, the model's layers and weights are named below this.
@@ -34,6 +34,13 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in tree_flatten(nest)[0] if isinstance(leaf, Tensor)]
 
 
+def contiguous(nest: Any) -> Any:
+    """A copy in torch's usual layout, which a model that calls `.view` relies on."""
+    return tree_map(
+        lambda x: x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x, nest
+    )
+
+
 def autocast(dtype: torch.dtype) -> torch.autocast:
     """The graph records its casts, so MLX rounds where torch does on the CPU."""
     is_half = dtype != torch.float32
@@ -42,7 +49,7 @@ def autocast(dtype: torch.dtype) -> torch.autocast:
 
 def export(model: nn.Module, function: Callable[..., Any], arguments: Sequence[Any]) -> ExportedProgram:
     """`function` may use the model's weights. The graph takes the tensors in `arguments`, at these shapes."""
-    examples = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(arguments)]
+    examples = tensors_in(contiguous(arguments))
     decompositions = torch.export.default_decompositions()
     for operator in list(decompositions.keys()):
         if implementation_of(operator):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from runner.backends.mlx.arrays import Weights
-from runner.backends.mlx.exporting import autocast, export, tensors_in
+from runner.backends.mlx.exporting import autocast, contiguous, export, tensors_in
 from runner.backends.mlx.program import Program
 from runner.backends.torch.activations.blocks import find_blocks, named_blocks
 from runner.backends.torch.model_state import Snapshot
@@ -23,12 +23,14 @@ from runner.tasks import Task
 # From the weights and the arrays of a batch, to the outputs and the buffers that have changed.
 Function = Callable[[Weights, Sequence[mx.array]], tuple[list[Any], Weights]]
 
+_MAX_SHAPES = 40
+
 
 class Network:
     def __init__(self, model: nn.Module, task: Task, dtype: torch.dtype) -> None:
         self.model, self.task, self.dtype = model, task, dtype
         self._blocks: dict[str, str] = {}
-        self._objectives: dict[int, tuple[Hashable, Function]] = {}
+        self._objectives: dict[Hashable, Function] = {}
 
     def recompute(self, patterns: Sequence[str] | None) -> list[str]:
         """Recompute the blocks that a PyTorch trial would. Returns their names."""
@@ -41,16 +43,19 @@ class Network:
 
     def objective(self, inputs: Any, targets: Any) -> Function:
         """The loss of a batch of these shapes. Its arrays are the tensors in `inputs` and `targets`."""
-        samples, shapes = len(tensors_in(inputs)[0]), shapes_of([(inputs, targets)])
-        if samples not in self._objectives:
-            self._objectives[samples] = shapes, self._translate_objective(inputs, targets)
-        first_shapes, objective = self._objectives[samples]
-        if shapes != first_shapes:
-            raise UnsupportedError(
-                "The batches vary in shape, and each shape would need its own translation to MLX. "
-                "Pad the samples to one length, or use framework=torch."
-            )
-        return objective
+        shapes = shapes_of([(inputs, targets)])
+        if shapes not in self._objectives:
+            if self.translations >= _MAX_SHAPES:
+                raise UnsupportedError(
+                    f"The batches have more than {_MAX_SHAPES} shapes, and each needs its own translation to "
+                    "MLX. Pad the samples to one length, or use framework=torch."
+                )
+            self._objectives[shapes] = self._translate_objective(inputs, targets)
+        return self._objectives[shapes]
+
+    @property
+    def translations(self) -> int:
+        return len(self._objectives)
 
     def predictor(self, inputs: Any) -> tuple[Function, Any]:
         """The predictions for a batch of these shapes, and the structure of their nest."""
@@ -63,10 +68,10 @@ class Network:
         before = Snapshot(self.model)
         with keeping_generators(), autocast(self.dtype):
             generators = _host_generators()
-            loss = self.loss_in_torch(inputs, targets)
+            outputs = tensors_in(self.traced(*contiguous((inputs, targets))))
             draws, reassigned = generators != _host_generators(), before.reassigned()
         before.restore()
-        steps = _backward_steps(loss)
+        steps = _backward_steps(outputs)
         own = next((type(step).__name__ for step in steps if isinstance(step, BackwardCFunction)), None)
         buffers = dict(self.model.named_buffers())
         losses = {
@@ -78,30 +83,32 @@ class Network:
             raise UnsupportedError(
                 f"The model {lost}, which its translation to MLX would lose. Use framework=torch."
             )
-        reached = {getattr(step, "variable", None) for step in steps}
+        reached = {getattr(step, "variable", None) for step in steps} | set(outputs)
         return {name for name, parameter in self.model.named_parameters() if parameter in reached}
 
-    def _translate_objective(self, inputs: Any, targets: Any) -> Function:
-        with autocast(self.dtype):
-            return Program(
-                export(self.model, self.loss_in_torch, [inputs, targets]), self.model, self._blocks
-            )
-
-    def _predict(self, inputs: Any) -> Any:
-        return self.task.predictions_in(self.task.run_model(self.model, inputs))
+    def traced(self, inputs: Any, targets: Any) -> Any:
+        """What the graph of a training step computes."""
+        return self.loss_in_torch(inputs, targets)
 
     def loss_in_torch(self, inputs: Any, targets: Any) -> Tensor:
         outputs = self.task.run_model(self.model, inputs)
         with autocast(torch.float32):
             return self.task.loss(outputs, targets)
 
+    def _translate_objective(self, inputs: Any, targets: Any) -> Function:
+        with autocast(self.dtype):
+            return Program(export(self.model, self.traced, [inputs, targets]), self.model, self._blocks)
+
+    def _predict(self, inputs: Any) -> Any:
+        return self.task.predictions_in(self.task.run_model(self.model, inputs))
+
 
 def _host_generators() -> tuple[object, ...]:
     return random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())
 
 
-def _backward_steps(loss: Tensor) -> set[Any]:
-    steps, waiting = set(), [loss.grad_fn]
+def _backward_steps(outputs: list[Tensor]) -> set[Any]:
+    steps, waiting = set(), [output.grad_fn for output in outputs]
     while waiting:
         if (step := waiting.pop()) is not None and step not in steps:
             steps.add(step)

@@ -101,6 +101,18 @@ class Step:
         del sums  # MLX writes a result over its input only if nothing else refers to that.
         mx.async_eval(self.learned, changed, self.loss_sum, self.gradient_norm)
 
+    def trace(self, batch: tuple[Any, Any], accumulates: bool) -> None:
+        """Translate and compile for a batch of this shape. Nothing is evaluated, so nothing is computed."""
+        ((objective, inputs),) = self.micro_batches([batch])
+        self.micro_batches_done -= 1
+        options = list(map(options_of, self.optimizer.param_groups))
+        for gradients in ({}, self.learned["weights"])[: 1 + accumulates]:
+            arguments = self.learned, self.others, Sums(gradients=gradients, loss=self.loss_sum), inputs
+            if accumulates:
+                self._bound(self._add, objective)(*arguments)
+            for measures_norm in {True, self.clip is not None}:
+                self._bound(self._finish, objective)(*arguments, options, measures_norm)
+
     def wait(self) -> None:
         """`mx.synchronize` alone would compute nothing that is still lazy."""
         mx.eval(self.learned, self.others, self.loss_sum, self.gradient_norm)

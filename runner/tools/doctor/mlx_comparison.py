@@ -5,7 +5,7 @@ made. Then the step as it trains, compiled and recomputed, is compared with that
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -17,13 +17,13 @@ from torch import Tensor, fx, nn
 from runner.backends.mlx.arrays import ChannelsLast, as_stored, from_stored, is_float, to_mlx, to_torch
 from runner.backends.mlx.backend import MlxBackend
 from runner.backends.mlx.building import prepare
-from runner.backends.mlx.exporting import autocast, export, tensors_in
+from runner.backends.mlx.exporting import autocast, contiguous, export, tensors_in
 from runner.backends.mlx.network import Network
 from runner.backends.mlx.optimizers import options_of
 from runner.backends.mlx.own_module import OwnModule
 from runner.backends.mlx.program import Program, Values, compute, is_random, layer_of
 from runner.backends.mlx.randomness import drawing_from
-from runner.backends.mlx.step import Step
+from runner.backends.mlx.step import Step, Sums
 from runner.backends.torch.model_state import Snapshot
 from runner.devices import Device
 from runner.devices.torch_private import tree_map
@@ -33,6 +33,7 @@ from runner.spec import Spec
 from runner.tools.doctor.comparison import LOSS_POINT, conclude
 from runner.tools.doctor.forward_hooks import Point, point_of_weight
 from runner.tools.doctor.tolerance import Gap, Rounding
+from runner.tools.profiler.boundaries import MODEL
 
 Batches = list[tuple[Any, Any]]
 
@@ -48,11 +49,11 @@ def compare_mlx_step(spec: Spec, device: Device, check: StepCheck) -> None:
             raise UnsupportedError("An mlx.nn.Module has no twin in torch to be compared with.")
         step, data, rounding = backend.step, backend.data, Rounding(device.dtype, device.tf32)
         count = min(len(data.train.sampler.sizes(0)), _MAX_MICRO_BATCHES)
-        batches = [prepare(batch, data, backend.task) for batch in islice(data.train.batches(0), count)]
+        batches = contiguous([prepare(x, data, backend.task) for x in islice(data.train.batches(0), count)])
         _fill_empty_matrices(step)
         network = step.network
         with autocast(network.dtype):
-            program = Program(export(network.model, network.loss_in_torch, batches[0]), network.model)
+            program = Program(export(network.model, network.traced, batches[0]), network.model)
         with drawing_from(mx.random.key(0)):
             values = program.values(step.weights, list(map(to_mlx, tensors_in(batches[0]))))
         trained = {node for node, name in program.weights.items() if name in step.learned["weights"]}
@@ -83,7 +84,7 @@ def _compare_operator(
     node: fx.Node, values: Values, trained: set[fx.Node], rounding: Rounding
 ) -> Iterator[tuple[Point, Gap]]:
     """`trained` are the nodes that depend on a trained weight."""
-    if node.target is operator.getitem or is_random(node):
+    if node.target is operator.getitem or is_random(node) or "empty" in str(node.target):
         return
     given = {source: as_stored(values[source]) for source in node.all_input_nodes}
     if "max_pool" in str(node.target):  # Equal values would share a gradient in MLX, and not in torch.
@@ -117,40 +118,30 @@ def _compare_operator(
 
 
 def _compare_whole(step: Step, batches: Batches, rounding: Rounding, check: StepCheck) -> dict[Point, Gap]:
-    network, model = step.network, step.network.model
-    micro_batches, buffers = step.micro_batches(batches), dict(step.others)
-    while True:  # fp16's first loss scale may be too large.
-        step.others = dict(buffers)
-        sums, scale = step.accumulate(micro_batches), float(step.learned["loss_scale"])
-        gradients = {name: to_torch(gradient) / scale for name, gradient in sums["gradients"].items()}
-        whole = torch.cat([gradient.flatten() for gradient in gradients.values()])
-        if whole.isfinite().all() or not step.scales_loss or scale <= _MIN_LOSS_SCALE:
-            break
-        step.learned["loss_scale"] = mx.array(scale / 16)
-    loss = to_torch(sums["loss"]) / sum(len(tensors_in(inputs)[0]) for inputs, _ in batches)
+    sums, before = _accumulate(step, batches), Snapshot(step.network.model)
+    scale, samples = float(step.learned["loss_scale"]), sum(map(_samples, batches))
+    gradients = {name: to_torch(gradient) / scale for name, gradient in sums["gradients"].items()}
+    model = step.network.model.float()
+    buffers = {name: to_torch(step.others[name]) for name, _ in model.named_buffers()}
+    found = _by_point(to_torch(sums["loss"]) / samples, gradients.values(), buffers)
 
-    trained = {name: model.float().get_parameter(name) for name in gradients}
+    # A deep network amplifies rounding. How much shows when torch's own values are off by as little.
+    trained = {name: model.get_parameter(name) for name in gradients}
     first = {name: parameter.detach().clone() for name, parameter in trained.items()}
-    before = Snapshot(model)
-    # A deep network amplifies rounding. How much shows when torch's own weights are off by as little.
     _set(trained, {name: rounding.perturb(weight) for name, weight in first.items()})
-    perturbed = _in_torch(network, tree_map(lambda x: _perturbed(x, rounding), batches), trained)
+    perturbed = _in_torch(step.network, tree_map(lambda x: _perturbed(x, rounding), batches), trained)
     before.restore()
     _set(trained, first)
-    first_buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    expected = _in_torch(network, batches, trained)
-    check.loss, check.cpu_loss = float(loss), float(expected[0])
-    gaps = {}
-    for point, found, wanted, moved in zip(
-        (LOSS_POINT, _GRADIENT), (loss, whole), expected, perturbed, strict=True
-    ):
-        gaps[point] = rounding.gap(found, wanted)
-        gaps[point].allow_for_rounding(moved, wanted)
-    for name, buffer in model.named_buffers():
-        if buffer.is_floating_point() and not buffer.equal(first_buffers[name]):
-            gaps[point_of_weight("buffers", name, "value")] = rounding.gap(
-                to_torch(step.others[name]), buffer
-            )
+    expected = _in_torch(step.network, batches, trained)
+
+    gaps = {point: rounding.gap(found[point], expected[point]) for point in found}
+    for point, gap in gaps.items():
+        gap.allow_for_rounding(perturbed[point], expected[point])
+    check.loss, check.cpu_loss = float(found[LOSS_POINT]), float(expected[LOSS_POINT])
+    if gaps[_GRADIENT].tolerance >= 1:
+        check.warnings.append(
+            "Rounding moves the whole gradient so far that only its operators are vouched for."
+        )
 
     # Both optimizers get MLX's gradients.
     options = list(map(options_of, step.optimizer.param_groups))
@@ -167,15 +158,41 @@ def _compare_whole(step: Step, batches: Batches, rounding: Rounding, check: Step
     return gaps
 
 
-def _in_torch(network: Network, batches: Batches, trained: dict[str, nn.Parameter]) -> tuple[Tensor, Tensor]:
-    """The loss of one large batch, and its gradient as one vector."""
-    task, sizes = network.task, [len(tensors_in(inputs)[0]) for inputs, _ in batches]
+def _accumulate(step: Step, batches: Batches) -> Sums:
+    """At a loss scale that does not overflow, which fp16's first one may."""
+    micro_batches, buffers = step.micro_batches(batches), dict(step.others)
+    while True:
+        step.others = dict(buffers)
+        sums, scale = step.accumulate(micro_batches), step.learned["loss_scale"]
+        is_finite = all(mx.isfinite(gradient).all() for gradient in sums["gradients"].values())
+        if is_finite or not step.scales_loss or scale <= _MIN_LOSS_SCALE:
+            return sums
+        step.learned["loss_scale"] = scale / 16
+
+
+def _in_torch(network: Network, batches: Batches, trained: dict[str, nn.Parameter]) -> dict[Point, Tensor]:
+    """As one large batch would have it."""
+    task, sizes = network.task, list(map(_samples, batches))
     weights = [float(task.loss_denominator(targets)) for _, targets in batches] if task.is_weighted else sizes
     losses = [network.loss_in_torch(*batch) * weight for batch, weight in zip(batches, weights, strict=True)]
     loss = torch.stack(losses).sum() / sum(weights)
     total = loss * sum(sizes) if task.sums_gradients else loss
     gradients = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
-    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+    return _by_point(loss.detach(), gradients, dict(network.model.named_buffers()))
+
+
+def _by_point(loss: Tensor, gradients: Iterable[Tensor], buffers: dict[str, Tensor]) -> dict[Point, Tensor]:
+    """Tensors are joined, since one alone may be nothing but rounding, as is a mean after BatchNorm."""
+    parts = {LOSS_POINT: [loss], _GRADIENT: list(gradients)}
+    for name, buffer in buffers.items():
+        if buffer.is_floating_point():
+            layer = name.rpartition(".")[0] or MODEL
+            parts.setdefault(Point("buffers", layer, layer, "the state in its buffers"), []).append(buffer)
+    return {point: torch.cat([x.flatten().float() for x in tensors]) for point, tensors in parts.items()}
+
+
+def _samples(batch: tuple[Any, Any]) -> int:
+    return len(tensors_in(batch)[0])
 
 
 @torch.no_grad()

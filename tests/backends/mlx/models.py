@@ -43,7 +43,7 @@ class Linear(nn.Module):
         self.layer, self.unused, self.calls = nn.Linear(in_features, num_classes), nn.Linear(2, 2), 0
 
     def forward(self, images):
-        return self.layer(self.before(images.flatten(1)))
+        return self.layer(self.before(images.view(len(images), -1)))
 
     def before(self, rows):
         return rows

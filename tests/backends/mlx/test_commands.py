@@ -59,6 +59,7 @@ def test_the_doctor_passes_a_sound_step(settings):
 def test_torchvisions_families_agree_with_torch(model):
     check = checked(f"model={model}", "dataset.size=null", "batch=4")
     assert check.passed, check.verdict
+    assert not [warning for warning in check.warnings if "Validation may be wrong" in warning]
 
 
 def _wrong_output(x):

@@ -202,6 +202,18 @@ def test_what_cannot_be_done_is_unsupported(in_mlx, settings, words):
     assert words in result.reason
 
 
+def test_a_failed_allocation_is_out_of_memory(in_mlx, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(
+            "[metal::malloc] Attempting to allocate 99 bytes, more than the maximum buffer size."
+        )
+
+    monkeypatch.setattr("runner.backends.mlx.step.Step.__call__", fail)
+    result = in_mlx(*DIGITS).result
+    assert result.status == "oom"
+    assert "Try batch=5 accumulation=2, activations=recompute, or" in result.reason
+
+
 @pytest.mark.mps
 def test_a_gpu_is_used_or_refused(train, in_mlx):
     found = in_mlx(*DIGITS, "device=mps")
