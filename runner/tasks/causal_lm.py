@@ -21,6 +21,7 @@ class CausalLanguageModel(Task):
     modality = "text"
     target_kind = "tokens"
     supports_cuda_graphs = True
+    frameworks = ("torch", "mlx")
 
     def __init__(self, vocab_size: int, is_packed: bool = False) -> None:
         super().__init__()

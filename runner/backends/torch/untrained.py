@@ -12,7 +12,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from runner.backends.torch.evaluation import eval_mode
+from runner.backends.torch.evaluation import Evaluated, eval_mode
 from runner.backends.torch.model_state import Snapshot
 from runner.backends.torch.step import Step
 from runner.data.loaders.loaders import Loader
@@ -43,7 +43,9 @@ def model_and_task(
         yield model, task
 
 
-def losses(step: Step, loader: Loader, model: nn.Module, task: Task, heartbeat: Callable[[], None]) -> Tensor:
+def losses(
+    step: Evaluated, loader: Loader, model: nn.Module, task: Task, heartbeat: Callable[[], None]
+) -> Tensor:
     """A row for each batch: its loss and its weight. Every model gets the same random draws."""
     rows, before = [], Snapshot(nn.ModuleList([model, task]))
     with torch.no_grad(), keeping_generators(), eval_mode(model, task):
@@ -60,7 +62,7 @@ def losses(step: Step, loader: Loader, model: nn.Module, task: Task, heartbeat: 
 
 
 def compare(
-    step: Step,
+    step: Evaluated,
     loader: Loader,
     loss: float,
     trained: Tensor,
