@@ -3,6 +3,7 @@ defaults:
   - config
   - _self_
 
+precision: fp32
 steps: 60
 eval_every: 60
 drop_last: true
@@ -11,7 +12,7 @@ repeats: 3
 hydra:
   sweeper:
     params:
-      experiment: small_cnn,resnet,gpt,lora
+      experiment: workload/small_cnn,workload/resnet,workload/gpt,workload/lora
       framework: torch,mlx
 
 published:
