@@ -25,6 +25,7 @@ from tests.support.hf_models import save_tiny
 RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))
 # Even one step of these takes many seconds, so CI only composes them.
 HEAVY = {"m1_air_five_models", "metal_resnet50", "nanogpt_gpu", "raschka_vgg16", "timm_throughput"}
+HEAVY |= {"mlx_resnet20", "torch_and_mlx"}
 
 
 def planned(name):
@@ -78,8 +79,7 @@ def test_every_recipe_composes_and_has_a_setting_that_needs_no_gpu(name):
 )
 def test_every_recipe_trains(tmp_path, name):
     own = planned(name)
-    download = own[0].dataset.download and stand_ins(own[0].dataset, tmp_path)
-    specs = [shortened(spec, tmp_path, download) for spec in own]
+    specs = [shortened(s, tmp_path, s.dataset.download and stand_ins(s.dataset, tmp_path)) for s in own]
     for number, spec in enumerate({repr(spec): spec for spec in specs}.values()):
         folder = TrialFolder(tmp_path / str(number))
         folder.path.mkdir()
