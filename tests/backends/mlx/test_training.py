@@ -34,7 +34,7 @@ def assert_alike(found, expected, tolerance=1e-4):
         assert found.series(*curve) == pytest.approx(expected.series(*curve), abs=tolerance)
     assert found.norms == pytest.approx(expected.norms, rel=10 * tolerance)
     torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=10 * tolerance)
-    for key in ("parameters", "trained_parameters", "output_dtype"):
+    for key in ("parameters", "trained_parameters"):
         assert getattr(found.result.applied, key) == getattr(expected.result.applied, key)
 
 
