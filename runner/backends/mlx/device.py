@@ -1,5 +1,6 @@
 """MLX on the device that a PyTorch trial would use, and its memory there."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,7 @@ class Memory:
         self._is_asked = self._limit == device.spec.memory_limit_bytes
         if self._asked:
             self._before = mx.set_memory_limit(self._limit)  # It does make MLX give its cache back.
+        gc.collect()  # Arrays that are freed later would lower the peak.
         mx.synchronize()
         self._baseline = mx.get_active_memory()
         mx.reset_peak_memory()

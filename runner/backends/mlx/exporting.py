@@ -58,7 +58,7 @@ def export(model: nn.Module, function: Callable[..., Any], arguments: Sequence[A
         with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.enable_grad():
             exported = torch.export.export(_Traced(model, function, arguments), (examples,), strict=False)
             _mark_no_grad(exported.graph_module)
-            exported = exported.run_decompositions(decompositions)
+            decomposed: ExportedProgram = exported.run_decompositions(decompositions)
     except (RequestError, UnsupportedError, MemoryError):
         raise
     except Exception as error:
@@ -68,7 +68,7 @@ def export(model: nn.Module, function: Callable[..., Any], arguments: Sequence[A
         raise UnsupportedError(
             f"torch.export cannot trace the model or its loss for MLX: {cause}. Use framework=torch."
         ) from error
-    return exported
+    return decomposed
 
 
 def implementation_of(operator: Any) -> Callable[..., Any] | None:

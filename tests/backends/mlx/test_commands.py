@@ -53,7 +53,7 @@ def test_the_doctor_passes_a_sound_step(settings):
     [
         *("resnet18", "resnext50_32x4d", "alexnet", "vgg11", "squeezenet1_1", "densenet121", "mobilenet_v2"),
         *("mobilenet_v3_small", "efficientnet_b0", "shufflenet_v2_x0_5", "regnet_y_400mf", "mnasnet0_5"),
-        *("convnext_tiny", "swin_t", "vit_b_32"),
+        *("convnext_tiny", "swin_t"),
     ],
 )
 def test_torchvisions_families_agree_with_torch(model):

@@ -3,6 +3,7 @@
 import json
 
 import mlx.core as mx
+import pandas as pd
 import pytest
 import torch
 
@@ -85,9 +86,12 @@ def test_a_whole_language_model_follows_torch(train, in_mlx, tmp_path):
 @long
 def test_texts_of_several_widths_are_all_translated_in_warm_up(train, in_mlx, tmp_path, monkeypatch):
     data = reviews(tmp_path / "reviews.csv")
-    table = (tmp_path / "reviews.csv").read_text()
-    (tmp_path / "reviews.csv").write_text(table.replace("good good cat", "good " * 150))
+    table = pd.read_csv(tmp_path / "reviews.csv")
+    table.loc[::12, "review"] += " film" * 200
+    table.to_csv(tmp_path / "reviews.csv", index=False)
     model = save_tiny(tmp_path / "bert", "bert", max_position_embeddings=256)
+    config = model / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": 256}))
     settings = (
         "model=hf",
         f"model.repo={model}",

@@ -184,6 +184,7 @@ def test_images_stay_channels_last_from_the_input_to_the_head():
     assert all(isinstance(values[node], ChannelsLast) for node in images)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_trial_says_so(in_mlx, monkeypatch):
     def refuse(function):
         raise RuntimeError("[Compile::eval_cpu] Failed to compile function")

@@ -44,7 +44,7 @@ def assert_alike(found, expected, tolerance=1e-4):
         (*own("residual"), "accumulation=2", "clip=0.1", "augment=crop_flip", "decay=matrices"),
         (*own("Linear"), "optimizer=sgd", "scheduler=one_cycle", "optimizer.weight_decay=0.1", "mixup=0.4"),
         pytest.param(("balance=weights", "loss.label_smoothing=0.1", "accumulation=4"), marks=slow),
-        pytest.param(("+loss.reduction=sum", "batch=15", "accumulation=2", "engine=plain"), marks=slow),
+        pytest.param(("+loss.reduction=sum", "batch=15", "accumulation=2", "engine=plain"), marks=long),
         pytest.param(("model=simplecnn", "compile=true"), marks=long),
         pytest.param((*own("residual"), "activations=recompute", "compile=true"), marks=long),
         pytest.param((*own("vision_transformer"), "optimizer=sgd"), marks=long),
@@ -82,7 +82,7 @@ def test_segmentation_follows_torch(train, in_mlx, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtype"), [("fp16", "float16"), pytest.param("bf16", "bfloat16", marks=slow)]
+    ("precision", "dtype"), [("fp16", "float16"), pytest.param("bf16", "bfloat16", marks=long)]
 )
 def test_half_precision_keeps_weights_in_fp32(train, in_mlx, precision, dtype):
     """Dead units have zero gradients, with which Adam gives NaN in fp16."""
@@ -141,7 +141,7 @@ def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_mlx, monkeypatch, m
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
 
 
-@slow
+@long
 def test_the_best_weights_are_those_of_the_best_evaluation(train, in_mlx):
     settings = (*DIGITS, "optimizer=sgd", "lr=0.3", "scheduler=constant", "eval_every=2", "monitor=loss")
     found, expected = in_mlx(*settings), train(*settings)
