@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+import re
 import shutil
 import subprocess
 
@@ -162,3 +163,21 @@ def test_the_workflow_passes_actionlint():
     require(shutil.which("actionlint"), "actionlint")
     done = subprocess.run(["actionlint", ROOT / ".github/workflows/mlx.yml"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@long
+def test_the_pages_own_module_trains_and_can_be_continued(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mlx.md").read_text(), re.DOTALL)
+    (tmp_path / "mine.py").write_text(code)
+    settings = small(*SETTINGS, *own("build")[:-1], "model._target_=mine.build", "scheduler=constant")
+    for words in (
+        (*settings, "name=first"),
+        ("continue", "outputs/first/0", "epochs=2", "name=second"),
+        small(*settings, "epochs=2", "name=whole"),
+    ):
+        done = command(tmp_path, *words)
+        assert done.returncode == 0, done.stdout + done.stderr
+    continued, whole = (
+        torch.load(tmp_path / f"outputs/{name}/0/checkpoint.pt") for name in ("second", "whole")
+    )
+    torch.testing.assert_close(continued, whole, rtol=0, atol=0)

@@ -102,6 +102,7 @@ CASES = {
     "extremes": (lambda x: x.amax(1) + x.amin(1) + x.max(1)[0] + x.min(1)[0] + x.max() - x.min(), IMAGES),
     "places": (lambda x: x.gather(1, x.argmax(1, keepdim=True))[:, 0] * x.argmin(1) * (x > 1).any(1), ROWS),
     "softmax": (lambda x: x.softmax(1) + x.log_softmax(-1) + F.normalize(x), IMAGES),
+    "norms": (lambda x: sum(x.relu().norm(order, 1) for order in (1, 2, 3)) + x.norm(math.inf, 1), IMAGES),
     "products": (lambda x, y: (x @ y.T) @ torch.addmm(x, x.mm(y.T), y, beta=2, alpha=0.5), ROWS, ROWS),
     "einsum": (lambda x, y: torch.einsum("bhqd,bhkd->bqk", x, y), HEADS, HEADS),
     "linear": (lambda x, weight, bias: F.linear(x, weight, bias), IMAGES, ROWS, (5,)),

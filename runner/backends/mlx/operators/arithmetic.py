@@ -171,6 +171,21 @@ def _variance(
     return _reduce(partial(mx.var, ddof=1 if correction is None else int(correction)), x, dim, keepdim)
 
 
+@any_layout("linalg_vector_norm")
+def _norm(x: Any, order: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False) -> Any:
+    """A vector of zeros gets a gradient of zeros, where the root alone would give NaN."""
+    if order <= 0:
+        raise NotImplementedError(f"ord={order}")
+
+    def norm(array: mx.array, axes: Sequence[int], keepdims: bool) -> Any:
+        if order == math.inf:
+            return abs(array).max(axes, keepdims=keepdims)
+        total = _power(abs(array), order).sum(axes, keepdims=keepdims)
+        return mx.where(total > 0, mx.where(total > 0, total, 1) ** (1 / order), total * 0)
+
+    return _reduce(norm, x, dim, keepdim)
+
+
 def _place_of(
     function: Callable[..., mx.array], x: mx.array, dim: int | None = None, keepdim: bool = False
 ) -> Any:
