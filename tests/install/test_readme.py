@@ -180,8 +180,9 @@ def write_own_data(folder):
 def test_a_command_of_the_tables(empty, words):
     """The recipe downloads MNIST, and fine-tuning its model, unless they are in the user's cache."""
     write_own_data(empty)
-    if "model=hf" in words:
-        run(empty, f"{ACTIVATE}\npip install peft transformers")
+    for setting, packages in {"model=hf": "peft transformers", "mlx": "'mlx[cpu]'"}.items():
+        if setting in words:
+            run(empty, f"{ACTIVATE}\npip install {packages}")
     output = run(empty, f"{ACTIVATE}\npython -m runner {words}")
     if not words.startswith("doctor"):
         # A trial that runs out of memory is a finding, and leaves the exit status at 0.
