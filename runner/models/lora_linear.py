@@ -15,9 +15,8 @@ class FusedLinear(lora.Linear):  # type: ignore[misc]
         (name,) = self.lora_A
         rows = x.reshape(-1, x.shape[-1])
         outputs: Tensor = self.base_layer(rows)
-        low = self.lora_A[name](
-            self._cast_input_dtype(self.lora_dropout[name](rows), self.lora_A[name].weight.dtype)
-        )
+        down, kept = self.lora_A[name], self.lora_dropout[name](rows)
+        low = down(kept.to(down.weight.dtype) if self.cast_input_dtype_enabled else kept)
         up = self.lora_B[name].weight.to(outputs.dtype)
         outputs.addmm_(low.to(outputs.dtype), up.T, alpha=self.scaling[name])
         return outputs.view(*x.shape[:-1], outputs.shape[-1])

@@ -65,7 +65,7 @@ def test_one_value_will_do_for_a_list():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("dataset.path=pets", "These have: dataset=csv, folder, masks, npz, table, text."),
+        ("dataset.path=pets", "These have: dataset=csv, folder, jsonl, masks, npz, table, text."),
         ("optimizer.momentum=0.9", "These have: optimizer=sgd."),
         ("+dataset.path=pets", "no use for dataset.path. For your own data, add dataset=folder"),
         ("dataset.split_seed=1,2", "dataset=digits has no use for dataset.split_seed"),
