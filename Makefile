@@ -27,7 +27,7 @@ test-slow: .venv/with-dev $(TENSORFLOW)/ready
 	$(BIN)/python $(PYTEST) -m "slow and not long"
 	$(call on_simulated_mac,$(BIN),slow and not long)
 
-# Full recipes and long kill runs, which CI leaves out.
+# What CI has no time for.
 test-long: .venv/with-dev $(TENSORFLOW)/ready
 	$(BIN)/python $(PYTEST) -m long --timeout 0
 	$(call on_simulated_mac,$(BIN),long) --timeout 0

@@ -40,7 +40,7 @@ def test_the_rivals_model_is_runners(train, work):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("lightning")
 def test_the_real_command_is_timed_beside_every_rival(capsys):
     every = ("textbook", "lightning", "limit", "eager")

@@ -32,7 +32,7 @@ def test_parallel_commands_give_the_results_in_the_order_of_the_cases():
     assert all("turn" in result["config"]["hooks"] for result in results)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("preloaded_command")
 def test_tune_is_compared_with_a_small_grid(capsys):
     work = tune.Work(

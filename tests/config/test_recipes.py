@@ -79,7 +79,9 @@ def test_every_recipe_composes_and_has_a_setting_that_needs_no_gpu(name):
 )
 def test_every_recipe_trains(tmp_path, name):
     own = planned(name)
-    specs = [shortened(s, tmp_path, s.dataset.download and stand_ins(s.dataset, tmp_path)) for s in own]
+    datasets = {spec.dataset.name: spec.dataset for spec in own}
+    downloads = {name: each.download and stand_ins(each, tmp_path) for name, each in datasets.items()}
+    specs = [shortened(spec, tmp_path, downloads[spec.dataset.name]) for spec in own]
     for number, spec in enumerate({repr(spec): spec for spec in specs}.values()):
         folder = TrialFolder(tmp_path / str(number))
         folder.path.mkdir()

@@ -231,7 +231,7 @@ def test_a_process_that_fails_ends_the_trial(tmp_path, seed, status, reason):
     assert (result.status, result.reason[: len(reason)]) == (status, reason)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_interrupted_trial_leaves_no_process_and_resumes_bit_for_bit(tmp_path):
     overrides = (*BASE, *TWO, "+model.dropout=0.3", "dataset.limit=170", "epochs=60")
     with start(tmp_path, *small(*overrides, *gate(tmp_path))) as process:
@@ -289,14 +289,14 @@ def test_two_torchrun_nodes_are_one_trial_and_one_run(tmp_path, train):
     assert (run.info.status, run.data.params["processes"]) == ("FINISHED", "2")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_dead_node_ends_the_trial(tmp_path):
     assert [status for status, _ in on_two_nodes(tmp_path, *small(*model("second_fails")))] == [1, 1]
     (result,) = stored_results(tmp_path)
     assert (result["status"], result["reason"].startswith("Lost contact")) == ("killed", True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_hooks_state_that_cannot_be_resumed_is_only_a_warning(tmp_path):
     hook = "+hooks.keeps={_target_:tests.trial.test_resume.Keeps}"
     result = supervised(tmp_path, *BASE, *TWO, hook, "checkpoint_every=0.001").result

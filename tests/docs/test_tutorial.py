@@ -19,7 +19,7 @@ def table_in(output):
     return headings, [row.split()[0] for row in rows.splitlines()]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_command_works_and_prints_the_table_that_follows_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNNER_DATA", str(tmp_path / "data"))

@@ -112,7 +112,7 @@ def test_make_understands_the_line(line):
     assert {"run": FIRST_SWEEP.replace("=mps", "=auto"), "test": "-m pytest"}[line.split()[1]] in planned
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_first_sweep_and_the_commands_that_read_it(after_the_first_sweep):
     folder, printed = after_the_first_sweep
     check_the_first_sweep(folder)
@@ -125,7 +125,7 @@ def test_the_first_sweep_and_the_commands_that_read_it(after_the_first_sweep):
     assert "memory_limit" in outputs["--help"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_console_script_finds_the_users_modules_and_prints_commands_to_paste(empty):
     (empty / "mine.py").write_text(
         "class Announce:\n"

@@ -97,7 +97,7 @@ def test_the_users_files_win_and_their_errors_are_theirs(folder):
     assert all(failed.reason.count('File "') == 1 for failed in (syntax, needy))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_guide_to_models(folder, monkeypatch):
     # Stands in for the download.
     monkeypatch.setenv("TORCH_HOME", str(folder.parent))
@@ -135,7 +135,7 @@ def test_a_script_that_holds_its_own_target_does_not_run_itself_again(folder):
     assert len(stored_results(folder)) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_notebook(folder, monkeypatch):
     pytest.importorskip("ipykernel")
     from jupyter_client.manager import run_kernel

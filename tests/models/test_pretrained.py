@@ -190,7 +190,7 @@ def test_timms_models_follow_the_dataset(train):
     assert "Did you mean 'resnet18'?" in train("model=timm", "model.architecture=resnte18").result.reason
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_timms_real_weights_make_a_good_frozen_backbone(train):
     timm = pytest.importorskip("timm")
     try:

@@ -128,6 +128,7 @@ def test_a_resnet_trains_with_live_batch_norm(export, settings, factory):
 @slow
 @runtime
 @pytest.mark.parametrize(("layers", "saving"), [(2, 1.3), pytest.param(6, 3, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_gpt_that_recomputes_plans_less_memory(export, text, layers, saving):
     shape = (*text, f"model.layers={layers}", "model.width=32", "dataset.context=32", "batch=32")
     kept, _ = export(*shape, name="kept.pte")
@@ -154,6 +155,7 @@ def test_other_shapes_of_model_train_as_in_pytorch(export, name):
 
 @slow
 @runtime
+@pytest.mark.long
 def test_a_home_made_conv_net_is_checked_with_the_dropout_that_it_drew(export):
     record, file = export(*own("ConvNet"), "activations=recompute", "offload.blocks=[stem,twice,drop]")
     assert record.status == "ok", record.reason

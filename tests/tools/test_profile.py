@@ -388,7 +388,7 @@ def test_a_crash_while_profiling_leaves_the_trial_standing(tmp_path):
     assert (sweep_folder(tmp_path) / "0" / "checkpoint.pt").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_compiled_run_is_not_told_to_compile(train):
     trained = train(*TINY, *PROFILED, "compile=true")
     assert trained.result.applied.speedups["compile"]

@@ -99,7 +99,7 @@ def test_a_server_that_dies_is_made_whole_by_sync(server, tmp_path, run):
     assert_mirrored(server, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_trials_end_while_the_server_hangs_and_it_catches_up_when_it_is_back(server, tmp_path):
     sweep = small("seed=0,1,2", "steps=1000", "model.hidden=[]", *gate(tmp_path, trial=2))
     server.send(signal.SIGSTOP)

@@ -70,6 +70,7 @@ def assert_alike(found, expected, tolerance=1e-5):
 
 
 @slow
+@pytest.mark.long
 def test_one_sweep_trains_the_mlp_alike_in_both_frameworks(tmp_path, on_tensorflow):
     settings = small(*ALIKE, *on_tensorflow, "model.activation=sigmoid", "dataset.limit=1000")
     done = command(tmp_path, *settings, "framework=torch,keras")
@@ -181,6 +182,7 @@ def test_a_failing_model_is_explained(in_keras, target, status, words, on_tensor
 
 
 @slow
+@pytest.mark.long
 def test_resnet50_of_the_recipe_is_keras_own(tmp_path, in_keras, on_tensorflow):
     (spec,) = Plan(Composer(["recipe=metal_resnet50", "framework=keras", on_tensorflow[1]])).specs
     result = in_keras(spec=shortened(spec, tmp_path, stand_ins(spec.dataset, tmp_path))).result

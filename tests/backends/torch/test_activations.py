@@ -187,7 +187,7 @@ def test_blocks_as_people_type_them():
     assert spec_of("offload.blocks=[3,blocks.*]").offload.blocks == ("3", "blocks.*")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_real_command_sweeps_the_modes_in_less_memory(tmp_path):
     sweep = ("activations=keep,recompute,disk,both", "batch=128", "steps=2")
     done = command(tmp_path, *small(*DEEP, DISK, *sweep))

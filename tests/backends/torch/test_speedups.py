@@ -165,7 +165,7 @@ def test_a_compiled_step_learns_the_same(train, device):
     assert parts == pytest.approx(metrics.train_seconds)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sweeps_trials_share_the_compilers_cache(tmp_path):
     empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     command(tmp_path, *small("model.hidden=[]", "compile=true", "steps=2", "seed=0,1"), env=empty)
