@@ -3,6 +3,8 @@
 import errno
 import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 # This signal asks a trial to save its state and end with StoppedError.
@@ -56,3 +58,12 @@ class TrialWarning(UserWarning):
 
 def warn(sentence: str) -> None:
     warnings.warn(sentence, TrialWarning, stacklevel=2)
+
+
+@contextmanager
+def keeping_warnings() -> Iterator[list[str]]:
+    """Yields a list that holds, once the block has ended, the sentences that `warn` was given in it."""
+    sentences: list[str] = []
+    with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
+        yield sentences
+    sentences += [str(each.message) for each in caught or () if each.category is TrialWarning]

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from runner.common.redaction import hide_secrets
 from runner.common.text import did_you_mean, format_command
 from runner.data.sources.download import Progress, download_missing
 from runner.data.sources.files import read_files
-from runner.errors import RequestError, TrialWarning
+from runner.errors import RequestError, keeping_warnings
 from runner.records.checkup import Survey
 from runner.spec import GROUPS, Spec
 from runner.spec.components import COMPONENTS, TIMM
@@ -89,7 +88,7 @@ def fetch_data(
     _fetch_models(specs)
     specs = [spec.with_model_size() for spec in specs]
     kinds: dict[str, TargetKind] = {}
-    with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
+    with keeping_warnings() as warned:
         for spec in {(repr(spec.dataset.published), spec.data_dir): spec for spec in specs}.values():
             if download := spec.dataset.published:
                 download_missing(download, spec.data_dir, progress)
@@ -109,7 +108,7 @@ def fetch_data(
             objective = [] if spec.objective in OBJECTIVES else [spec.objective]
             if reason := spec.why_unsuitable(kind, *objective):
                 raise RequestError(reason)
-    return list(dict.fromkeys(str(each.message) for each in caught if each.category is TrialWarning))
+    return list(dict.fromkeys(warned))
 
 
 def _fetch_models(specs: Sequence[Spec]) -> None:

@@ -1,11 +1,10 @@
 """Tokenising a language model's data before the first trial, so that a bad line stops the sweep at once."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runner.errors import RequestError, TrialWarning
+from runner.errors import RequestError, keeping_warnings
 from runner.records.diagnostics import Piece
 from runner.spec import Spec
 from runner.spec.dataset_traits import JSONL
@@ -41,7 +40,7 @@ def _preview(spec: Spec, children: Children) -> Preview:
         mistake := children.ask("tokenize", [spec.as_config()], {}, None)
     ):
         raise RequestError(mistake)
-    with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
+    with keeping_warnings() as warned:
         corpus = read_jsonl(*source)
         corpus.split(spec.dataset)
     tokens = corpus.tokens
@@ -49,4 +48,4 @@ def _preview(spec: Spec, children: Children) -> Preview:
     summary = f"{len(tokens):,} samples of {len(tokens.ids):,} tokens, {trained:.0%} of them trained on."
     if corpus.has_plain_template:
         summary += " The model has no chat template, so it learns a plain one."
-    return Preview(corpus.shown, summary, [str(w.message) for w in caught if w.category is TrialWarning])
+    return Preview(corpus.shown, summary, warned)

@@ -14,7 +14,7 @@ from runner.data.sources.cache import Cache, Samples
 from runner.data.sources.labelled import Parts
 from runner.data.sources.tables.features import Values
 from runner.data.sources.tables.roles import Roles, assign_roles
-from runner.errors import RequestError, TrialWarning, warn
+from runner.errors import RequestError, TrialWarning, keeping_warnings, warn
 from runner.records.table_encoding import ColumnFormat
 from runner.spec.table import TableOptions
 
@@ -63,9 +63,9 @@ def parse_once(
     """With `lists_labels`, a single target is text, so that "1,2" is two labels and not a number."""
 
     def decode(facts: dict[str, Any]) -> Iterator[np.ndarray]:
-        with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
+        with keeping_warnings() as warned:
             yield from _parse(open_table(), options, lists_labels, cache, facts)
-        facts["warnings"] = [str(each.message) for each in caught if each.category is TrialWarning]
+        facts["warnings"] = warned
 
     source = (_FORMAT, identity, options.model_dump(exclude={"max_categories"}), lists_labels)
     return ParsedTable(cache.get(source, files, decode), open_table)

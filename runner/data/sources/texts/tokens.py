@@ -1,7 +1,6 @@
 """Samples of tokens, end to end in one array, and their place in the cache."""
 
 import importlib.metadata
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,7 @@ import numpy as np
 
 from runner.common.hub import description_files
 from runner.data.sources.cache import Cache
-from runner.errors import RequestError, TrialWarning
+from runner.errors import RequestError, keeping_warnings
 from runner.records.preprocessing import TokenFormat
 from runner.spec.fine_tuning import HfOptions
 
@@ -85,14 +84,14 @@ class TokenCache:
 
     def get(self, tokenize: Tokenize) -> tuple[Tokens, dict[str, Any]]:
         def decode(facts: dict[str, Any]) -> Iterator[np.ndarray]:
-            with warnings.catch_warnings(record=True, action="always", category=TrialWarning) as caught:
+            with keeping_warnings() as warned:
                 made = Tokens.of(tokenize(facts))
             if made.ids.max() >= facts["format"]["vocab_size"]:
                 raise RequestError(
                     f"The tokenizer of {self.model.repo} makes the token {made.ids.max()} of the data, which "
                     "the model lacks. Save the model with its own tokenizer, or take that token's text out."
                 )
-            facts["warnings"] = [str(each.message) for each in caught if each.category is TrialWarning]
+            facts["warnings"] = warned
             facts["lengths"] = made.lengths.tolist()
             both = np.pad(np.stack([made.ids, made.marks], 1), ((0, -len(made.ids) % _BLOCK_TOKENS), (0, 0)))
             yield both.reshape(-1, _BLOCK_TOKENS, 2)
