@@ -9,6 +9,7 @@ from benchmarks import (
     large_table,
     overhead,
     product,
+    streams,
     throughput,
     tune,
     whole_command,
@@ -17,7 +18,7 @@ from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import RIVALS, workloads
 
 PARTS = (
-    *("throughput", "whole_command", "startup", "per_trial", "scaling"),
+    *("throughput", "whole_command", "streams", "startup", "per_trial", "scaling"),
     *("table", "table_start", "inference", "fine_tuning", "activations", "tune"),
 )
 
@@ -27,13 +28,17 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], help="default: the best one here")
     parser.add_argument("--parts", nargs="+", choices=(*PARTS, "kernels"), default=PARTS)
     parser.add_argument(
-        "--work", nargs="+", help="only these rows, for throughput, kernels, fine_tuning or activations"
+        "--work",
+        nargs="+",
+        help="only these rows, for throughput, kernels, streams, fine_tuning or activations",
     )
     rivals = list(dict.fromkeys([*RIVALS, *whole_command.RIVALS]))
     parser.add_argument("--rivals", nargs="*", choices=rivals, default=rivals, help="default: all")
     parser.add_argument("--trials", nargs=2, type=int, default=(16, 64), help="for whole_command")
     parser.add_argument(
-        "--rounds", type=int, help="default: 3, but 1 for whole_command, and for activations and tune on CUDA"
+        "--rounds",
+        type=int,
+        help="default: 3; 7 for inference; 1 for whole_command, and for activations and tune on CUDA",
     )
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
@@ -58,6 +63,8 @@ def main() -> None:
                 kernels.report(work)
     if "whole_command" in flags.parts:
         whole_command.report(device, flags.rivals, flags.trials, flags.rounds or 1)
+    if "streams" in flags.parts and device == "cuda":
+        streams.report([model for model in streams.EPOCHS if model in (flags.work or streams.EPOCHS)])
     if "startup" in flags.parts:
         overhead.startup()
     if "per_trial" in flags.parts:
@@ -69,7 +76,7 @@ def main() -> None:
     if "table_start" in flags.parts:
         large_table.report_start(device)
     if "inference" in flags.parts:
-        inference.report(device, flags.rounds or 3)
+        inference.report(device, flags.rounds or 7)
     if "fine_tuning" in flags.parts:
         usual = fine_tuning.SHAPES[:1] if device == "cpu" else fine_tuning.SHAPES
         fine_tuning.report(device, [shape for shape in fine_tuning.SHAPES if shape in (flags.work or usual)])

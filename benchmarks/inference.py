@@ -1,9 +1,17 @@
-"""Sets the median latency of `mode=inference` beside that of torch.utils.benchmark, on the same model."""
+"""Sets the median latency of `mode=inference` beside that of torch.utils.benchmark, on the same model.
 
-import json
-import statistics
+Both run in one process, in short turns. At batch 1 a GPU waits for the host, whose speed can differ between
+two processes, or two minutes, by more than the timers do.
+"""
+
+import io
 import subprocess
 import sys
+import tempfile
+from contextlib import redirect_stdout
+from itertools import product as combinations
+from pathlib import Path
+from statistics import median
 
 from benchmarks import product
 from benchmarks.tables import print_table
@@ -11,40 +19,53 @@ from benchmarks.tables import print_table
 _SIDE, _CLASSES = 224, 10
 # A model, its batches and its precisions.
 _CASES = {"cpu": ("resnet18", (1, 8), ("fp32",)), "gpu": ("resnet50", (1, 64), ("fp32", "fp16"))}
-_SECONDS = 3
+_TURN_SECONDS = {"cpu": 3, "gpu": 0.5}
 
 
 def report(device: str, rounds: int) -> None:
-    model, batches, precisions = _CASES["cpu" if device == "cpu" else "gpu"]
-    ours, theirs = [], []
-    for _ in range(rounds):  # In turn, so that a drift favours neither.
-        results = product.run(
-            *("mode=inference", "engine=plain", f"model={model}", f"device={device}", "dataset=synthetic"),
-            *(f"dataset.size={_SIDE}", "dataset.channels=3", f"dataset.classes={_CLASSES}"),
-            *(f"dataset.limit={max(batches)}", f"dataset.val_limit={max(batches)}"),
-            *(f"batch={','.join(map(str, batches))}", f"precision={','.join(precisions)}"),
-        ).results
-        ours.append([result["metrics"]["latency_ms_p50"] for result in results])
-        cases = [
-            [device, model, each["config"]["batch"], each["config"]["precision"], each["applied"]["threads"]]
-            for each in results
-        ]
-        command = [sys.executable, "-m", __name__, json.dumps(cases)]
-        theirs.append(json.loads(subprocess.check_output(command, cwd=product.ROOT)))
-    medians = (map(statistics.median, zip(*times, strict=True)) for times in (ours, theirs))
-    rows = [
-        {
-            "work": f"{model}, batch {batch}, {precision}",
-            "runner": f"{mine:.2f}",
-            "torch.utils.benchmark": f"{reference:.2f}",
-            "difference": f"{mine / reference - 1:+.1%}",
-        }
-        for (_, _, batch, precision, _), mine, reference in zip(cases, *medians, strict=True)
-    ]
-    print_table(f"Median milliseconds per call on {device}, the median of {rounds} rounds", rows)
+    subprocess.run([sys.executable, "-m", __name__, device, str(rounds)], cwd=product.ROOT, check=True)
 
 
-def _reference_ms(device: str, name: str, batch: int, precision: str, threads: int) -> float:
+def _compare(device: str, rounds: int) -> None:
+    kind, rows = "cpu" if device == "cpu" else "gpu", []
+    model, batches, precisions = _CASES[kind]
+    for batch, precision in combinations(batches, precisions):
+        case = device, model, batch, precision, _TURN_SECONDS[kind]
+        turns = [(_runner_ms(*case), _reference_ms(*case)) for _ in range(rounds)]
+        ours, theirs = zip(*turns, strict=True)
+        rows.append(
+            {
+                "work": f"{model}, batch {batch}, {precision}",
+                "runner": _with_range(ours),
+                "torch.utils.benchmark": _with_range(theirs),
+                "difference": f"{median(mine / other for mine, other in turns) - 1:+.1%}",
+            }
+        )
+    print_table(f"Median milliseconds per call on {device}, and their range in {rounds} rounds", rows)
+
+
+def _with_range(times: tuple[float, ...]) -> str:
+    return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
+
+
+def _runner_ms(device: str, model: str, batch: int, precision: str, seconds: float) -> float:
+    from runner.config.composer import Composer
+    from runner.records.outputs import TrialFolder
+    from runner.trial.trial import Trial
+
+    overrides = (
+        *("mode=inference", "engine=plain", f"model={model}", f"device={device}", f"stop_after={seconds}"),
+        *("dataset=synthetic", f"dataset.size={_SIDE}", "dataset.channels=3", f"dataset.classes={_CLASSES}"),
+        *(f"dataset.limit={batch}", f"dataset.val_limit={batch}", f"batch={batch}", f"precision={precision}"),
+    )
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        result = Trial(Composer(overrides).spec(overrides), TrialFolder(Path(folder))).run()
+    if result.metrics.latency_ms_p50 is None:
+        raise SystemExit(f"runner gave no median: {result.reason or result.warnings}")
+    return result.metrics.latency_ms_p50
+
+
+def _reference_ms(device: str, name: str, batch: int, precision: str, seconds: float) -> float:
     import torch
     from torch.utils import benchmark
     from torchvision import models
@@ -57,10 +78,10 @@ def _reference_ms(device: str, name: str, batch: int, precision: str, threads: i
         with torch.no_grad(), torch.autocast(device, torch.float16, enabled=precision == "fp16"):
             model(inputs)
 
-    timer = benchmark.Timer("call()", globals={"call": call}, num_threads=threads)
+    timer = benchmark.Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
     timer.timeit(3)
-    return 1000 * float(timer.blocked_autorange(min_run_time=_SECONDS).median)
+    return 1000 * float(timer.blocked_autorange(min_run_time=seconds).median)
 
 
 if __name__ == "__main__":
-    print(json.dumps([_reference_ms(*case) for case in json.loads(sys.argv[1])]))
+    _compare(sys.argv[1], int(sys.argv[2]))

@@ -95,6 +95,7 @@ verify: false       # first compare one step on the device with the CPU
 hooks: {}           # your own code, by name: {_target_: ...}
 
 parallel: 1         # trials at once on this machine, each on a GPU of its own if there is one
+streams: auto       # trials side by side on one CUDA GPU, without speeds; auto: small ones, in a search for a score
 processes: null     # per trial, with DistributedDataParallel; null: 1, or all that torchrun started
 isolation: auto     # auto: trials share a warm process where that changes no figure; process: a fresh one each
 launcher: local     # local, slurm

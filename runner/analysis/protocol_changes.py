@@ -21,7 +21,7 @@ _NEUTRAL = (
 )
 # Overriding these changes time and memory, but not what the model learns.
 _SPEED_ONLY = (
-    *("engine", "speedups", "compile", "workers", "persistent_workers", "threads", "parallel"),
+    *("engine", "speedups", "compile", "workers", "persistent_workers", "threads", "parallel", "streams"),
     *("activations", "offload", "memory_limit", "untimed_steps", "log_every", "hooks"),
 )
 # These schedulers ignore the evaluations. Any other one may depend on them, as `plateau` does.

@@ -32,12 +32,14 @@ class _TrialProgress:
     step: int = 0
     total_steps: int | None = None
     loss: float | None = None
+    is_shared: bool = False
     steady: dict[str, float] = field(default_factory=lambda: {"steps": 0, "samples": 0, "seconds": 0})
 
     def update(self, event: Event) -> None:
         self.step = event.step
         if event.kind == "start":
             self.total_steps = int(event.values["total_steps"] or 0)
+            self.is_shared = "shared" in event.values
         elif event.kind == "train":
             self.loss = event.values["loss"]
         elif event.kind == "window":
@@ -51,7 +53,7 @@ class _TrialProgress:
             left = (self.total_steps - self.step) * seconds / self.steady["steps"]
             speed = format_number(self.steady["samples"] / seconds)
             return "  ".join([*parts, f"{speed} samples/s", f"{timedelta(seconds=round(left))} left"])
-        return "  ".join([*parts, "warming up"])
+        return "  ".join([*parts, "side by side" if self.is_shared else "warming up"])
 
 
 class ProgressDisplay:

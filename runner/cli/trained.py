@@ -19,6 +19,7 @@ from runner.spec.framework import KerasSpec
 _ON_THIS_MACHINE = {
     "processes": 1,
     "parallel": 1,
+    "streams": "auto",
     "launcher": "local",
     "memory_limit": None,
     "activations": "keep",

@@ -24,7 +24,10 @@ from runner.spec.dataset_traits import dataset_traits
 MAX_TRIALS = 10_000
 
 # These apply to a sweep as a whole, so they cannot be swept.
-SWEEP_WIDE = ("name", "mode", "objective", "parallel", "launcher", "slurm", "max_repeats", "margin")
+SWEEP_WIDE = (
+    *("name", "mode", "objective", "max_repeats", "margin"),
+    *("parallel", "streams", "launcher", "slurm"),
+)
 
 
 class PlannedTrial(NamedTuple):
@@ -78,7 +81,7 @@ class Plan:
         The numbers stay those of Hydra's grid. Trials that run side by side have no turns to take.
         """
         first = self.specs[0]
-        if self.needs_hydra_launcher or first.launcher != "local" or first.parallel > 1:
+        if self.needs_hydra_launcher or first.launcher != "local" or first.at_once != 1:
             return self.trials
         settings: dict[str, list[PlannedTrial]] = defaultdict(list)
         for trial in self.trials:
@@ -103,14 +106,14 @@ class Plan:
         for key in SWEEP_WIDE:
             if any(getattr(spec, key) != getattr(first, key) for spec in settings):
                 raise RequestError(f"{key} holds for the whole sweep. Give it one value.")
-        if first.launcher == "slurm" or first.parallel > 1:
+        if first.launcher == "slurm" or first.at_once != 1:
             if self.has_plugin_launcher:
                 raise RequestError(
-                    "hydra/launcher takes the place of launcher and parallel. Keep one of them."
+                    "hydra/launcher takes the place of launcher, parallel and streams. Keep one of them."
                 )
             if self.has_callbacks:
                 raise RequestError(
-                    "Hydra's callbacks are not run with launcher=slurm or parallel. Use hooks."
+                    "Hydra's callbacks are not run with launcher=slurm, parallel or streams. Use hooks."
                 )
 
     def _repeats(self, settings: list[Spec]) -> int:

@@ -12,7 +12,7 @@ from runner.records.result import flatten, spell
 from runner.spec import GROUPS, Spec
 
 # These shaped the sweep that the trial was part of, and not the trial.
-OF_THE_SWEEP = ("repeats", "max_repeats", "margin", "objective", "parallel", "experiment")
+OF_THE_SWEEP = ("repeats", "max_repeats", "margin", "objective", "parallel", "streams", "experiment")
 _FOLD_KEYS = ("dataset.folds", "dataset.fold")
 # An override can change a value that is interpolated from it, which then needs an override too.
 _MAX_ROUNDS = 5

@@ -66,8 +66,7 @@ class Sweeper:
 
     def plain_rounds(self) -> Rounds:
         """Rounds that are wide enough to keep the launcher busy, with the sampler left as it is."""
-        at_once = self._spec.slurm.at_once if self._spec.launcher == "slurm" else self._spec.parallel
-        return Rounds(size=max(self._settings.n_jobs if self._is_optuna else 1, at_once or 1))
+        return Rounds(size=max(self._settings.n_jobs if self._is_optuna else 1, self._spec.at_once or 1))
 
     def fitted_rounds(self) -> Rounds:
         """The rounds for a new search, in which a wide round adds no random trials."""

@@ -109,9 +109,10 @@ def _plan(overrides: Sequence[str], config_name: str | None, config_dir: str | N
         if str(error).startswith("There is no setting"):
             raise RequestError(f"{error}\ntune also takes {' and '.join(Goal.model_fields)}.") from None
         raise
-    if plan.is_search or not plan.is_local or plan.specs[0].parallel > 1:
+    if plan.is_search or not plan.is_local or plan.specs[0].at_once != 1:
         raise RequestError(
-            "tune picks its own trials and runs them here. Leave out the sweeper, launcher and parallel."
+            "tune picks its own trials and runs them here. "
+            "Leave out the sweeper, launcher, parallel and streams."
         )
     if plan.specs[0].mode == "inference":
         raise RequestError(

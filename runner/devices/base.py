@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -171,6 +172,19 @@ class Device(ABC):
 
     def set_rng_state(self, state: list[Tensor]) -> None:
         pytorch.set_rng_state(state[0])
+
+    # Trials that share a process
+
+    def take_own_stream(self) -> None:  # noqa: B027
+        """From now on, queue work and draw random numbers apart from the other trials."""
+
+    def is_idle(self) -> bool:
+        """Whether `synchronize` would return at once. True where that cannot be asked."""
+        return True
+
+    def set_aside(self) -> Callable[[], None]:
+        """Another trial is about to run. Returns the function that gives the device back to this one."""
+        return partial(self.set_rng_state, self.rng_state())
 
     # Speed-ups
 

@@ -44,6 +44,7 @@ class Cuda(Device):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
         self._baseline = self._peak = self._first_run_peak = 0
         self._repeated = False
+        self._own_stream: torch.cuda.Stream | None = None
         self._failed_readings: set[str] = set()
         self._is_capped = self.memory_budget() < self.total_memory()
         # This is set even without a limit, because the cap outlives a trial in the same process.
@@ -116,7 +117,7 @@ class Cuda(Device):
         return room is not None and room < self.memory_budget()
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize()
+        (self._own_stream or torch.cuda).synchronize()
 
     def receive(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.torch, non_blocking=True)
@@ -133,6 +134,31 @@ class Cuda(Device):
         super().set_rng_state(state)
         torch.cuda.set_rng_state(state[1])
 
+    def take_own_stream(self) -> None:
+        self._own_stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._own_stream)
+        # Graphs read their seed from the generator's state as they run, so no two streams may share one.
+        self._generator.graphsafe_set_state(torch.Generator(self.torch))
+
+    def is_idle(self) -> bool:
+        return bool((self._own_stream or torch.cuda.current_stream()).query())
+
+    def set_aside(self) -> Callable[[], None]:
+        stream, state = torch.cuda.current_stream(), self._generator.graphsafe_get_state()
+        benchmark = torch.backends.cudnn.benchmark
+
+        def take_back() -> None:
+            torch.cuda.set_stream(stream)
+            self._generator.graphsafe_set_state(state)
+            torch.backends.cudnn.benchmark = benchmark
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
+
+        return take_back
+
+    @property
+    def _generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.torch.index]
+
     def fast_defaults(self) -> set[str]:
         defaults = super().fast_defaults() | {"cuda_graph", "cudnn_benchmark"}
         # channels_last is faster only on tensor cores, which fp32 without TF32 does not use.
@@ -142,7 +168,7 @@ class Cuda(Device):
         torch.backends.cudnn.benchmark = on["cudnn_benchmark"]
 
     def replayer(self, on_failure: Callable[[str], None]) -> Replayer:
-        return Graphs(self.torch, on_failure)
+        return Graphs(self.torch, on_failure, self._own_stream)
 
     def has_room_for(self, data_bytes: int) -> bool:
         free = self._read("free memory", lambda: torch.cuda.mem_get_info()[0])

@@ -44,14 +44,16 @@ def _tensors(micro_batches: MicroBatches) -> list[Tensor]:
 
 
 class Graphs:
-    def __init__(self, device: torch.device, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, device: torch.device, on_failure: Callable[[str], None], stream: torch.cuda.Stream | None = None
+    ) -> None:
         self._device = device
         self._on_failure = on_failure
         self._tried: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
         # Capture needs a stream other than the default. Using it for all work saves workspaces.
         torch.cuda.synchronize()
-        self._stream = torch.cuda.Stream()
+        self._stream = stream or torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
 
     def is_ready(self, key: Hashable) -> bool:

@@ -18,6 +18,9 @@ def explain(
     error: BaseException, spec: Spec, device: Device | None, of_connection: tuple[Status, str] | None = None
 ) -> tuple[Status, str]:
     """`of_connection` is the process group's diagnosis, which counts only if the device has none."""
+    if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
+        # The loop is a generator, which wraps this error.
+        error = error.__cause__
     if isinstance(error, UnsupportedError):
         return "unsupported", str(error)
     if isinstance(error, RequestError):

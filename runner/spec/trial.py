@@ -21,7 +21,7 @@ from runner.spec.values import Count, Settings
 # What `resume` may change: where things are and how long to wait. Nothing that changes what a trial learns.
 CHANGEABLE = (
     *("data_dir", "dataset.path", "timeout", "stall_timeout", "checkpoint_every", "tracking.uri"),
-    *("state_limit", "parallel", "launcher", "isolation", "keras.python"),
+    *("state_limit", "parallel", "streams", "launcher", "isolation", "keras.python"),
     *(f"slurm.{key}" for key in SlurmSpec.model_fields if key != "options"),
 )
 DEFAULT_LOSS = {"name": "cross_entropy", "_target_": "torch.nn.CrossEntropyLoss"}

@@ -46,7 +46,8 @@ def conclude(
     if conditions:
         result.warnings += conditions.warnings()
         result.metrics.swap_growth_bytes = conditions.swap_growth
-        result.gpus, result.shared_device = conditions.slot.gpus, conditions.slot.is_shared
+        result.gpus = conditions.slot.gpus
+        result.shared_device |= conditions.slot.is_shared
     write_record(folder.result_file, result)
     folder.draft_file.unlink(missing_ok=True)
     if result.status == "ok":

@@ -37,6 +37,11 @@ def needs_fresh_process(spec: Spec) -> bool:
     )
 
 
+def kind_of(spec: Spec) -> str:
+    """Only trials of one kind can share a process."""
+    return spec.model_dump_json(include=_PROCESS_WIDE)
+
+
 def imports_for(specs: Sequence[Spec]) -> list[str]:
     """What is imported before any trial begins costs no trial its time, and counts in no peak memory."""
     modules: dict[str, None] = {}
@@ -71,7 +76,7 @@ class Sharing:
         is_on_cpu = spec.device in self._on_cpu
         if is_recipe or (is_on_cpu and children.forks) or not children.is_reused or needs_fresh_process(spec):
             return
-        children.slot.kind = spec.model_dump_json(include=_PROCESS_WIDE)
+        children.slot.kind = kind_of(spec)
         children.slot.twin = self._twins.get(_shape(spec))
         if is_on_cpu and children.slot.twin is None:
             children.cool()

@@ -1,16 +1,18 @@
-"""Runs one trial in a child process, and writes a result.json however that process ends."""
+"""Runs trials in a child process, and writes each one's result.json however that process ends."""
 
 import math
 import signal
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from runner.common import machine, own_code
 from runner.common.locks import holding
 from runner.errors import RequestError
 from runner.records.checkup import StepCheck
-from runner.records.files import read_record, writing
+from runner.records.files import DamagedError, read_record, writing
 from runner.records.outputs import TrialFolder
-from runner.records.result import Result
+from runner.records.result import Result, Status
 from runner.spec import Spec
 from runner.sweep.children import Child, Children, NoAnswerError, environment_for
 from runner.sweep.conclusion import RESUMED_MARK, Ending, conclude, read_log
@@ -24,15 +26,55 @@ _MAX_GAP_SECONDS = 5.0
 # How long an interrupted trial gets to finish its step and save its state.
 _GRACE_SECONDS = 5.0
 _FULL_DISK_BYTES = 1_000_000
+_INTERRUPTED: Ending = ("interrupted", "The sweep was interrupted.")
+# Any other ending of a trial among others may be their fault.
+_OWN_DOING: tuple[Status, ...] = ("ok", "diverged")
 
 
 def run_trial(spec: Spec, folder: TrialFolder, children: Children) -> Result:
+    with _starting(spec, folder):
+        return _supervise(spec, folder, children)
+
+
+def run_side_by_side(trials: Sequence[tuple[Spec, TrialFolder]], children: Children) -> list[Result | None]:
+    """None stands for a trial that is left unfinished, and has to show what it does alone."""
+    (spec, first), folders = trials[0], [folder for _, folder in trials]
+    arguments = [(str(folder.path), spec.as_config()) for spec, folder in trials]
+    conditions, environment = Conditions(first.path.parent), environment_for(spec) | code_variables(first)
+    with ExitStack() as started:
+        for trial in trials:
+            started.enter_context(_starting(*trial))
+        try:
+            with (
+                suppress(RequestError, NoAnswerError),
+                children.start(
+                    "train_side_by_side", arguments, first.log_file, environment, children.slot.kind
+                ) as child,
+            ):
+                _wait_or_stop(child, spec, folders, conditions)
+        except KeyboardInterrupt:
+            for spec, folder in trials:
+                conclude(folder, spec.as_config(), _INTERRUPTED, conditions)
+            raise
+        return [_conclude_if_own_doing(folder, conditions) for folder in folders]
+
+
+def _conclude_if_own_doing(folder: TrialFolder, conditions: Conditions) -> Result | None:
+    with suppress(DamagedError):
+        if (draft := read_record(folder.draft_file, Result)) and draft.status in _OWN_DOING:
+            return conclude(folder, draft.config, (draft.status, ""), conditions)
+    folder.draft_file.unlink(missing_ok=True)
+    return None
+
+
+@contextmanager
+def _starting(spec: Spec, folder: TrialFolder) -> Iterator[None]:
     folder.write_config(spec.as_config())
     with writing(folder.path), holding(folder.marker):
         with folder.log_file.open("a") as log:
             log.write(RESUMED_MARK * folder.has_started)
         folder.metrics_file.touch()  # From here on, the trial counts as started.
-        return _supervise(spec, folder, children)
+        yield
 
 
 def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
@@ -52,7 +94,7 @@ def _supervise(spec: Spec, folder: TrialFolder, children: Children) -> Result:
     except NoAnswerError as error:
         ending = ("killed", str(error))
     except KeyboardInterrupt:
-        conclude(folder, config, ("interrupted", "The sweep was interrupted."), conditions, check, code)
+        conclude(folder, config, _INTERRUPTED, conditions, check, code)
         raise
     return conclude(folder, config, ending, conditions, check, code)
 
@@ -62,12 +104,16 @@ def _train(spec: Spec, folder: TrialFolder, children: Children, conditions: Cond
     function, twin = ("train_and_stay", [slot.twin]) if slot.kind else ("train", [])
     arguments = [str(folder.path), spec.as_config(), *twin]
     with children.start(function, arguments, folder.log_file, environment, slot.kind) as child:
-        try:
-            return _wait(child, spec, folder, conditions)
-        except KeyboardInterrupt:
-            child.ask_to_stop()
-            child.wait(_GRACE_SECONDS)
-            raise
+        return _wait_or_stop(child, spec, [folder], conditions)
+
+
+def _wait_or_stop(child: Child, spec: Spec, folders: Sequence[TrialFolder], conditions: Conditions) -> Ending:
+    try:
+        return _wait(child, spec, folders, conditions)
+    except KeyboardInterrupt:
+        child.ask_to_stop()
+        child.wait(_GRACE_SECONDS)
+        raise
 
 
 def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
@@ -78,13 +124,14 @@ def _verify(spec: Spec, folder: TrialFolder, children: Children) -> StepCheck:
     with children.start(
         "check_step", arguments, folder.log_file, environment_for(spec) | code_variables(folder)
     ) as child:
-        _, reason = _wait(child, spec, folder, Conditions(folder.path.parent))
+        _, reason = _wait(child, spec, [folder], Conditions(folder.path.parent))
     return read_record(file, StepCheck) or StepCheck(problem=reason)
 
 
-def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions) -> Ending:
+def _wait(child: Child, spec: Spec, folders: Sequence[TrialFolder], conditions: Conditions) -> Ending:
     """Enforce the time and memory limits until the process ends, and return a status and reason for it."""
     checked, elapsed, last_output = time.monotonic(), 0.0, 0.0
+    folder, files = folders[0], [file for each in folders for file in (each.metrics_file, each.log_file)]
     mtimes, guard = None, MemoryGuard(spec, child.pid, folder)
     while (code := guard.watch(child.wait, min(_CHECK_EVERY_SECONDS, spec.timeout or math.inf))) is None:
         if guard.breach:
@@ -92,7 +139,7 @@ def _wait(child: Child, spec: Spec, folder: TrialFolder, conditions: Conditions)
         conditions.sample()
         before, checked = checked, time.monotonic()
         elapsed += min(checked - before, _MAX_GAP_SECONDS)
-        if (latest := [file.stat().st_mtime_ns for file in (folder.metrics_file, folder.log_file)]) != mtimes:
+        if (latest := [file.stat().st_mtime_ns for file in files]) != mtimes:
             mtimes, last_output = latest, elapsed
         if spec.timeout and elapsed >= spec.timeout:
             return "timeout", f"Stopped after timeout={spec.timeout:g} seconds. Raise it, or train less."

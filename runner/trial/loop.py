@@ -53,21 +53,30 @@ class Loop:
     def __post_init__(self) -> None:
         self.best_weights = BestWeights(TrialFolder(self.hooks.view.folder), self.backend, self.state)
 
-    def run(
+    def run(self) -> None:
+        for _ in self.steps():
+            pass
+
+    def steps(
         self,
         between_windows: Callable[[], None] = lambda: None,
         after_last_step: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Both functions are called where the state is whole and nothing is being timed."""
+    ) -> Iterator[bool]:
+        """Train, with a pause after each step that says whether the loop will next wait for the device.
+
+        Both functions are called where the state is whole and nothing is being timed.
+        """
         backend, state = self.backend, self.state
         lengths = {"total_steps": backend.total_steps, "epoch_steps": backend.data.train.sampler.steps}
-        self.metrics_log.add("start", state.steps, lengths)
+        self.metrics_log.add(
+            "start", state.steps, lengths | ({} if self.stopwatch.is_alone else {"shared": 1})
+        )
         self.hooks.call("start", state)
         self.metrics_log.flush()
         if self.hooks.has("after_backward"):
             backend.call_after_backward(partial(self.hooks.call, "after_backward", state))
         while not self._is_finished():
-            self._train_epoch(between_windows)
+            yield from self._train_epoch(between_windows)
         # The profiler's steps follow, and they are plain ones.
         backend.call_after_backward(None)
         backend.measure_gradient_norm(False)
@@ -91,7 +100,7 @@ class Loop:
         is_at_end = self.state.steps >= self.backend.total_steps
         return is_at_end or is_at_target or self._is_out_of_time or self.stopped_early
 
-    def _train_epoch(self, between_windows: Callable[[], None]) -> None:
+    def _train_epoch(self, between_windows: Callable[[], None]) -> Iterator[bool]:
         settings, backend, state, stopwatch = self.settings, self.backend, self.state, self.stopwatch
         sampler = backend.data.train.sampler
         epoch_steps = sampler.steps
@@ -125,7 +134,9 @@ class Loop:
                 rate, norm = backend.highest_rate(lr), backend.gradient_norm()
                 self._marks.append(_Mark(state.steps, rate, state.samples_since_point, norm))
                 state.samples_since_point = 0
-            if stopwatch.count(*backend.data.train.count(position)) or ends_epoch or evaluates:
+            ends_window = stopwatch.count(*backend.data.train.count(position)) or ends_epoch or evaluates
+            yield ends_window
+            if ends_window:
                 self._close_window()
             if evaluates:
                 self._evaluate()
@@ -162,7 +173,7 @@ class Loop:
             log.add("train", point.step, {"loss": point.loss, "lr": point.lr} | norm)
         timed = {"steps": window.steps, "samples": window.samples, "seconds": window.seconds}
         log.add("window" if window.warm else "warmup", steps, timed)
-        if window.warm or steps == 1:
+        if self.stopwatch.is_alone and (window.warm or steps == 1):
             log.add("memory", steps, self.backend.memory() | {"swap_bytes": machine.swap_used()})
         if steps == 1:
             self.backend.after_first_step(log)

@@ -17,6 +17,12 @@ from runner.trial.energy import Energy, EnergyGauge
 # Long enough that waiting for the device costs nothing, short enough for a live progress bar.
 WINDOW_SECONDS = 0.5
 _FIRST_WINDOW_STEPS = 8
+# The metrics that would be those of all the trials in a process.
+_SHARED_FIGURES = (
+    *("timed_steps", "timed_seconds", "warmup_seconds", "train_seconds", "eval_seconds", "epoch_seconds"),
+    *("first_epoch_seconds", "mean_epoch_seconds", "mean_epoch_seconds_with_eval"),
+    *("samples_per_second", "tokens_per_second", "step_ms", "peak_memory_bytes", "peak_rss_bytes"),
+)
 
 
 @dataclass
@@ -79,6 +85,9 @@ def gauges_for(
 class Stopwatch:
     """Adds to `timings`. Whatever happens between `stop` and the next `start` is not counted."""
 
+    # Whether the device's time and memory are this trial's alone.
+    is_alone = True
+
     def __init__(
         self,
         timings: Timings,
@@ -130,6 +139,27 @@ class Stopwatch:
             gauge.settle()
         self.timings.energy.report(result)
         self.timings.contention.report(result)
+
+
+class SharedStopwatch(Stopwatch):
+    """For a trial among others. Its windows only pace the loop, and none of them counts as steady."""
+
+    is_alone = False
+
+    def __init__(self, timings: Timings, synchronize: Callable[[], None]) -> None:
+        super().__init__(Timings(), synchronize)
+        self._unsteady = timings.warmup
+
+    def stop(self) -> Window:
+        window = super().stop()
+        window.warm = False
+        self._unsteady.add(window)
+        return window
+
+    def report(self, result: Result) -> None:
+        result.shared_device, result.memory_method, result.memory_is_lower_bound = True, None, False
+        for name in _SHARED_FIGURES:
+            setattr(result.metrics, name, None)
 
 
 class DistributedStopwatch(Stopwatch):

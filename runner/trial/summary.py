@@ -111,7 +111,13 @@ def warnings(result: Result, state: TrainState, backend: Backend, settings: Spec
     steady, found = state.timings.steady, []
     was_stopped = steady.seconds >= (settings.stop_after or math.inf)
     longer = "Raise stop_after or, for tune, time_budget." if was_stopped else "Raise epochs or steps."
-    if steady.steps == 0:
+    if result.shared_device:
+        gain = "" if backend.device.kind == "cuda" else " Only CUDA gains from that."
+        found.append(
+            f"It was trained side by side with others, so it has no speed or peak memory.{gain} "
+            "streams=1 measures them."
+        )
+    elif steady.steps == 0:
         found.append(f"Too short to time: every step was warm-up. {longer}")
     elif steady.steps < _MIN_TIMED_STEPS or steady.seconds < _MIN_TIMED_SECONDS:
         found.append(

@@ -25,12 +25,13 @@ from runner.records.profile import LOG_MARK
 from runner.records.result import Environment, Metrics, Provenance, Result
 from runner.spec import Spec
 from runner.tools.profiler.profiler import write_profile
-from runner.trial import checkpoint, summary
+from runner.trial import checkpoint, flop_rate, summary
 from runner.trial.hooks import Hooks, TrialView
 from runner.trial.inference import InferenceTrial
 from runner.trial.loop import Loop
 from runner.trial.state import TrainState
-from runner.trial.stopwatch import DistributedStopwatch, Stopwatch, gauges_for
+from runner.trial.stop_request import StopRequest
+from runner.trial.stopwatch import DistributedStopwatch, SharedStopwatch, Stopwatch, Timings, gauges_for
 from runner.trial.twin import NO_TWIN, Twin
 
 
@@ -53,11 +54,21 @@ class Trial:
         self._started = self._last_saved = suspension.clock()
         # What the processes before this one measured, if the trial was resumed.
         self._earlier = Metrics()
-        self._must_stop = False
+        self._stop, self._is_alone = StopRequest(), True
         self._data: str | None = None
         self._is_continuation = _is_continuation(folder)
 
     def run(self) -> Result:
+        for _ in self.steps():
+            pass
+        return self.result
+
+    def share_process(self, stop: StopRequest) -> None:
+        """Other trials will run between this one's `steps`, and stop when it does."""
+        self._stop, self._is_alone = stop, False
+
+    def steps(self) -> Iterator[bool]:
+        """Run the trial, with a pause after each step as in `Loop.steps`."""
         result = self.result
         with _collecting_warnings(result), ExitStack() as cleanup:
             try:
@@ -65,7 +76,7 @@ class Trial:
                     if self.spec.mode == "inference":
                         InferenceTrial(self.spec, self._select_device(), self.folder, result).run()
                     else:
-                        self._train(self._build_loop(cleanup))
+                        yield from self._train(self._build_loop(cleanup))
                 result.status = "ok"
             except (StoppedError, StorageError) as error:
                 result.status, result.reason = "interrupted", str(error)
@@ -81,13 +92,14 @@ class Trial:
         if self.spec.profile and self.loop and result.status == "ok":
             self._profile(self.loop.backend)
         write_record(self.folder.draft_file, result)
-        return result
 
     def _select_device(self) -> Device:
         spec, result, group = self.spec, self.result, self.process_group
         device = self.device = devices.select(
             spec.model_copy(update={"device": group.own_device(spec.device)})
         )
+        if not self._is_alone:
+            device.take_own_stream()
         device.describe(result.environment)
         result.config["precision"] = device.spec.precision  # What `auto` came to.
         device.known_peak = self.twin.peak()
@@ -122,20 +134,27 @@ class Trial:
             device.start_peak()  # Loading held the state twice, which is not the training's memory.
         else:
             state = TrainState()
-        gauges = gauges_for(state.timings, device, group, self.twin.may_show_energy(spec))
-        if group.size > 1:
-            stopwatch: Stopwatch = DistributedStopwatch(state.timings, backend.synchronize, group, gauges)
-        else:
-            stopwatch = Stopwatch(state.timings, backend.synchronize, gauges)
-        self.loop = Loop(spec, backend, state, stopwatch, hooks, log)
+        self.loop = Loop(spec, backend, state, self._stopwatch(state.timings, backend), hooks, log)
         best_weights = self.loop.best_weights
         cleanup.callback(lambda: best_weights.clean_up(is_finished=result.status == "ok"))
         return self.loop
 
-    def _train(self, loop: Loop) -> None:
+    def _stopwatch(self, timings: Timings, backend: Backend) -> Stopwatch:
+        if not self._is_alone:
+            return SharedStopwatch(timings, backend.synchronize)
+        group = self.process_group
+        gauges = gauges_for(timings, backend.device, group, self.twin.may_show_energy(self.spec))
+        if group.size > 1:
+            return DistributedStopwatch(timings, backend.synchronize, group, gauges)
+        return Stopwatch(timings, backend.synchronize, gauges)
+
+    def _train(self, loop: Loop) -> Iterator[bool]:
         result, backend, state = self.result, loop.backend, loop.state
-        with self._stopping_on_request():
-            loop.run(lambda: self._save_if_due(loop), lambda: self._save_final(loop))
+        signals = [STOP_SIGNAL]
+        if self.spec.launcher == "slurm" and self.process_group.size == 1:
+            signals.append(signal.SIGTERM)  # Slurm ends a job by sending it to each of its processes.
+        with self._stop.listening(signals):
+            yield from loop.steps(lambda: self._save_if_due(loop), lambda: self._save_final(loop))
         if self.process_group.is_leader:
             self._record_last_weights(loop)
         loop.best_weights.publish()  # After the measuring, so that it adds nothing to the peak memory.
@@ -143,7 +162,7 @@ class Trial:
             return
         result.best = summary.best_of(state)
         with _only_warning("FLOP/s could not be measured"):
-            self._count_flops(backend)
+            flop_rate.measure(result, backend, self.folder, self.twin)
         print(f"Done: {result.metrics.model_dump_json(exclude_none=True)}")
 
     def _record_last_weights(self, loop: Loop) -> None:
@@ -175,27 +194,16 @@ class Trial:
         self._earlier = earlier.metrics
         result.resumed_at_steps = [*earlier.resumed_at_steps, steps]
         result.warnings = list(dict.fromkeys([*earlier.warnings, *result.warnings]))
+        if earlier.shared_device and self._is_alone:
+            warn("It began side by side with others, so only its steady speed and memory are its own.")
         before, now = (f"{r.environment.chip} ({r.environment.device})" for r in (earlier, result))
         if before != now:
             warn(f"Begun on {before} and resumed on {now}, so its figures mix the two.")
 
-    @contextmanager
-    def _stopping_on_request(self) -> Iterator[None]:
-        """Outside the loop there is nothing to save, and the signal simply ends the process."""
-        requests = [STOP_SIGNAL]
-        if self.spec.launcher == "slurm" and self.process_group.size == 1:
-            requests.append(signal.SIGTERM)  # Slurm ends a job by sending it to each of its processes.
-        before = [signal.signal(number, lambda *_: setattr(self, "_must_stop", True)) for number in requests]
-        try:
-            yield
-        finally:
-            for number, handler in zip(requests, before, strict=True):
-                signal.signal(number, handler)
-
     def _save_if_due(self, loop: Loop) -> None:
         every = self.spec.checkpoint_every
         is_due = bool(every and suspension.clock() - self._last_saved >= every)
-        votes = self.process_group.all_gather((self._must_stop, is_due))
+        votes = self.process_group.all_gather((self._stop.is_made, is_due))
         must_stop, is_due = map(any, zip(*votes, strict=True))
         if must_stop or is_due:
             self._measure()
@@ -223,8 +231,9 @@ class Trial:
     def _measure(self) -> None:
         if self.loop:
             summary.measure(self.result, self.loop.state, self.loop.backend)
-            self.loop.stopwatch.report(self.result)
         summary.add_earlier(self.result.metrics, self._earlier)
+        if self.loop:
+            self.loop.stopwatch.report(self.result)
 
     def _profile(self, backend: Backend) -> None:
         """Last of all, so that it changes nothing that the trial reports."""
@@ -240,30 +249,6 @@ class Trial:
             traceback.print_exc()
             _, reason = failures.explain(error, self.spec, self.device)
             result.warnings.append(f"The profiler failed. {reason}")
-
-    def _count_flops(self, backend: Backend) -> None:
-        metrics = self.result.metrics
-        if metrics.samples_per_second is None:
-            return
-        if (flops := self.twin.flops_per_sample(backend.data) or backend.flops_per_sample()) is None:
-            return
-        metrics.flops_per_sample, metrics.flops_per_second = flops, flops * metrics.samples_per_second
-        if ceiling := self._earlier_trials_ceiling() or backend.ceiling_flops_per_second():
-            metrics.ceiling_flops_per_second = ceiling
-            metrics.ceiling_share = flops * metrics.samples_per_second / ceiling
-
-    def _earlier_trials_ceiling(self) -> float | None:
-        """Trials of a sweep that ran alike share one ceiling, so that their shares of it can be compared."""
-
-        def conditions(result: Result) -> tuple[object, ...]:
-            settings = (result.config.get(key) for key in ("precision", "processes"))
-            return result.environment, result.applied.tf32, result.applied.threads, *settings
-
-        with suppress(RequestError):
-            earlier = TrialFolder(self.folder.path.with_name(str(self.folder.number - 1))).read_result()
-            if earlier and conditions(earlier) == conditions(self.result):
-                return earlier.metrics.ceiling_flops_per_second
-        return None
 
 
 def _is_continuation(trial: TrialFolder) -> bool:

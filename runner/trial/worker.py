@@ -146,6 +146,14 @@ def train_and_stay(path: str, config: dict[str, Any], twin: str | None) -> bool:
     return PROCESS.train(Spec.model_validate(config), TrialFolder(Path(path)), result)
 
 
+def train_side_by_side(*trials: tuple[str, dict[str, Any]]) -> bool:
+    from runner.trial.warm import PROCESS
+
+    return PROCESS.train_side_by_side(
+        [(Spec.model_validate(config), TrialFolder(Path(path))) for path, config in trials]
+    )
+
+
 def survey_tensorflow(answer_file: str, config: dict[str, Any]) -> None:
     from runner.backends.keras.survey import survey
 
@@ -208,7 +216,7 @@ def use_trial(answer_file: str, job: str, trial: dict[str, Any], options: dict[s
 _FUNCTIONS: dict[str, Callable[..., bool | None]] = {
     function.__name__: function
     for function in (
-        *(train, train_and_stay, find_missing_devices, survey_device, check_step, export),
+        *(train, train_and_stay, train_side_by_side, find_missing_devices, survey_device, check_step, export),
         *(survey_tensorflow, check_signatures, use_trial, tokenize),
     )
 }

@@ -19,4 +19,4 @@ def choose_launcher(
         return PluginLauncher(multirun, trial_runner)
     if spec.launcher == "slurm":
         return SlurmLauncher(spec.slurm, trial_runner, warn)
-    return LocalLauncher(spec.parallel, trial_runner)
+    return LocalLauncher(spec.parallel, trial_runner, warn)
