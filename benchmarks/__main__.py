@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument(
         "--rounds",
         type=int,
-        help="default: 3; 7 for inference; 1 for whole_command, and for activations and tune on CUDA",
+        help="default: 3, but 1 for whole_command, and for activations and tune on CUDA",
     )
     parser.add_argument("--disk", type=Path, default=product.ROOT / "build", help="where activations go")
     flags = parser.parse_args()
@@ -76,7 +76,7 @@ def main() -> None:
     if "table_start" in flags.parts:
         large_table.report_start(device)
     if "inference" in flags.parts:
-        inference.report(device, flags.rounds or 7)
+        inference.report(device)
     if "fine_tuning" in flags.parts:
         usual = fine_tuning.SHAPES[:1] if device == "cpu" else fine_tuning.SHAPES
         fine_tuning.report(device, [shape for shape in fine_tuning.SHAPES if shape in (flags.work or usual)])

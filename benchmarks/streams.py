@@ -4,8 +4,8 @@ from benchmarks import product
 from benchmarks.tables import print_table
 
 _TRIALS = 16
-# Each trial then trains for about two seconds.
-EPOCHS = {"mlp": 20, "simplecnn": 8, "resnet18": 1}
+# Each trial then trains for a few seconds.
+EPOCHS = {"mlp": 20, "resnet18": 3}
 _SAMPLES = 20_000
 
 
