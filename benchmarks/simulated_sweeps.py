@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
+from scipy.stats import norm
 
 from runner.analysis.comparison import Comparison, Row
 from runner.analysis.stored import Trial
@@ -57,6 +58,7 @@ MACHINES = {
     "Unequal: 5%, and the baseline 15%": Machine(_percent(15, 5, 5, 5, 5, 5)),
     "Two settings, 5% and 20%": Machine([0.05, 0.2]),
     "Twenty settings, 10%": Machine([0.1] * 20),
+    "Twenty settings, 5%, and the baseline 15%": Machine([0.15] + [0.05] * 19),
 }
 
 
@@ -91,14 +93,19 @@ def sweep(random: Random, machine: Machine, speeds: Sequence[float], repeats: in
     return comparison
 
 
-def false_alarms(machine: Machine, repeats: int | str, sweeps: int, speeds: Sequence[float] = ()) -> float:
-    """The share of sweeps in which any setting that equals the baseline is called different."""
+def false_alarms(
+    machine: Machine, repeats: int | str, sweeps: int, speeds: Sequence[float] = (), unwarned: bool = False
+) -> float:
+    """The share of sweeps in which any setting that equals the baseline is called different.
+
+    `unwarned` leaves out the sweeps whose table says that it assumes equal noise.
+    """
     random, speeds, alarms = np.random.default_rng(0), speeds or [1] * len(machine.noise), 0
     for _ in range(sweeps):
-        found = sweep(random, machine, speeds, repeats).speed_verdicts.values()
-        alarms += any(
-            speed == 1 and v in ("faster", "slower") for speed, v in zip(speeds[1:], found, strict=True)
-        )
+        comparison = sweep(random, machine, speeds, repeats)
+        found = zip(speeds[1:], comparison.speed_verdicts.values(), strict=True)
+        is_wrong = any(speed == 1 and verdict in ("faster", "slower") for speed, verdict in found)
+        alarms += is_wrong and not (unwarned and comparison.assumes_equal_noise)
     return alarms / sweeps
 
 
@@ -112,6 +119,27 @@ def verdicts_of_last(
         verdicts[comparison.speed_verdicts[comparison.rows[-1]]] += 1 / sweeps
         trials += sum(len(row.trials) for row in comparison.rows)
     return verdicts, trials / sweeps
+
+
+def best_possible(noisy: float, repeats: int, sweeps: int) -> tuple[float, float]:
+    """The fewest false alarms that any rule can have at 95% power, and the most power at 5% false alarms.
+
+    Five settings have 5% noise. The sixth either has that too and differs by 1.2x, or is equal and `noisy`.
+    The likelihood ratio is told all this, so no rule that goes by ratios can beat it (Neyman and Pearson).
+    """
+    random, quiet, shift = np.random.default_rng(0), 0.05, math.log(1.2)
+
+    def error(noise: float) -> float:
+        return math.sqrt((noise**2 + quiet**2 / 5) / repeats)
+
+    def evidence(true_gap: float, noise: float) -> np.ndarray:
+        gaps = random.normal(true_gap, error(noise), sweeps)
+        squares = noise**2 * random.chisquare(repeats - 1, sweeps)
+        differs = np.logaddexp(*(norm.logpdf(gaps, side, error(quiet)) for side in (shift, -shift)))
+        return differs - norm.logpdf(gaps, 0, error(noisy)) - squares / 2 * (quiet**-2 - noisy**-2)
+
+    real, false = evidence(shift, quiet), evidence(0, noisy)
+    return np.mean(false > np.quantile(real, 0.05)), np.mean(real > np.quantile(false, 0.95))
 
 
 def score_verdicts(sweeps: int, seeds: int, own: Sequence[float], shared: float, gain: float = 0) -> float:

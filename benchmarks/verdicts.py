@@ -12,7 +12,14 @@ from statistics import fmean, geometric_mean, median
 import numpy as np
 
 from benchmarks import product
-from benchmarks.simulated_sweeps import MACHINES, Machine, false_alarms, score_verdicts, verdicts_of_last
+from benchmarks.simulated_sweeps import (
+    MACHINES,
+    Machine,
+    best_possible,
+    false_alarms,
+    score_verdicts,
+    verdicts_of_last,
+)
 from benchmarks.tables import print_table
 from runner.analysis.comparison import Comparison, compare
 from runner.analysis.stored import StoredSweep, Trial
@@ -44,21 +51,32 @@ _DIFFERENCES = {
 
 
 def simulated(sweeps: int) -> None:
-    counts = {3: sweeps, 5: sweeps // 4, "auto": sweeps // 8}
+    counts = dict.fromkeys((2, 3, 4, 5), sweeps) | {"auto": sweeps // 8}
     rows = [
-        {"Noise": name} | {f"repeats={r}": f"{false_alarms(machine, r, n):.1%}" for r, n in counts.items()}
+        {"Noise": name}
+        | {f"repeats={r}": f"{false_alarms(machine, r, n):.1%}" for r, n in counts.items()}
+        | {"3, without the caveat": f"{false_alarms(machine, 3, sweeps, unwarned=True):.1%}"}
         for name, machine in MACHINES.items()
     ]
     print_table("Sweeps in which an equal setting was called different", rows)
 
     rows = []
     for name, (machine, speeds, verdict) in _DIFFERENCES.items():
-        # The first share lies so near 95% that it takes more sweeps to tell on which side.
-        fixed, _ = verdicts_of_last(machine, 3, sweeps // 2 if rows else 25 * sweeps, speeds)
-        auto, trials = verdicts_of_last(machine, "auto", sweeps // 8, speeds)
-        shares = {"repeats=3": f"{fixed[verdict]:.1%}", "repeats=auto": f"{auto[verdict]:.1%}"}
+        shares = {}
+        for repeats, count in counts.items():
+            # One share lies so near 95% that it takes more sweeps to tell on which side.
+            count *= 25 if repeats == 3 and not rows else 1
+            found, trials = verdicts_of_last(machine, repeats, count, speeds)
+            shares[f"repeats={repeats}"] = f"{found[verdict]:.1%}"
         rows.append({"Six settings": name, "Verdict": verdict, **shares, "Its trials": f"{trials:.0f}"})
     print_table("Sweeps in which the last setting got the verdict", rows)
+
+    rows = []
+    for noisy in (0.1, 0.15, 0.175, 0.2):
+        alarms, power = best_possible(noisy, 3, 250 * sweeps)
+        bounds = {"False alarms at 95% found": f"{alarms:.1%}", "Found at 5% false alarms": f"{power:.1%}"}
+        rows.append({"The noisy setting": f"{noisy:.1%}", **bounds})
+    print_table("The best that any rule can do with three repeats", rows)
 
     rows = []
     for seeds in (3, 5, 10):

@@ -89,6 +89,8 @@ def _verdict_captions(comparison: Comparison) -> Iterator[str]:
     margin = f"{100 * comparison.margin:g}%"
     if "same" in comparison.speed_verdicts.values():
         yield f"same: the speeds are within {margin} of each other."
+    if comparison.assumes_equal_noise:
+        yield "A verdict here assumes that the rows are equally noisy. repeats=5 would check."
     if "same" in comparison.score_verdicts.values():
         yield f"same score: it is within {margin} of the baseline's error."
     if len({row.repeats for row in comparison.rows if row.max_repeats and row.speed}) > 1:

@@ -90,6 +90,10 @@ class Comparison:
     def score_verdicts(self) -> dict[Row, Verdict]:
         return {row: found for row in self.rows if (found := self.judge.score(row, self.reference(row)))}
 
+    @cached_property
+    def assumes_equal_noise(self) -> bool:
+        return any(self.judge.assumes_equal_noise(row, self.reference(row)) for row in self.speed_verdicts)
+
     def rows_of(self, sweep: StoredSweep) -> list[Row]:
         return [row for row in self.rows if row.sweep is sweep]
 
@@ -191,15 +195,14 @@ def _asked_for(trial: Trial) -> Iterator[str]:
 def _group_trials(sweep: StoredSweep) -> list[list[Trial]]:
     """Trials that differ only in their seed or their fold are samples of one setting."""
 
+    known = _keys_of_every_version(sweep)
+
     def requested(trial: Trial) -> str:
         # What `resume` changed, such as the timeout, does not make another setting of the later repeats.
         ignored = ["seed", *(key for key in sweep.record.changes if key not in sweep.record.keys)]
         ignored += [FOLD_KEY] if trial.settings.get("folds") else []
         ignored += [] if SIZE_KEY in sweep.record.keys else [SIZE_KEY]
-        settings = trial.settings
-        if sweep.record.extensions:  # An earlier version, with fewer keys, may have stored the first trials.
-            settings = {key: settings.get(key) for key in sweep.record.keys}
-        return repr(sorted((settings | dict.fromkeys(ignored)).items()))
+        return repr([None if key in ignored else trial.settings.get(key) for key in known])
 
     # A trial that failed before it knew its image size belongs with the repeats that got further.
     sizes = {requested(trial): trial.image_size for trial in sweep.trials if trial.image_size}
@@ -208,6 +211,16 @@ def _group_trials(sweep: StoredSweep) -> list[list[Trial]]:
         setting = requested(trial), trial.image_size or sizes.get(requested(trial))
         groups[trial.number if sweep.tuning else setting].append(trial)
     return list(groups.values())
+
+
+def _keys_of_every_version(sweep: StoredSweep) -> list[str]:
+    """`resume` and `extend` may add trials with keys that the first ones' version did not have yet."""
+    fewest = min((len(trial.result.config) for trial in sweep.trials), default=0)
+    oldest = {key for trial in sweep.trials if len(trial.result.config) == fewest for key in trial.settings}
+    # A swept key such as `hooks` has its values in the keys below it.
+    below = tuple(f"{key}." for key in sweep.record.keys if key not in GROUPS)
+    swept = {key for trial in sweep.trials for key in trial.settings if key.startswith(below)}
+    return list({*oldest, *sweep.record.keys, *swept})
 
 
 def _differing_keys(rows: Sequence[Row]) -> list[str]:

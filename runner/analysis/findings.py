@@ -19,7 +19,7 @@ from runner.analysis.crossover import crossovers
 from runner.analysis.judge import TIES
 from runner.analysis.notes import first_and_more
 from runner.analysis.ranking import Ranking, rankings
-from runner.analysis.row import is_timing
+from runner.analysis.row import is_timing, lowest
 from runner.analysis.search_findings import best_found
 from runner.analysis.statistics import verdict
 from runner.analysis.tune_findings import conclusions
@@ -139,8 +139,10 @@ def _times_to_target(comparison: Comparison) -> Iterator[str]:
         noun, claim = f"the shortest time to {goal}", f"reaches {goal} soonest"
         if ranked := list(_best_by(comparison, reached, TO_TARGET, noun, claim)):
             yield from ranked
+        elif quiet := [row for row in reached if not row.is_busy]:
+            yield f"{_names(comparison, quiet)} reached {goal} in {TO_TARGET.text(quiet[0])}."
         elif reached:
-            yield f"{_names(comparison, reached)} reached {goal} in {TO_TARGET.text(reached[0])}."
+            yield f"{_names(comparison, reached)} reached {goal}, on a busy machine."
         if missed := [row for row in comparison.rows if row.target == target and row.reached_target is False]:
             always = " in every run" * any(row.metric(TO_TARGET.metric) for row in missed)
             yield f"{_names(comparison, missed)} did not reach {goal}{always}."
@@ -200,17 +202,17 @@ def _fastest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
     # Where every sweep has one row, the sentence on twins has said it all.
     if len(speeds) < 2 or len(comparison.rows) == len(comparison.twins) + 1:
         return
-    best, second, *_ = ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
-    first = next(iter(speeds))
-    other = second if best is first else first
+    best, first = lowest(speeds, SPEED.metric, -1), next(iter(speeds))
+    others = sorted((row for row in speeds if row is not best), key=speeds.__getitem__, reverse=True)
+    other = others[0] if best is first else first
     name = comparison.name
     figures = (
         f"{format_number(speeds[best])} samples/s, {best.ratio_to(other):.2f}x the speed of {name(other)}"
     )
-    verdicts = {row: comparison.judge.speed(best, row) for row in ranked[1:]}
+    verdicts = {row: comparison.judge.speed(best, row) for row in others}
     if None in verdicts.values():
         yield f"{name(best)} measured fastest: {figures}. {_why_no_verdict(comparison)}"
-    elif ties := {row: found for row, found in verdicts.items() if found in TIES}:
+    elif ties := {row: found for row, found in verdicts.items() if found != "faster"}:
         yield f"{name(best)} measured fastest ({figures}), {_tie_clause(comparison, ties)}."
     else:
         yield f"{name(best)} is the fastest: {figures}."
@@ -244,11 +246,13 @@ def _best_by(
     texts = {row: column.text(row, margin=False) for row in found}
     if len(set(texts.values())) < 2:
         return
-    best, *others = sorted(found, key=lambda row: found[row].mean)
+    best = lowest(found, column.metric)
+    others = sorted((row for row in found if row is not best), key=lambda row: found[row].mean)
     name = comparison.name(best)
     figures = f"{texts[best]}, against {texts[others[-1]]} for {comparison.name(others[-1])}"
     verdicts = {row: comparison.judge.figure(best, row, column.metric) for row in others}
-    if ties := {row: verdicts[row] for row in others if verdicts[row] in TIES or texts[row] == texts[best]}:
+    unbeaten = [row for row in others if verdicts[row] not in ("lower", None) or texts[row] == texts[best]]
+    if ties := {row: verdicts[row] for row in unbeaten}:
         yield f"{name} measured {noun} ({figures}), {_tie_clause(comparison, ties)}."
     elif None in verdicts.values():
         yield f"{name} measured {noun}: {figures} (from single runs)."

@@ -1,9 +1,9 @@
-"""The verdicts between the rows of a comparison. docs/compare.md has the method and its error rates."""
+"""The verdicts between the rows of a comparison. docs/verdicts.md has the method and its error rates."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runner.analysis.row import Row, is_timing
 from runner.analysis.shared_noise import SharedNoise
@@ -15,15 +15,42 @@ from runner.spec.scores import ScoreName
 Verdict = Literal["faster", "slower", "higher", "lower", "better", "worse", "same", "cannot tell"]
 TIES = ("same", "cannot tell")
 
-# How often a sweep may call any equal settings different.
-_RISK = 0.05
-# A t-test of a few runs errs somewhat more often than it should where their noise is unequal.
-_PAIR_RISK = 0.04
+# How often a sweep may call any equal settings different. It is short of 5%, because a t-test of a few runs
+# errs somewhat more often than it should where their noise is unequal.
+_RISK = 0.04
 # What is left for the pairs that are clear beyond doubt, where shared noise has taken the rest.
 _SPARE_RISK = 0.002
-# A noisy row can pass for a quiet one in three runs, so the keenest test needs a gap of this many margins.
-_WIDE_GAP = 2.1
+# Each row is another chance for a noisy baseline to look different. Past this many, the pairs share that.
+_MANY_VERDICTS = 5
 _SPEED = "samples_per_second"
+# The scores that count right answers, and the tasks that give many answers for each sample.
+_COUNTS = (
+    *("accuracy", "balanced_accuracy", "top5_accuracy", "exact_match"),
+    *("precision", "recall", "f1", "dice", "iou", "mcc", "kappa"),
+)
+_MANY_PER_SAMPLE = ("segmentation", "language_model")
+
+
+class _Rule(NamedTuple):
+    """When two rows that share their noise differ. A noisy row can pass for a quiet one in a few runs."""
+
+    # By their own noise alone, at this risk for all the verdicts.
+    alone: float
+    # Or by the shared noise, at this risk for all the verdicts,
+    shared: float
+    # if their own noise agrees at this risk, and the gap is this many margins.
+    agreeing: float
+    margins: float = 1
+
+
+# By the runs of the row that has fewer. Three runs cannot both guard against unequal noise and find a
+# difference of 1.2x 95 times in 100, so they ask for a wide gap instead.
+_RULES = {
+    2: _Rule(alone=_SPARE_RISK, shared=0.01, agreeing=0.03),
+    3: _Rule(alone=_SPARE_RISK, shared=0.05, agreeing=1, margins=2.1),
+    4: _Rule(alone=_SPARE_RISK, shared=0.01, agreeing=0.035),
+    5: _Rule(alone=0.02, shared=0.01, agreeing=0.02),
+}
 
 
 class Judge:
@@ -47,7 +74,7 @@ class Judge:
         mine, theirs = (side.metric(metric) for side in sides)
         if not (mine and theirs and mine.is_log and theirs.is_log and (own := Difference.of(mine, theirs))):
             return None
-        margin, risk = math.log1p(self._margin), _PAIR_RISK / max(map(_looks, sides))
+        margin, risk = math.log1p(self._margin), _RISK / max(map(_looks, sides))
         shared = self._shared_difference(row, other, metric)
         # Here shared noise makes the error better known, but never smaller.
         tests = [own, replace(shared, error=max(shared.error, own.error))] if shared else [own]
@@ -56,12 +83,25 @@ class Judge:
         if shared is None:
             is_clear = own.is_clear(risk / self._comparisons)
         else:
-            is_clear = any(test.is_clear(_SPARE_RISK / self._comparisons) for test in tests)
-            if not is_clear and abs(own.gap) > _WIDE_GAP * margin:
-                is_clear = self._separates(row, other, metric, shared)
+            rule = _RULES[min(mine.count, theirs.count)]
+            agreeing = rule.agreeing * min(1, _MANY_VERDICTS / self._comparisons)
+            is_likely = abs(own.gap) > rule.margins * margin and own.is_clear(agreeing)
+            is_clear = (
+                own.is_clear(rule.alone / self._comparisons)
+                or tests[-1].is_clear(_SPARE_RISK / self._comparisons)
+                or (is_likely and self._separates(row, other, metric, shared, rule.shared))
+            )
         if is_clear and abs(own.gap) > margin:
             return "higher" if own.gap > 0 else "lower"
         return "cannot tell"
+
+    def assumes_equal_noise(self, row: Row, other: Row | None) -> bool:
+        """Whether a verdict on speed would be unsafe if one of the two were far noisier than the rest."""
+        if not (other and row.speed and other.speed and self.speed(row, other) in ("faster", "slower")):
+            return False
+        own = Difference.of(row.speed, other.speed)
+        is_shared = self._shared_difference(row, other, _SPEED) is not None
+        return is_shared and own is not None and not own.is_clear(_RISK)
 
     def score(self, row: Row, other: Row | None) -> Verdict | None:
         """By the `monitor` score. None unless both rows finished several seeds or folds, and lost none."""
@@ -78,7 +118,7 @@ class Judge:
         if row.by_draw(f"val_{name}") == other.by_draw(f"val_{name}"):
             return "same"
         tests = _score_differences(row, other, name)
-        risk = _PAIR_RISK / max(1, len(tests))
+        risk = _RISK / max(1, len(tests))
         if any(test.is_within(margin, risk) for test in tests):
             return "same"
         for test in tests:
@@ -94,12 +134,12 @@ class Judge:
             return mine.difference(row, other)
         return Difference.of(mine.estimates[row], theirs.estimates[other])
 
-    def _separates(self, row: Row, other: Row, metric: str, shared: Difference) -> bool:
+    def _separates(self, row: Row, other: Row, metric: str, shared: Difference, risk: float) -> bool:
         noise = self._noise(row, metric)
         if other not in noise.estimates:
-            return shared.is_clear(_PAIR_RISK / self._comparisons)
+            return shared.is_clear(min(risk, _RISK) / self._comparisons)
         share = min(1, (len(noise.estimates) - 1) / self._comparisons)
-        return noise.separates(row, other, _RISK * share)
+        return noise.separates(row, other, risk * share)
 
     def _noise(self, row: Row, metric: str) -> SharedNoise[Row]:
         """`repeats=auto` shares none, since it can run on until a row's own noise is known."""
@@ -114,7 +154,7 @@ class Judge:
 
 def _kind(row: Row) -> object:
     """Rows that differ in these have no reason to be equally noisy."""
-    return row.letter, *(row.settings.get(key) for key in ("device", "framework", "processes"))
+    return row.letter, *(row.settings.get(key) for key in ("mode", "device", "framework", "processes"))
 
 
 def _looks(row: Row) -> int:
@@ -130,7 +170,8 @@ def _score_differences(row: Row, other: Row, name: str) -> list[Difference]:
         gaps := row.mean_over({key: mine[key] - theirs[key] for key in mine})
     ):
         found.append(Difference.paired(gaps))
-    # An accuracy moves in steps of one sample, so a few seeds can agree exactly by chance.
-    samples = name.endswith("accuracy") and row.ok_trials[0].result.metrics.val_samples
+    # A count moves in steps of one sample, so a few seeds can agree exactly by chance.
+    result = row.ok_trials[0].result
+    samples = name in _COUNTS and result.task not in _MANY_PER_SAMPLE and result.metrics.val_samples
     rounding = 1 / (samples * math.sqrt(len(mine))) if samples else 0.0
     return [replace(test, error=max(test.error, rounding)) for test in found if test]

@@ -1,10 +1,11 @@
 """The trials of one setting, and their means over repeats, seeds and folds."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from statistics import fmean
 from typing import Any
 
@@ -98,15 +99,18 @@ class Row:
         """Whether every seed and every fold has a trial that ended `ok`."""
         return self.ok_draws == self.planned_draws
 
-    @property
-    def repeats(self) -> int:
-        """How many times each of its seeds and folds has run."""
-        return len(self.trials) // self.planned_draws
+    @cached_property
+    def runs(self) -> list[list[Trial]]:
+        """The trials of each of its seeds and folds."""
+        found: dict[Draw, list[Trial]] = defaultdict(list)
+        for trial in self.trials:
+            found[_draw(trial)].append(trial)
+        return list(found.values())
 
     @property
-    def first_round(self) -> list[Trial]:
-        """One trial for each of its seeds and folds."""
-        return list({_draw(trial): trial for trial in reversed(self.trials)}.values())[::-1]
+    def repeats(self) -> int:
+        """How many times every one of its seeds and folds has run."""
+        return min(map(len, self.runs))
 
     @property
     def max_repeats(self) -> int:
@@ -115,8 +119,8 @@ class Row:
 
     def beside(self, other: "Row") -> "Row":
         """`repeats=auto` runs some rows for longer. Only the rounds that both ran in are free of drift."""
-        if self.max_repeats and self.sweep is other.sweep and 0 < other.repeats < self.repeats:
-            return replace(self, trials=self.trials[: other.repeats * self.planned_draws])
+        if self.max_repeats and self.sweep is other.sweep and other.repeats < self.repeats:
+            return replace(self, trials=[trial for own in self.runs for trial in own[: other.repeats]])
         return self
 
     @property
@@ -174,8 +178,10 @@ class Row:
         if _IS_SCORE.match(name) and self.planned_draws > 1:
             return self.mean_over(self.by_draw(name))
         trials = self.timed_trials if is_timing(name) else self.ok_trials
+        if name == "peak_memory_bytes":  # Copies of one figure would look like runs that agree exactly.
+            trials = [trial for trial in trials if not trial.has_borrowed_peak] or trials[:1]
         values = [value for trial in trials if (value := trial.metric(name)) is not None]
-        return log_estimate(values) if _IS_COST.search(name) else estimate(values)
+        return log_estimate(values) if _is_cost(name) else estimate(values)
 
     def by_draw(self, name: str) -> dict[Draw, float]:
         values: dict[Draw, list[float]] = defaultdict(list)
@@ -215,7 +221,22 @@ class Row:
 
 def is_timing(metric: str) -> bool:
     """Whether other programs can change this metric."""
-    return bool(_IS_COST.search(metric)) and "_bytes" not in metric
+    return _is_cost(metric) and "_bytes" not in metric
+
+
+def lowest(rows: Iterable[Row], metric: str, sign: int = 1) -> Row:
+    """Or the highest, with a `sign` of -1. Two rows are compared in the rounds that both ran in."""
+
+    def mean(row: Row, other: Row) -> float:
+        found = row.beside(other).metric(metric)
+        return sign * found.mean if found else math.inf
+
+    return reduce(lambda best, row: row if mean(row, best) < mean(best, row) else best, rows)
+
+
+def _is_cost(metric: str) -> bool:
+    """A score may have any name, such as `rmse_watts`."""
+    return bool(_IS_COST.search(metric)) and not _IS_SCORE.match(metric)
 
 
 def _draw(trial: Trial) -> Draw:

@@ -25,18 +25,22 @@ _PHRASES: dict[ObjectiveName, Callable[[float], str]] = {
 
 
 def cost(result: Result | None, name: ObjectiveName, sweep: Iterable[Result | None] = ()) -> float:
-    """Lower is better. A trial that failed, or lacks the figure, is worse than any other.
+    """Lower is better. A trial that failed, also in `verify=true`, or lacks the figure, is the worst.
 
     `sweep` gives all results in order. A counter that stalls would flatter a trial, so its energy must be
     measured as the first one's was.
     """
-    value = _figure(result, name) if result and result.status == "ok" else None
+    value = _figure(result, name) if result and _is_sound(result) else None
     if result and name in ENERGY_OBJECTIVES:
         bases = (other.energy_basis for other in sweep if other and other.status == "ok")
         value = value if result.energy_basis == next(filter(None, bases), result.energy_basis) else None
     if value is None:
         return math.inf
     return -value if objective_of(name).maximises else value
+
+
+def _is_sound(result: Result) -> bool:
+    return result.status == "ok" and result.verified is not False
 
 
 def _figure(result: Result, name: ObjectiveName) -> float | None:
@@ -72,13 +76,15 @@ def best_found(comparison: Comparison) -> Iterator[str]:
     )
     figure += " as a partial sum" * (name in ENERGY_OBJECTIVES and bool(best[0].result.energy_lacks))
     figure += f" as the mean of {size} folds" * (size > 1)
+    is_timed = not objective_of(name).score and name != "memory"
+    figure += " on a busy machine" * (is_timed and any(trial.result.busy for trial in best))
     # Keep the sweeper's pick even if it learned nothing, so that it agrees with optimization_results.yaml.
     figure += ", but it learned nothing" * all(trial.result.learned is False for trial in best)
     # The row bears the number of its first trial, which may be another seed's.
     winner = f"#{best[0].number}, {comparison.name(row)}"
     yield f"Best of {len(picks)} for objective={name}: {winner}, with {figure}."
-    finished = [result for result in results if result.status == "ok"]
+    finished = [result for result in results if _is_sound(result)]
     if name in ENERGY_OBJECTIVES and (left := sum(cost(r, name, results) == math.inf for r in finished)):
         yield f"{left} of the trials counted as failed: their energy is unknown, or was measured otherwise."
-    if not objective_of(name).score and name != "memory" and (busy := sum(r.busy for r in finished)):
+    if is_timed and (busy := sum(r.busy for r in finished)):
         yield f"{busy} of the trials ran on a busy machine, which may have misled the search."

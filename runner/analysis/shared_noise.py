@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 from runner.analysis.statistics import Difference, Estimate, critical_f, critical_t
 
 # By a setting's runs: how many times the others' variance its own may be. The fewer the runs, the more
-# that ratio varies by chance. With five or more, a setting's own noise is known well enough.
-_MAX_VARIANCE_RATIO = {2: 20, 3: 20, 4: 4}
+# that ratio varies by chance. With six or more, a setting's own noise is known well enough.
+_MAX_VARIANCE_RATIO = {2: 20, 3: 20, 4: 20, 5: 8}
 _MIN_SETTINGS = 3
 
 K = TypeVar("K")

@@ -50,6 +50,11 @@ class Trial:
         """The size that was really used, or None if the trial ended before it loaded its data."""
         return flatten(self.result.config).get(SIZE_KEY)
 
+    @property
+    def has_borrowed_peak(self) -> bool:
+        """On the CPU, a warm process reports the peak memory of an earlier, fresh one."""
+        return self.result.warm_start and self.result.environment.device == "cpu"
+
     @cached_property
     def scores(self) -> dict[str, float | None]:
         """The scores of the weights that the trial is judged by, under names such as `val_rmse`."""

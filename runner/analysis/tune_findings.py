@@ -54,6 +54,8 @@ def _winner(comparison: Comparison, tuning: Tuning, rows: dict[int, Row]) -> Ite
 
 def _gain(tuning: Tuning, row: Row, other: Row) -> float:
     """How many times better `row` is at the objective; 0 if the two cannot be compared."""
+    if row.is_busy or other.is_busy:
+        return 0
     if not (column := _COSTS.get(tuning.objective)):
         return row.ratio_to(other) or 0
     ours, theirs = (each.metric(column.metric) for each in (row, other))

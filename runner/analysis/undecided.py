@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from runner.analysis.comparison import Comparison, Row
+from runner.analysis.row import lowest
 from runner.analysis.twin_findings import labels
 from runner.spec.repeats import stages
 
@@ -28,18 +29,18 @@ def out_of_budget(comparison: Comparison) -> Iterator[str]:
     if rows := list(dict.fromkeys(spent)):
         yield (
             f"Still undecided after max_repeats={rows[0].max_repeats}: {labels(rows)}. "
-            f"Raise that or margin={comparison.margin:g}, or time for longer."
+            f"In a new sweep, raise that or margin={comparison.margin:g}, or time for longer."
         )
 
 
 def _undecided(comparison: Comparison) -> list[tuple[Row, Row]]:
     """Each row is judged against the baseline, and against the fastest for as long as both still run."""
-    speeds = {row: row.speed.mean for row in comparison.rows if row.max_repeats and row.speed}
-    if not (speeds and (baseline := comparison.baseline)):
+    timed = [row for row in comparison.rows if row.max_repeats and row.speed]
+    if not (timed and (baseline := comparison.baseline)):
         return []
-    pairs = [(row, baseline) for row in speeds if row is not baseline]
-    if rivals := [row for row in comparison.eligible_rows if row in speeds and not row.is_busy]:
-        fastest, most = max(rivals, key=speeds.__getitem__), max(row.repeats for row in speeds)
+    pairs = [(row, baseline) for row in timed if row is not baseline]
+    if rivals := [row for row in comparison.eligible_rows if row in timed and not row.is_busy]:
+        fastest, most = lowest(rivals, "samples_per_second", -1), max(row.repeats for row in timed)
         others = [row for row in rivals if row is not fastest and baseline not in (row, fastest)]
         pairs += [(row, fastest) for row in others if row.repeats == fastest.repeats == most]
     return [pair for pair in pairs if comparison.judge.speed(*pair) in (None, "cannot tell")]

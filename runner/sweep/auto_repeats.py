@@ -48,7 +48,10 @@ def to_repeat(folder: SweepFolder) -> list[int]:
     if len(stored.trials) < len(folder.numbers()):
         return []
     further = further_repeats(compare([stored]))
-    return in_turns({trial.number: count for row, count in further.items() for trial in row.first_round})
+    # A seed that `extend` added has fewer runs than the others, and only catches up with them.
+    return in_turns(
+        {own[0].number: row.repeats + count - len(own) for row, count in further.items() for own in row.runs}
+    )
 
 
 def in_turns(counts: Mapping[T, int]) -> list[T]:

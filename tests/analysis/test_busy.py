@@ -9,6 +9,8 @@ from runner.analysis.findings import findings
 from runner.analysis.ranking import rankings
 from runner.analysis.report import standing
 from runner.analysis.report.page import render
+from runner.records.files import write_record
+from runner.records.tuning import Tuning
 from tests.support.stored import compared, store, trial
 
 
@@ -74,3 +76,27 @@ def test_a_busy_row_decides_no_crossover_or_latency(tmp_path, busy):
     ]
     text = " ".join(findings(compared(store(tmp_path / "a", trials, ["device", "batch"]))))
     assert ("beats the CPU" in text, "lowest median latency" in text) == (not busy, not busy)
+
+
+def test_a_busy_row_lends_and_borrows_no_time_to_target(tmp_path):
+    trials = [
+        trial({"lr": lr, "target_accuracy": 0.9}, busy=lr == 1, metrics={"time_to_target_seconds": 9 / lr})
+        for lr in (1, 3)
+    ]
+    assert "lr=3 reached 90% accuracy in 3.00 s." in findings(compared(store(tmp_path / "a", trials, ["lr"])))
+    alone = findings(compared(store(tmp_path / "b", trials[:1], ["lr"])))
+    assert "lr=1 reached 90% accuracy, on a busy machine." in alone
+
+
+def test_a_search_passes_over_a_failed_check_and_marks_a_busy_winner(tmp_path):
+    trials = [trial({"lr": 1}, 900, verified=False), trial({"lr": 2}, 500, busy=True), trial({"lr": 3}, 100)]
+    folder = store(tmp_path / "a", trials, ["lr"], search={"objective": "speed"})
+    assert findings(compared(folder))[0].endswith("#1, lr=2, with 500 samples/s on a busy machine.")
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_tune_claims_no_gain_over_a_busy_probe(tmp_path, busy):
+    trials = [trial({"batch": 8}, 100, busy=busy), trial({"batch": 32}, 300), trial({"batch": 32}, 300)]
+    folder = store(tmp_path / "a", trials, ["batch"])
+    write_record(folder.tuning_file, Tuning(time_budget=60, memory_bytes=10**8, confirmations=[2], winner=2))
+    assert ("3.00x the speed" in " ".join(findings(compared(folder)))) == (not busy)

@@ -127,6 +127,7 @@ def failure_rate(settings, runs, noise, slowdown=1, margin=0.05, checks=400):
             memory_is_lower_bound=False,
             task="regression",
             busy=False,
+            warm_start=False,
         )
         made = Trial(SimpleNamespace(number=0), result, {"seed": seed, "batch": batch})
         made.scores, made.monitor = {"val_rmse": score}, monitor

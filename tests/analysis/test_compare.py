@@ -19,7 +19,9 @@ from scipy import stats
 from runner.analysis.formats import as_csv, as_markdown
 from runner.cli.compare import main
 from runner.cli.progress import ProgressDisplay
+from runner.config.stored import stored_spec
 from runner.errors import RequestError
+from runner.records.files import write_record
 from runner.records.outputs import SweepFolder
 from tests.support import ROOT, spec_of
 from tests.support.stored import compared, grid, profile, scored, store, training, trial
@@ -396,3 +398,21 @@ sys.exit(" ".join(sys.modules.keys() & ["matplotlib", "scipy", "jinja2", "mlflow
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_repeat_that_this_version_adds_to_a_released_sweep_joins_its_row(tmp_path):
+    (released,) = (ROOT / "tests/fixtures/format-1").glob("outputs/*/sweep.json")
+    folder = SweepFolder(shutil.copytree(released.parent, tmp_path / "s"))
+    config = stored_spec(folder.trial(0), {}).as_config()
+    assert config.keys() > folder.trial(0).read_config().keys()
+    folder.trial(4).write_config(config)
+    write_record(folder.trial(4).result_file, trial()[0].model_copy(update={"config": config}))
+    comparison = compared(folder)
+    assert [[each.number for each in row.trials] for row in comparison.rows] == [[0, 4], [1], [2]]
+    assert comparison.keys == ["lr"]
+
+
+def test_an_extended_sweep_keeps_apart_the_values_of_a_nested_key(tmp_path):
+    trials = [trial(), trial({"hooks": {"mine": {"_target_": "a.B"}}}), trial({"batch": 2})]
+    folder = store(tmp_path / "s", trials, ["hooks", "batch"], extensions=[["batch=2"]])
+    assert len(compared(folder).rows) == 3

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks import simulated_sweeps as simulated
-from benchmarks.simulated_sweeps import MACHINES, Machine, false_alarms, verdicts_of_last
+from benchmarks.simulated_sweeps import MACHINES, Machine, best_possible, false_alarms, verdicts_of_last
 from runner.analysis import columns, formats
-from runner.analysis.findings import key_findings
+from runner.analysis.captions import captions
+from runner.analysis.findings import findings, key_findings
 from runner.analysis.report.page import render
 from runner.analysis.shared_noise import SharedNoise
 from runner.analysis.statistics import Difference, log_estimate
@@ -76,6 +77,32 @@ def test_a_quiet_pair_is_decided_among_noisy_settings():
     assert verdicts(quiet, quiet * 1.08, quiet, *[WOBBLE**2] * 3)[:2] == ["faster", "same"]
 
 
+@pytest.mark.parametrize(("count", "verdict"), [(2, "cannot tell"), (3, "faster"), (4, "cannot tell")])
+def test_only_three_runs_take_equal_noise_on_trust_and_the_table_says_so(tmp_path, count, verdict):
+    quiet, noisy = np.geomspace(0.97, 1.03, count), 1.2 * np.geomspace(0.88, 1.14, count)
+    assert stats.ttest_ind(np.log(noisy), np.log(quiet), equal_var=False).pvalue > 0.035
+    comparison = compared(stored(tmp_path / "s", [quiet] * 5 + [noisy]))
+    assert comparison.speed_verdicts[comparison.rows[-1]] == verdict
+    assert ("equally noisy" in " ".join(captions(comparison))) == (verdict == "faster")
+
+
+def test_a_verdict_that_the_rows_own_noise_supports_has_no_caveat(tmp_path):
+    comparison = compared(stored(tmp_path / "s", [WOBBLE] * 5 + [WOBBLE * 1.3]))
+    assert comparison.speed_verdicts[comparison.rows[-1]] == "faster"
+    assert not comparison.assumes_equal_noise
+
+
+def test_a_peak_that_warm_trials_copied_counts_once(tmp_path):
+    trials = [
+        trial({"lr": lr, "seed": seed}, metrics={"peak_memory_bytes": peak}, warm_start=seed > 0)
+        for lr, peak in ((1, 20_000_000), (2, 22_000_000))
+        for seed in range(3)
+    ]
+    comparison = compared(store(tmp_path / "s", trials, ["lr", "seed"]))
+    assert [row.metric("peak_memory_bytes").count for row in comparison.rows] == [1, 1]
+    assert "measured the least memory" in " ".join(findings(comparison))
+
+
 def test_another_device_shares_no_noise(tmp_path):
     others = [trial({"device": "cuda", "batch": batch}, speed) for batch in range(1, 5) for speed in WOBBLE]
     pair = [trial({"batch": n}, speed) for n, factor in ((1, 1), (2, 1.13)) for speed in WOBBLE * factor]
@@ -132,6 +159,22 @@ def test_seeds_that_agree_on_one_sample_more_show_nothing(tmp_path):
     assert list(comparison.score_verdicts.values()) == ["cannot tell"]
 
 
+@pytest.mark.parametrize(
+    ("task", "name", "verdict"),
+    [("classification", "f1", "cannot tell"), ("segmentation", "pixel_accuracy", "better")],
+)
+def test_a_score_is_as_coarse_as_the_answers_that_it_counts(tmp_path, task, name, verdict):
+    trials = []
+    for lr, value in ((1, 0.96), (2, 0.98)):
+        for seed in range(3):
+            monitor = {"name": name, "higher_is_better": True}
+            trials.append(
+                scored({"loss": 1, name: value}, {"lr": lr, "seed": seed}, task=task, monitor=monitor)
+            )
+            trials[-1][0].metrics.val_samples = 50
+    assert list(compared(store(tmp_path / "s", trials, ["lr"])).score_verdicts.values()) == [verdict]
+
+
 def rmse(value, settings, **rest):
     return scored({"loss": 1, "rmse": value}, settings, **{"task": "regression"} | rest)
 
@@ -171,7 +214,7 @@ def test_no_interval_is_absurd(values):
         assert not (sign and reach) or float(reach) <= (3 if sign == "÷" else most)
 
 
-# With three repeats, these can hide a noisy setting. docs/compare.md gives their rates.
+# With three repeats, these can hide a noisy setting. docs/verdicts.md gives their rates.
 BEYOND_THREE_REPEATS = [name for name in MACHINES if re.search("15%|down to|setting 9%", name)]
 
 
@@ -179,13 +222,22 @@ def test_a_short_simulation_has_few_false_alarms_and_finds_a_difference():
     assert false_alarms(Machine(), 3, 400) <= 0.05
     assert false_alarms(MACHINES["Unequal: 5%, and the baseline 15%"], "auto", 100) <= 0.05
     assert verdicts_of_last(Machine(), 3, 400, [1] * 5 + [1.2])[0]["faster"] > 0.92
+    assert false_alarms(MACHINES["Unequal: 5%, and the baseline 15%"], 3, 300, unwarned=True) <= 0.05
+    assert verdicts_of_last(Machine(), 5, 200, [1] * 5 + [1.2])[0]["faster"] >= 0.95
     assert simulated.score_verdicts(200, 5, [0.005] * 6, 0.01) <= 0.05
+
+
+def test_the_best_possible_rule_is_the_z_test_where_the_noise_is_equal():
+    reach = np.log(1.2) / (0.05 * np.sqrt((1 + 1 / 5) / 2))
+    assert best_possible(0.05, 2, 100_000)[1] == pytest.approx(stats.norm.cdf(reach - 1.96), abs=0.001)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", MACHINES)
 def test_equal_settings_are_called_different_in_at_most_one_sweep_in_twenty(name):
     assert false_alarms(MACHINES[name], "auto", 500) <= 0.05
+    assert false_alarms(MACHINES[name], 5, 2000) <= 0.05
+    assert false_alarms(MACHINES[name], 3, 2000, unwarned=True) <= 0.05
     if name not in BEYOND_THREE_REPEATS:
         assert false_alarms(MACHINES[name], 3, 4000) <= 0.05
 

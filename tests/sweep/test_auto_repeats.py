@@ -73,6 +73,35 @@ def test_a_machine_that_slows_later_changes_no_earlier_verdict(tmp_path):
     assert "Each ratio and verdict is of the rounds in which both rows ran." in captions(comparison)
 
 
+def test_a_row_that_ran_on_while_the_machine_slowed_is_still_the_fastest(tmp_path):
+    def slowing(speed):
+        return lambda run: speed(run) * (1 if run < 3 else 0.3)
+
+    comparison = compared(
+        swept(tmp_path, {1: slowing(quiet(1000)), 2: quiet(800), 3: slowing(noisy(900))})[0]
+    )
+    assert comparison.rows[1].speed.mean > comparison.rows[0].speed.mean
+    assert records(comparison)[1]["verdict"] == "slower"
+    assert key_findings(comparison)[0].startswith("batch=1 measured fastest")
+
+
+def test_a_seed_that_was_added_later_catches_up_within_the_budget(tmp_path):
+    trials = [
+        trial(AUTO | {"batch": batch, "seed": seed}, noisy(1000)(n))
+        for seed, count in ((0, 9), (1, 3))
+        for n in range(count)
+        for batch in (1, 2)
+    ]
+    folder = store(tmp_path / "s", trials, ["batch", "seed"])
+
+    def launch(trials):
+        for number, *_ in trials:
+            write_record(folder.trial(number).result_file, trial()[0])
+
+    repeat_undecided(folder, folder.read(), SimpleNamespace(launch=launch), print)
+    assert [[len(own) for own in row.runs] for row in compared(folder).rows] == [[9, 9], [9, 9]]
+
+
 def test_each_seed_is_repeated(tmp_path):
     folder, _ = swept(tmp_path, {1: quiet(1000), 2: noisy(1000)}, seeds=(0, 1))
     draws = Counter((trial.settings["batch"], trial.settings["seed"]) for trial in compared(folder).trials)
