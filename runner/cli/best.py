@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _print_winner(comparison: Comparison, ranking: Ranking, here: Path) -> None:
     row, name = ranking.winner, ranking.monitor.name
-    columns = (score_column(name), score_column(name, "test"), SPEED, MEMORY)
+    columns = (score_column(name), score_column(name, "test"), *[SPEED] * (not row.is_busy), MEMORY)
     figures = ", ".join(f"{column.heading} {text}" for column in columns if (text := column.text(row)))
     caveat = f", but {ranking.caveat}" if ranking.caveat else ""
     print(f"Best by val {name}: #{row.label}, {comparison.name(row)}{caveat}")

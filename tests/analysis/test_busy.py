@@ -9,6 +9,7 @@ from runner.analysis.findings import findings
 from runner.analysis.ranking import rankings
 from runner.analysis.report import standing
 from runner.analysis.report.page import render
+from runner.cli import best
 from runner.records.files import write_record
 from runner.records.tuning import Tuning
 from tests.support.stored import compared, store, trial
@@ -100,3 +101,10 @@ def test_tune_claims_no_gain_over_a_busy_probe(tmp_path, busy):
     folder = store(tmp_path / "a", trials, ["batch"])
     write_record(folder.tuning_file, Tuning(time_budget=60, memory_bytes=10**8, confirmations=[2], winner=2))
     assert ("3.00x the speed" in " ".join(findings(compared(folder)))) == (not busy)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_best_gives_no_busy_speed(tmp_path, capsys, monkeypatch, busy):
+    monkeypatch.chdir(tmp_path)
+    assert best.main([str(store(tmp_path / "a", [trial(busy=busy)]).path)]) == 0
+    assert ("samples/s" in capsys.readouterr().out) == (not busy)
