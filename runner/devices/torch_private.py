@@ -30,6 +30,7 @@ __all__ = [
     "forget_compiled",
     "free_cublas_workspaces",
     "function_modes",
+    "has_gradient_hooks",
     "import_compiler",
     "is_compiler_error",
     "parameter_table",
@@ -68,6 +69,12 @@ PRIVATE_OPERATORS = {
 def tensor_version(tensor: Tensor) -> int:
     """Autograd's counter, which every in-place operation on the tensor or on a view of it raises."""
     return tensor._version
+
+
+def has_gradient_hooks(model: nn.Module) -> bool:
+    """Whether a hook on one of its layers or weights would run in the backward pass."""
+    on_weights = (p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
+    return any(on_weights) or any(layer._backward_hooks for layer in model.modules())
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
