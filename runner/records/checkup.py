@@ -40,6 +40,13 @@ class TensorFlowSurvey(Record):
     advice: str | None = None
 
 
+class MlxSurvey(Record):
+    version: str | None = None
+    # torch's name for the GPU that it sees.
+    gpu: str | None = None
+    problem: str | None = None
+
+
 class Difference(Record):
     """A tensor on the device compared with the CPU's. Both figures are relative to the CPU's norm."""
 

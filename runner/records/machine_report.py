@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from runner.records.checkup import StepCheck, Survey
+from runner.records.checkup import MlxSurvey, StepCheck, Survey
 from runner.records.result import Record, Result, Sweep
 
 
@@ -11,6 +11,7 @@ class MachineReport(Record):
     # The devices that work or fail, and why each of the others is missing.
     devices: dict[str, Survey]
     missing_devices: dict[str, str]
+    mlx: MlxSurvey | None = None
     # One step of each setting of the standard sweep, against the CPU.
     steps: dict[str, StepCheck]
     sweep: Sweep

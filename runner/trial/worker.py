@@ -152,6 +152,12 @@ def survey_tensorflow(answer_file: str, config: dict[str, Any]) -> None:
     write_record(Path(answer_file), survey(Spec.model_validate(config).keras))
 
 
+def survey_mlx(answer_file: str) -> None:
+    from runner.backends.mlx.survey import survey
+
+    write_record(Path(answer_file), survey())
+
+
 def find_missing_devices(answer_file: str, *names: str) -> bool:
     from runner.devices import why_missing
 
@@ -209,7 +215,7 @@ _FUNCTIONS: dict[str, Callable[..., bool | None]] = {
     function.__name__: function
     for function in (
         *(train, train_and_stay, find_missing_devices, survey_device, check_step, export),
-        *(survey_tensorflow, check_signatures, use_trial, tokenize),
+        *(survey_tensorflow, survey_mlx, check_signatures, use_trial, tokenize),
     )
 }
 

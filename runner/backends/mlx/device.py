@@ -12,13 +12,18 @@ from runner.devices import Device
 from runner.errors import TrialError, UnsupportedError
 
 
+def gpu_kind() -> str | None:
+    """torch's name for the GPU that MLX sees."""
+    return "mps" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
+
+
 def select(device: Device) -> None:
     # MLX rounds fp32 products to TF32 wherever the GPU can, unless it is told not to.
     os.environ["MLX_ENABLE_TF32"] = str(int(device.tf32))
     index = device.torch.index or 0
     if device.kind == "cpu":
         mx.set_default_device(mx.Device(mx.cpu))
-    elif {"mps": mx.metal.is_available(), "cuda": mx.cuda.is_available()}.get(device.kind):
+    elif device.kind == gpu_kind():
         mx.set_default_device(mx.Device(mx.gpu, index))
     else:
         install = "Install 'mlx[cuda13]', or use" if device.kind == "cuda" else "Use"
