@@ -87,8 +87,9 @@ class RaplMeter:
 
     def end(self) -> Joules:
         used = {part: [self._used_by(zone) for zone in zones] for part, zones in self._parts.items()}
+        # One socket's counter that moves must not hide another's that stands still.
         return {
-            part: sum(filter(None, each)) / 1e6 if each and None not in each else None
+            part: sum(filter(None, each)) / 1e6 * all(each) if each and None not in each else None
             for part, each in used.items()
         }
 

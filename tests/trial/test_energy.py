@@ -188,6 +188,12 @@ def test_rapl_counts_each_zone_once_across_wraps(tmp_path, monkeypatch, with_dra
     assert summary(measure(RaplMeter(), linux)) == expected
 
 
+def test_one_sockets_stalled_counter_is_not_hidden_by_the_other(tmp_path, monkeypatch):
+    linux = Powercap(tmp_path, monkeypatch)
+    del linux.watts[tmp_path / "intel-rapl:1"]
+    assert summary(measure(RaplMeter(), linux)) == (7, "RAPL: memory", ["CPU"])
+
+
 def test_rapl_that_is_hidden_or_unreadable_gives_the_reason(tmp_path, monkeypatch):
     Powercap(tmp_path, monkeypatch)
     (tmp_path / "intel-rapl:1" / "energy_uj").unlink()  # Root could read it whatever its mode.
