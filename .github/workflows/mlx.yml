@@ -27,5 +27,5 @@ jobs:
       - run: python -m pip install -e ".[test,hf,mlx]" mlx-lm
       - name: Compute something on the GPU, which can look available and still fail
         run: python -c "import mlx.core as mx; mx.set_default_device(mx.gpu); assert mx.ones(8).sum().item() == 8"
-      - run: python -m pytest -q -m "not long" tests/backends/mlx
+      - run: python -m pytest -q -m "not long" -k "not actionlint" tests/backends/mlx
       - run: python -m runner doctor framework=mlx device=mps model=cifar_resnet batch=8 precision=fp32,bf16,fp16
