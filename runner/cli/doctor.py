@@ -14,6 +14,7 @@ from runner.records.checkup import (
     ADDITION_SIDE,
     ADDITIONS,
     PRODUCT_SIDE,
+    MlxSurvey,
     Speed,
     StepCheck,
     Survey,
@@ -67,6 +68,8 @@ def main(arguments: Sequence[str]) -> int:
             preflight.fetch_data(steps, print_download)
         surveys, _ = _show_devices(plan.specs[0], children, timed=not checks_step)
         passed = [not survey.problem for survey in surveys.values()]
+        if not checks_step and surveys["cpu"].environment.os:  # Otherwise torch does not load.
+            _show_mlx(plan.specs[0], children)
         if without_torch_module or not steps:
             _show_tensorflow(plan.specs[0], children)
         if without_torch_module:
@@ -84,12 +87,20 @@ def _report(plan: Plan, file: Path, arguments: Sequence[str]) -> int:
         children.warm_up()
         preflight.check_devices(plan.specs, ["doctor", *arguments], children)
         surveys, missing = _show_devices(plan.specs[0], children, timed=True)
+        has_torch, checked = bool(surveys["cpu"].environment.os), _steps_to_check(plan, surveys)
+        mlx = _show_mlx(plan.specs[0], children) if has_torch else None
+        if mlx and mlx.gpu in surveys and plan.specs[0].device != "cpu":
+            checked += [s.model_copy(update={"framework": "mlx", "compile": True}) for s in checked]
+            plan = doctor_report.with_mlx(plan)
         sweep = doctor_report.sweep_record(plan)
-        report = MachineReport(devices=surveys, missing_devices=missing, steps={}, sweep=sweep, results=[])
-        if surveys["cpu"].environment.os:  # Otherwise torch does not load.
-            for spec in _steps_to_check(plan, surveys):
-                name = trial_name(spec.as_config(), ["model", "precision"])
-                report.steps[name] = _show_step(spec, [], children)
+        report = MachineReport(
+            devices=surveys, missing_devices=missing, mlx=mlx, steps={}, sweep=sweep, results=[]
+        )
+        if has_torch:
+            for spec in checked:
+                keys = [] if spec.computes_in_torch else ["framework"]
+                name = trial_name(spec.as_config(), ["model", "precision", *keys])
+                report.steps[name] = _show_step(spec, keys, children)
             report.results = doctor_report.run_standard_sweep(plan, report.sweep, children)
     doctor_report.write_and_show(report, file)
     return 1 if report.failed_checks or any(result.status != "ok" for result in report.results) else 0
@@ -168,6 +179,23 @@ def _speed_lines(speed: Speed, cpu: Speed | None) -> list[str]:
         additions += f" ({format_number(cpu.additions_seconds / speed.additions_seconds)}x the CPU)"
         product += f" ({format_number(cpu.product_seconds / speed.product_seconds)}x the CPU)"
     return [additions, product]
+
+
+def _show_mlx(spec: Spec, children: Children) -> MlxSurvey:
+    """MLX is optional, so a problem with it does not fail the command."""
+    survey = MlxSurvey(problem=spec.model_copy(update={"framework": "mlx"}).why_framework_missing)
+    if not survey.problem:
+        try:
+            survey = MlxSurvey.model_validate_json(
+                children.ask("survey_mlx", [], {}, preflight.PROBE_SECONDS)
+            )
+        except NoAnswerError as error:
+            survey.problem = str(error)
+    sees = f"It sees a GPU: {survey.gpu}." if survey.gpu else "It sees no GPU."
+    print_row(
+        "mlx", f"Not available. {survey.problem}" if survey.problem else f"MLX {survey.version}. {sees}"
+    )
+    return survey
 
 
 def _show_tensorflow(spec: Spec, children: Children) -> None:

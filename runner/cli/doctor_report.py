@@ -33,6 +33,8 @@ STANDARD_SWEEP = (
     *("experiment=benchmark", "dataset=synthetic", "model=mlp,resnet18", "batch=32,128"),
     *("repeats=3", "timeout=60"),
 )
+# The frameworks take the place of the two batches, so that the sweep has as many trials.
+_WITH_MLX = ("framework=torch,mlx", "batch=128")
 # These fields tell of the user's folders, repository and servers, and nothing of the machine.
 _PERSONAL = ("data_dir", "tracking", "keras", "git_commit", "provenance")
 # These hold sentences, which may quote a path or a name.
@@ -55,6 +57,12 @@ def standard_plan(overrides: list[str]) -> Plan:
             "--report runs a standard sweep, so its only setting is one device, as in device=cpu."
         )
     return Plan(Composer([*STANDARD_SWEEP, *overrides], root=BUILT_IN))
+
+
+def with_mlx(standard: Plan) -> Plan:
+    """Its PyTorch trials have twins in the standard sweep of any machine."""
+    kept = [word for word in standard.composer.overrides if not word.startswith("batch=")]
+    return Plan(Composer([*kept, *_WITH_MLX], root=BUILT_IN))
 
 
 def check_writable(file: Path) -> None:

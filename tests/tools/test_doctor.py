@@ -13,8 +13,9 @@ from runner.devices import mps
 from runner.devices.cpu import Cpu
 from runner.errors import RequestError, UnsupportedError
 from runner.sweep import preflight
-from runner.sweep.children import Children
+from runner.sweep.children import Children, NoAnswerError
 from runner.tools.doctor import probes, speed
+from runner.trial import worker
 from tests.support import command, faulty, small, spec_of
 
 
@@ -117,6 +118,18 @@ def test_the_real_command(tmp_path, device):
     assert (done.returncode, done.stderr) == (1, ""), text
     assert text.index("passed") < text.index("first in layer block1.conv") < text.index("killed by signal 9")
     assert not list(Path(tmp_path).iterdir())
+
+
+def test_an_mlx_that_crashes_is_explained_and_is_no_failure(run, monkeypatch):
+    pytest.importorskip("mlx")
+
+    def crash(_):
+        raise NoAnswerError("Its process was killed by signal 6.")
+
+    assert "mlx MLX 0." in run()[1]
+    monkeypatch.setitem(worker._FUNCTIONS, "survey_mlx", crash)
+    status, text = run()
+    assert (status, "mlx Not available. Its process was killed" in text) == (0, True)
 
 
 def test_a_missing_tensorflow_is_explained_and_is_no_failure(run, tmp_path):

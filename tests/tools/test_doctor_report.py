@@ -9,7 +9,7 @@ import pytest
 from runner.cli import doctor, doctor_report
 from runner.cli.main import main
 from runner.common.anonymity import anonymous
-from runner.records.checkup import StepCheck, Survey
+from runner.records.checkup import MlxSurvey, StepCheck, Survey
 from runner.records.machine_report import MachineReport
 from runner.records.result import Environment
 from runner.sweep import preflight
@@ -50,6 +50,7 @@ def written(path, speed, chip, device="mps", problem=None):
     report = MachineReport(
         devices={device: Survey(environment=Environment(chip=chip))},
         missing_devices={"cuda": "jdoe may not read /dev/nvidia0."},
+        mlx=MlxSurvey(problem=f"No module in {path.parent}/mlx."),
         steps={"model=mlp": StepCheck(problem=problem)},
         sweep=store(path.with_suffix(""), [], ["batch"], trials=6).read(),
         results=results,
@@ -114,6 +115,27 @@ def test_the_users_own_conf_does_not_change_the_standard_sweep(tmp_path):
     (folder / "benchmark.yaml").write_text("precision: bf16")
     assert doctor_report.standard_plan([]).specs == expected
     assert sum(spec.stop_after for spec in expected) == 60
+
+
+@pytest.mark.parametrize(
+    ("gpu", "arguments", "has_mlx"),
+    [("mps", [], True), ("mps", ["device=cpu"], False), (None, [], False), ("cuda", [], False)],
+)
+def test_mlx_joins_the_sweep_on_a_gpu_that_it_sees(monkeypatch, gpu, arguments, has_mlx):
+    survey, checked, swept = Survey(environment=Environment(os="macOS"), precisions=["fp32", "bf16"]), [], []
+    monkeypatch.setattr(doctor.Children, "warm_up", lambda _: None)
+    monkeypatch.setattr(doctor, "_show_devices", lambda *_, timed: ({"cpu": survey, "mps": survey}, {}))
+    monkeypatch.setattr(doctor, "_show_mlx", lambda *_: MlxSurvey(gpu=gpu))
+    monkeypatch.setattr(doctor, "_show_step", lambda spec, *_: checked.append(spec) or StepCheck())
+    monkeypatch.setattr(doctor_report, "run_standard_sweep", lambda plan, *_: swept.extend(plan.specs) or [])
+    assert main(["doctor", "--report", *arguments]) == 0
+
+    in_torch = [spec for spec in swept if spec.framework == "torch"]
+    standard = doctor_report.standard_plan(arguments).specs
+    assert (len(swept), len(in_torch)) == (12, 6 if has_mlx else 12)
+    assert [spec for spec in in_torch if spec not in standard] == []
+    assert sum(spec.framework == "mlx" and spec.compile for spec in checked) == 4 * has_mlx
+    assert len(json.loads(doctor_report.DEFAULT_FILE.read_text())["steps"]) == len(checked)
 
 
 def test_a_torch_that_does_not_load_is_reported_too(tmp_path, monkeypatch):
