@@ -11,10 +11,12 @@ from runner.errors import UnsupportedError
 
 # A model's parameters and buffers, by torch's names for them.
 Weights = dict[str, mx.array]
+# How the names of BatchNorm's buffers end, in both frameworks.
+STATISTICS = ("running_mean", "running_var")
 
 _DTYPES = {
     getattr(torch, name): getattr(mx, name)
-    for name in ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8")
+    for name in ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint32", "uint8")
 } | {torch.bool: mx.bool_}
 
 

@@ -27,7 +27,7 @@ from runner.backends.mlx.device import Memory, select
 from runner.backends.mlx.evaluation import Scored
 from runner.backends.mlx.limits import SPEEDUPS, refuse_unsupported
 from runner.backends.mlx.next_tokens import NextTokenNetwork
-from runner.backends.torch import fine_tuned_files, untrained, weight_files
+from runner.backends.torch import fine_tuned_files, weight_files
 from runner.backends.torch.evaluation import Evaluator, eval_mode
 from runner.backends.torch.generations import Generations
 from runner.data.loaders.loaders import Loader
@@ -158,19 +158,9 @@ class MlxBackend(Backend):
         return evaluator.score()
 
     def score_untrained(self, spec: Spec, last: Score) -> None:
-        """The torch module still has the first weights, since none have been saved yet."""
-        scored, learned, val = self._scored, self.step.learned, self.data.val
-        trained = untrained.losses(scored, val, self.model, scored.task, self.heartbeat)
-        weights = learned["weights"]
-        learned["weights"] = {name: to_mlx(self.model.get_parameter(name)) for name in weights}
-        try:
-            self.task.untrained = untrained.compare(
-                scored, val, last.loss, trained, self.model, scored.task, self.heartbeat
-            )
-        finally:
-            learned["weights"] = weights
+        self.task.untrained = self._scored.untrained(self.data.val, last.loss, self.heartbeat)
         if self.data.examples.sample and spec.model.hf:
-            self._generations = Generations(self.data.examples, spec.model.hf, scored.device)
+            self._generations = Generations(self.data.examples, spec.model.hf, self._scored.device)
             self._generations.note_before(self.model)
 
     def diagnose(self) -> Diagnostics | None:
@@ -209,6 +199,7 @@ class MlxBackend(Backend):
     def state_dict(self) -> State:
         step = self.step
         arrays = {"learned": step.learned, "buffers": self._buffers(), "loss_sum": step.loss_sum}
+        arrays["averages"] = step.averages
         return {
             "arrays": tree_map(_copy_to_torch, arrays),
             "base": base_weights.probes_of(self.model),
@@ -226,6 +217,7 @@ class MlxBackend(Backend):
         arrays = tree_map(to_mlx, arrays)
         step.learned, step.loss_sum = arrays["learned"], arrays["loss_sum"]
         step.others |= arrays["buffers"]
+        step.averages = arrays.get("averages", {}) if self._spec.ema else {}
         step.micro_batches_done, self._first_gradient_norm = (
             state["micro_batches_done"],
             state["first_gradient_norm"],
@@ -255,9 +247,9 @@ class MlxBackend(Backend):
     def unstash_weights(self, file: Path) -> bool:
         stashed = torch.load(file, weights_only=True, mmap=True)
         if fits := self._fits(stashed):
-            for weights in (self.step.learned["weights"], self.step.others):
-                for name in weights.keys() & stashed.keys():
-                    weights[name] = to_mlx(stashed[name])
+            holders = self.step.averages, self.step.learned["weights"], self.step.others
+            for name, tensor in stashed.items():
+                next(weights for weights in holders if name in weights)[name] = to_mlx(tensor)
         return fits
 
     @torch.no_grad()
@@ -274,7 +266,7 @@ class MlxBackend(Backend):
         return {name: self.step.others[name] for name, _ in self.model.named_buffers()}
 
     def _changing(self) -> Weights:
-        return self.step.learned["weights"] | self._buffers()
+        return self.step.learned["weights"] | self._buffers() | self.step.averages
 
     def _fits(self, tensors: dict[str, Tensor]) -> bool:
         own = {name: to_torch(array).shape for name, array in self._changing().items()}

@@ -96,7 +96,14 @@ def build_step(spec: Spec, network: Network, data: Data, host: Device, flags: Sp
     optimizer = build_optimizer(settings, network.model, network.task, host, flags)
     rule = RULES[spec.optimizer.target]
     return Step(
-        network, optimizer, rule, with_gradients, seed=spec.seed, clip=spec.clip, compiles=flags["compile"]
+        network,
+        optimizer,
+        rule,
+        with_gradients,
+        seed=spec.seed,
+        clip=spec.clip,
+        compiles=flags["compile"],
+        ema=spec.ema,
     )
 
 

@@ -9,16 +9,19 @@ import mlx.core as mx
 import torch
 from torch import Tensor, nn
 
+from runner.backends.base import Heartbeat
 from runner.backends.mlx.arrays import Weights, to_mlx, to_torch
 from runner.backends.mlx.exporting import tensors_in
 from runner.backends.mlx.network import Function
 from runner.backends.mlx.next_tokens import NextTokenNetwork, head_of
 from runner.backends.mlx.randomness import drawing_from
 from runner.backends.mlx.step import Step
+from runner.backends.torch import untrained
+from runner.data.loaders.loaders import Loader
 from runner.devices.base import Device, shapes_of
 from runner.devices.torch_private import tree_unflatten
 from runner.tasks import Task
-from runner.tasks.base import Observed
+from runner.tasks.base import Observed, Untrained
 from runner.tasks.chunked_loss import NextTokens
 
 
@@ -28,7 +31,19 @@ class Scored:
     def __init__(self, step: Step, host: Device, layout: torch.memory_format) -> None:
         self.model, self.device, self.layout = step.network.model, host, layout
         kind = _NextTokensOnMlx if isinstance(step.network, NextTokenNetwork) else _TaskOnMlx
-        self.task = cast(Task, kind(step))
+        self.task, self._step = cast(Task, kind(step)), step
+
+    def untrained(self, loader: Loader, loss: float, heartbeat: Heartbeat) -> Untrained:
+        """The torch module must still have the first weights, as it does until some are saved."""
+        step, model = self._step, self.model
+        averages, others = step.averages, dict(step.others)
+        try:
+            trained = untrained.losses(self, loader, model, self.task, heartbeat)
+            step.others = dict(others)
+            step.averages = averages | {n: to_mlx(model.get_parameter(n)) for n in step.learned["weights"]}
+            return untrained.compare(self, loader, loss, trained, model, self.task, heartbeat)
+        finally:
+            step.averages, step.others = averages, others
 
 
 class _TaskOnMlx(nn.Module):
@@ -55,8 +70,10 @@ class _TaskOnMlx(nn.Module):
         compiled, structure = self._predictors[key]
         self._calls += 1
         arrays = list(map(to_mlx, tensors_in(inputs)))
-        outputs = compiled(self._step.weights, arrays, mx.random.key(self._calls))
-        mx.eval(outputs)
+        outputs, changed = compiled(self._step.scored_weights, arrays, mx.random.key(self._calls))
+        mx.eval(outputs, changed)
+        # Such as a recurrent state, which goes on to the next batch.
+        self._step.others |= {name: x for name, x in changed.items() if name not in self._step.averages}
         return outputs, structure
 
 
@@ -83,7 +100,9 @@ def _in_torch(output: Any) -> Any:
     return to_torch(output).contiguous() if isinstance(output, mx.array) else output
 
 
-def _with_key(predict: Function, weights: Weights, arrays: list[mx.array], key: mx.array) -> list[Any]:
+def _with_key(
+    predict: Function, weights: Weights, arrays: list[mx.array], key: mx.array
+) -> tuple[list[Any], Weights]:
     """Some models draw random numbers even in evaluation."""
     with drawing_from(key):
-        return predict(weights, arrays)[0]
+        return predict(weights, arrays)

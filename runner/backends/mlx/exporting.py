@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from runner.backends.mlx.autograd_mode import ExplicitDetach
 from runner.backends.mlx.operators import OPERATORS
 from runner.common.text import first_line
 from runner.devices.torch_private import tree_flatten, tree_map, tree_unflatten
@@ -27,7 +28,14 @@ class _Traced(nn.Module):
     def forward(self, tensors: list[Tensor]) -> Any:
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        return self._function(*tree_unflatten(leaves, self._structure))
+        buffers = dict(self.model.named_buffers())
+        with ExplicitDetach():
+            outputs = self._function(*tree_unflatten(leaves, self._structure))
+        # A graph has only the changes that are made in place.
+        for name, buffer in self.model.named_buffers():
+            if buffer is not (before := buffers.get(name, buffer)) and buffer.shape == before.shape:
+                before.copy_(buffer.detach())
+        return outputs
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -57,7 +65,6 @@ def export(model: nn.Module, function: Callable[..., Any], arguments: Sequence[A
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.enable_grad():
             exported = torch.export.export(_Traced(model, function, arguments), (examples,), strict=False)
-            _mark_no_grad(exported.graph_module)
             decomposed: ExportedProgram = exported.run_decompositions(decompositions)
     except (RequestError, UnsupportedError, MemoryError):
         raise
@@ -76,19 +83,3 @@ def implementation_of(operator: Any) -> Callable[..., Any] | None:
     return (
         OPERATORS.get(overload) or OPERATORS.get(overload.partition(".")[0]) if namespace == "aten" else None
     )
-
-
-def _mark_no_grad(root: fx.GraphModule) -> None:
-    """Decomposing forgets `torch.no_grad()`, so what is computed under it is detached first."""
-    for module in root.modules():
-        if not isinstance(module, fx.GraphModule):
-            continue
-        for node in list(module.graph.nodes):
-            if getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and not node.args[0]:
-                for result in list(node.users):
-                    with module.graph.inserting_after(result):
-                        detached = module.graph.call_function(torch.ops.aten.detach.default, (result,))
-                    detached.meta = dict(result.meta)
-                    result.replace_all_uses_with(detached)
-                    detached.args = (result,)
-        module.recompile()

@@ -23,7 +23,7 @@ def _unsupported(spec: Spec) -> Iterator[str]:
             yield f"{key}={spell(value)}"
 
     yield from unless("activations", spec.activations, "keep", "recompute")
-    yield from unless("ema", spec.ema, None, 0)
+    yield from unless("offload.release_memory", spec.offload.release_memory, None, False)
     yield from unless("optimizer._target_", spec.optimizer.target, *RULES)
     yield from unless("processes", spec.processes, 1)
     yield from unless("profile", spec.profile, False)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,12 +12,14 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from runner.backends.mlx.arrays import Weights
+from runner.backends.mlx.autograd_mode import HAS_HOOK, lost
 from runner.backends.mlx.exporting import autocast, contiguous, export, tensors_in
 from runner.backends.mlx.program import Program
 from runner.backends.torch.activations.blocks import find_blocks, named_blocks
 from runner.backends.torch.model_state import Snapshot
 from runner.data.loaders.samples import keeping_generators
 from runner.devices.base import shapes_of
+from runner.devices.torch_private import has_gradient_hooks
 from runner.errors import UnsupportedError
 from runner.tasks import Task
 
@@ -24,6 +27,7 @@ from runner.tasks import Task
 Function = Callable[[Weights, Sequence[mx.array]], tuple[list[Any], Weights]]
 
 _MAX_SHAPES = 40
+DRAWS_ON_HOST = "draws from Python's or NumPy's generator"
 
 
 class Network:
@@ -64,27 +68,34 @@ class Network:
         return program, program.output_structure
 
     def rehearse(self, inputs: Any, targets: Any) -> set[str]:
-        """Run it once in torch, to find what a graph would lose. Returns the weights that get a gradient."""
-        before = Snapshot(self.model)
-        with keeping_generators(), autocast(self.dtype):
-            generators = _host_generators()
-            outputs = tensors_in(self.traced(*contiguous((inputs, targets))))
-            draws, reassigned = generators != _host_generators(), before.reassigned()
+        """Run it in torch, to find what a graph would lose. Returns the weights that get a gradient."""
+        model, before = self.model, Snapshot(self.model)
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+        def run() -> tuple[list[Tensor], bool]:
+            with keeping_generators(), autocast(self.dtype):
+                generators = host_generators()
+                outputs = tensors_in(self.traced(*contiguous((inputs, targets))))
+                return outputs, generators != host_generators()
+
+        (outputs, draws), reassigned = run(), before.reassigned()
+        # With its buffers as they were, only state that is kept elsewhere can change the outputs.
+        _set_buffers(model, buffers)
+        repeats = all(map(partial(torch.allclose, equal_nan=True), outputs, run()[0]))
         before.restore()
         steps = _backward_steps(outputs)
         own = next((type(step).__name__ for step in steps if isinstance(step, BackwardCFunction)), None)
-        buffers = dict(self.model.named_buffers())
         losses = {
-            "draws from Python's or NumPy's generator": draws,
+            DRAWS_ON_HOST: draws,
             f"assigns to {reassigned} as it runs": reassigned and reassigned not in buffers,
+            "keeps state outside its buffers, or in one that grows": not repeats,
             f"has a backward pass of its own, {own}": own,
+            HAS_HOOK: has_gradient_hooks(model),
         }
-        if lost := next((what for what, is_so in losses.items() if is_so), None):
-            raise UnsupportedError(
-                f"The model {lost}, which its translation to MLX would lose. Use framework=torch."
-            )
+        if what := next((what for what, is_so in losses.items() if is_so), None):
+            raise lost(what)
         reached = {getattr(step, "variable", None) for step in steps} | set(outputs)
-        return {name for name, parameter in self.model.named_parameters() if parameter in reached}
+        return {name for name, parameter in model.named_parameters() if parameter in reached}
 
     def traced(self, inputs: Any, targets: Any) -> Any:
         """What the graph of a training step computes."""
@@ -103,7 +114,14 @@ class Network:
         return self.task.predictions_in(self.task.run_model(self.model, inputs))
 
 
-def _host_generators() -> tuple[object, ...]:
+@torch.no_grad()
+def _set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, buffer in model.named_buffers():
+        if (value := values.get(name, buffer)).shape == buffer.shape and not value.equal(buffer):
+            buffer.copy_(value)
+
+
+def host_generators() -> tuple[object, ...]:
     return random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())
 
 

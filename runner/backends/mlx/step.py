@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 import mlx.core as mx
 import torch
 
-from runner.backends.mlx.arrays import Weights, to_mlx
+from runner.backends.mlx.arrays import STATISTICS, Weights, to_mlx
 from runner.backends.mlx.exporting import tensors_in
 from runner.backends.mlx.network import Function, Network
 from runner.backends.mlx.optimizers import Moments, Options, Rule, options_of, update
@@ -54,11 +54,12 @@ class Step:
         seed: int,
         clip: float | None,
         compiles: bool,
+        ema: float | None = None,
     ) -> None:
         """`optimizer` is never stepped. It holds the groups, and the schedule sets their options."""
         self.network, self.optimizer, self.clip = network, optimizer, clip
         self.scales_loss = network.dtype == torch.float16
-        self._rule, self._seed = rule, seed
+        self._rule, self._seed, self._ema = rule, seed, ema
         model = network.model
         names = {parameter: name for name, parameter in model.named_parameters() if name in with_gradients}
         groups = optimizer.param_groups
@@ -76,30 +77,41 @@ class Step:
             loss_scale=mx.array(_FIRST_LOSS_SCALE if self.scales_loss else 1.0),
             steps_at_scale=mx.array(0),
         )
+        # With `ema`, those of the trained weights and of BatchNorm's statistics, from the first step on.
+        self.averages: Weights = {}
         self.loss_sum = mx.array(0.0)
         self.micro_batches_done = 0
         # The last step's, if it was measured.
         self.gradient_norm: mx.array | None = None
         self.compiled: Callable[..., Any] = mx.compile if compiles else lambda function: function
         self._bound = cache(lambda method, objective: self.compiled(partial(method, objective)))
+        self._averaged = self.compiled(_averaged)
 
     @property
     def weights(self) -> Weights:
         return self.others | self.learned["weights"]
 
+    @property
+    def scored_weights(self) -> Weights:
+        """Those that are evaluated and saved."""
+        return self.weights | self.averages
+
     def __call__(self, batches: Sequence[tuple[Any, Any]], measures_norm: bool) -> None:
         """Queue a step on these pairs of inputs and targets."""
         *earlier, last = self.micro_batches(batches)
-        sums = self.accumulate(earlier)
         options = list(map(options_of, self.optimizer.param_groups))
         finish = self._bound(self._finish, last.objective)
         self.wait()  # Two steps in flight would hold their memory at once.
+        sums = self.accumulate(earlier)
         self.learned, changed, self.loss_sum, self.gradient_norm = finish(
             self.learned, self.others, sums, last.inputs, options, measures_norm
         )
         self.others |= changed
         del sums  # MLX writes a result over its input only if nothing else refers to that.
-        mx.async_eval(self.learned, changed, self.loss_sum, self.gradient_norm)
+        if self._ema:
+            live = self.learned["weights"] | {n: x for n, x in self.others.items() if n.endswith(STATISTICS)}
+            self.averages = self._averaged(self.averages or live, live, 1 - self._ema)
+        mx.async_eval(self.learned, changed, self.averages, self.loss_sum, self.gradient_norm)
 
     def trace(self, batch: tuple[Any, Any], accumulates: bool) -> None:
         """Translate and compile for a batch of this shape. Nothing is evaluated, so nothing is computed."""
@@ -115,7 +127,7 @@ class Step:
 
     def wait(self) -> None:
         """`mx.synchronize` alone would compute nothing that is still lazy."""
-        mx.eval(self.learned, self.others, self.loss_sum, self.gradient_norm)
+        mx.eval(self.learned, self.others, self.averages, self.loss_sum, self.gradient_norm)
 
     def micro_batches(self, batches: Sequence[tuple[Any, Any]]) -> list[MicroBatch]:
         """Each is weighted so that they add up to the gradient of one large batch."""
@@ -193,6 +205,10 @@ class Step:
                 self._rule, weight, gradients[name], moments, options[number], new["updates"]
             )
         return _unless_overflowed(new, learned, mx.isfinite(norm)) if self.scales_loss else new, norm
+
+
+def _averaged(averages: Weights, weights: Weights, pace: float) -> Weights:
+    return {name: average + pace * (weights[name] - average) for name, average in averages.items()}
 
 
 def _unless_overflowed(new: Learned, old: Learned, is_finite: mx.array) -> Learned:

@@ -85,6 +85,37 @@ class Reversing(Linear):
         return Reversal.apply(super().forward(images))
 
 
+class Remembering(Linear):
+    """It replaces its buffers, where BatchNorm changes them in place. One moves in evaluation too."""
+
+    def __init__(self, in_features, num_classes):
+        super().__init__(in_features, num_classes)
+        self.mean, self.scale = nn.Buffer(torch.zeros(num_classes)), nn.Buffer(torch.ones(()))
+
+    def forward(self, images):
+        outputs = super().forward(images)
+        if self.training:
+            self.mean = 0.5 * self.mean + 0.5 * outputs.detach().mean(0)
+        self.scale.data = 0.9 * self.scale + 0.05
+        return (outputs - self.mean) * self.scale
+
+
+class Tallying(Linear):
+    def __init__(self, in_features, num_classes):
+        super().__init__(in_features, num_classes)
+        self.seen = []
+
+    def before(self, rows):
+        self.seen.append(len(rows))
+        return rows / len(self.seen)
+
+
+class Pruned(Linear):
+    def __init__(self, in_features, num_classes):
+        super().__init__(in_features, num_classes)
+        self.layer.weight.register_hook(torch.triu)
+
+
 class MlxResidual(mlx.nn.Module):
     def __init__(self, dropout):
         super().__init__()
@@ -113,3 +144,43 @@ class MlxNet(mlx.nn.Module):
 class MlxNoisy(MlxNet):
     def __call__(self, images):
         return super().__call__(images + normal(images.shape))
+
+
+class MlxCounting(MlxNet):
+    calls = 0
+
+    def __call__(self, images):
+        self.calls += 1
+        return super().__call__(images / self.calls)
+
+
+class MlxGambling(MlxNet):
+    def __call__(self, images):
+        return super().__call__(images * random.random())
+
+
+class MlxBranching(MlxNet):
+    def __call__(self, images):
+        return super().__call__(images if images.sum() > 0 else -images)
+
+
+class MlxMisnamed(MlxNet):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.forward = mlx.nn.Linear(2, 2)
+
+
+class MlxAssorted(mlx.nn.Module):
+    """A quantized layer, a layer in two places, one that is kept in eval mode, and state of its own."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.first = mlx.nn.QuantizedLinear(192, 4, bias=False)
+        self.by_name = {"0": mlx.nn.Linear(4, 4, bias=False)}
+        self.again, self.head = self.by_name["0"], mlx.nn.Linear(4, num_classes, bias=False)
+        self.norm = mlx.nn.BatchNorm(4, affine=False).eval()
+        self.calls = mx.array(0.0)
+
+    def __call__(self, images):
+        self.calls = self.calls + 1 if self.training else self.calls
+        return self.head(self.norm(self.again(self.by_name["0"](self.first(images.flatten(1))))))

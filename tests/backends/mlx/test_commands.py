@@ -15,6 +15,7 @@ import runner
 from runner.backends.mlx import optimizers
 from runner.backends.mlx.operators import OPERATORS
 from runner.backends.mlx.operators.table import array_of, like
+from runner.backends.mlx.survey import survey
 from runner.config.tune_request import TuneRequest
 from runner.errors import RequestError
 from runner.sweep import preflight
@@ -103,6 +104,12 @@ def test_a_missing_package_is_named_before_any_trial(monkeypatch):
     )
     with pytest.raises(RequestError, match="framework=mlx needs the extra `mlx`: pip install 'mlx"):
         preflight.check_names([spec_of("framework=mlx")])
+
+
+def test_the_doctor_says_what_mlx_sees():
+    found = survey()
+    assert (found.version, found.problem) == (mx.__version__, None)
+    assert (found.gpu is not None) == (mx.default_device() == mx.gpu)
 
 
 def test_tune_tries_only_what_mlx_has():

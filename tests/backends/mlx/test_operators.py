@@ -31,6 +31,25 @@ def without_gradient(x):
     return x * factor
 
 
+def detached_in_other_ways(x):
+    with torch.autocast("cpu", enabled=False), torch.no_grad():
+        first = x.sin()
+    with torch.inference_mode():
+        second = x.cos()
+    return x * first * second.clone() * x.data.tanh()
+
+
+def with_hook(x):
+    x.register_hook(torch.neg)
+    return x
+
+
+def straight_through(x):
+    with torch.no_grad():
+        x[0].clamp_(-1, 1)
+    return x
+
+
 def written_through_views(x):
     x = x * 1
     x[:, 1].mul_(2)
@@ -96,6 +115,7 @@ CASES = {
     "clamp": (lambda x: x.clamp(-1, 0.5) + x.clamp_min(0), ROWS),
     "ties": (lambda x, y: kinks(x).maximum(kinks(y)) + 2 * kinks(x).minimum(kinks(y)), ROWS, ROWS),
     "no_grad": (without_gradient, ROWS),
+    "detached": (detached_in_other_ways, ROWS),
     "in place": (written_through_views, IMAGES),
     "sums": (lambda x: x.sum((1, -1), keepdim=True) + x.mean() + x.cumsum(1), IMAGES),
     "means": (lambda x: x.mean((2, 3)) + x.var((2, 3)) + x.std((2, 3), correction=0), IMAGES),
@@ -243,3 +263,12 @@ def test_so_is_an_option_that_an_operator_lacks():
     images = torch.ones(IMAGES)
     with pytest.raises(UnsupportedError, match=r"aten.max_pool2d.default .*\(dilation\)"):
         program_of(lambda x: F.max_pool2d(x, 2, dilation=2), images)({}, [to_mlx(images)])
+
+
+@pytest.mark.parametrize(
+    ("function", "words"), [(with_hook, "hook on a gradient"), (straight_through, "behind autograd's back")]
+)
+def test_what_a_graph_cannot_tell_autograd_is_refused(function, words):
+    model = nn.Linear(3, 2)
+    with pytest.raises(UnsupportedError, match=words):
+        export(model, lambda x: function(model(x)), [torch.ones(1, 3)])

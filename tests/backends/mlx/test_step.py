@@ -6,8 +6,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 from torch import nn
 
 from runner.backends.mlx import device
@@ -34,10 +36,12 @@ def network_of(kind, dropout):
     return Network(models.residual(3, dropout), task, torch.float32)
 
 
-def step_of(network, lr=0.0, compiles=False):
+def step_of(network, lr=0.0, compiles=False, ema=None):
     optimizer = torch.optim.SGD(network.model.parameters(), lr)
     names = dict(network.model.named_parameters())
-    return Step(network, optimizer, RULES["torch.optim.SGD"], names, seed=0, clip=None, compiles=compiles)
+    return Step(
+        network, optimizer, RULES["torch.optim.SGD"], names, seed=0, clip=None, compiles=compiles, ema=ema
+    )
 
 
 DECAY, FLAG = st.sampled_from([0, 0.1]), st.booleans()
@@ -159,11 +163,13 @@ def test_waiting_leaves_nothing_lazy(monkeypatch, tmp_path):
     """`mx.synchronize` would not do: the clock would stop before the work."""
 
     def is_lazy():
-        mx.export_to_dot(str(tmp_path / "graph.dot"), *step.weights.values(), step.loss_sum)
+        mx.export_to_dot(
+            str(tmp_path / "graph.dot"), *step.weights.values(), *step.averages.values(), step.loss_sum
+        )
         return "->" in (tmp_path / "graph.dot").read_text()
 
     monkeypatch.setattr(mx, "async_eval", lambda *_: None)
-    step = step_of(network_of("own", dropout=0), lr=0.1)
+    step = step_of(network_of("own", dropout=0), lr=0.1, ema=0.9)
     step([BATCH], measures_norm=False)
     mx.synchronize()
     assert is_lazy()
@@ -182,6 +188,30 @@ def test_images_stay_channels_last_from_the_input_to_the_head():
     images = [node for node in program.nodes if getattr(node.meta["val"], "ndim", 0) == 4]
     assert len(images) > 20
     assert all(isinstance(values[node], ChannelsLast) for node in images)
+
+
+@pytest.mark.long
+def test_each_of_resnet18s_steps_is_torchs_from_the_same_weights():
+    """Whole runs drift apart. In a few steps, fp32's gradient is 1e-3 from float64's even in torch."""
+    torch.manual_seed(0)
+    pixels, labels = (torch.tensor(each[:320]) for each in load_digits(return_X_y=True))
+    images = nn.functional.interpolate(pixels.view(-1, 1, 8, 8).float() / 8 - 1, 32, mode="bilinear")
+    model = torchvision.models.resnet18(num_classes=10)
+    task, weights = Classification(nn.CrossEntropyLoss(), list("0123456789")), dict(model.named_parameters())
+    step, optimizer = step_of(Network(model, task, torch.float32)), torch.optim.AdamW(weights.values())
+    errors = []
+    for batch in zip(images.repeat(1, 3, 1, 1).split(16), labels.split(16), strict=True):
+        step.learned["weights"] = {name: to_mlx(weight) for name, weight in weights.items()}
+        sums = step.accumulate(step.micro_batches([batch]))
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(model(batch[0]), batch[1])).backward()
+        assert float(sums["loss"]) / 16 == pytest.approx(loss.item(), abs=1e-5)
+        found = torch.cat([to_torch(sums["gradients"][name]).flatten() for name in weights])
+        expected = torch.cat([weight.grad.flatten() for weight in weights.values()])
+        errors.append(float((found - expected).norm() / expected.norm()))
+        optimizer.step()
+    assert np.median(errors) < 2e-5
+    assert max(errors) < 1e-2
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import signal
 
 import mlx.core as mx
+import numpy as np
 import pytest
 import torch
 
@@ -42,6 +43,11 @@ def assert_alike(found, expected, tolerance=1e-4):
     "settings",
     [
         (*own("residual"), "accumulation=2", "clip=0.1", "augment=crop_flip", "decay=matrices"),
+        (*own("Remembering"), "eval_every=5"),
+        pytest.param((*own("residual"), "ema=0.8", "eval_every=5"), marks=slow),
+        pytest.param(("ema=0.8", "compile=true"), marks=long),
+        pytest.param(("model=lenet", "dataset.size=16"), marks=long),
+        pytest.param(("model=convnet", "optimizer=sgd"), marks=long),
         (*own("Linear"), "optimizer=sgd", "scheduler=one_cycle", "optimizer.weight_decay=0.1", "mixup=0.4"),
         pytest.param(("balance=weights", "loss.label_smoothing=0.1", "accumulation=4"), marks=slow),
         pytest.param(("+loss.reduction=sum", "batch=15", "accumulation=2", "engine=plain"), marks=long),
@@ -70,6 +76,15 @@ def test_other_tasks_follow_torch(train, in_mlx, kind):
     found, expected = in_mlx(*settings), train(*settings)
     assert_alike(found, expected)
     assert found.result.scores["val"] == pytest.approx(expected.result.scores["val"], abs=1e-4)
+
+
+@long
+def test_an_lstm_follows_torch(train, in_mlx, tmp_path):
+    sequences = np.random.default_rng(0).normal(size=(150, 5, 3)).astype("float32")
+    np.savez(tmp_path / "data.npz", x=sequences, y=np.arange(150) % 3)
+    data = ("dataset=npz", f"dataset.path={tmp_path / 'data.npz'}", "dataset.images=false")
+    settings = (*TWENTY, *data, f"data_dir={tmp_path}", "model=lstm")
+    assert_alike(in_mlx(*settings), train(*settings))
 
 
 @long
@@ -127,6 +142,7 @@ def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_mlx, monkeypatch, m
         *DIGITS,
         *model,
         "+model.dropout=0.3",
+        "ema=0.8",
         "scheduler=constant",
         f"scheduler._target_={__name__}.Stopping",
     )
@@ -142,8 +158,9 @@ def test_a_resumed_trial_goes_on_as_if_it_had_not_stopped(in_mlx, monkeypatch, m
 
 
 @long
-def test_the_best_weights_are_those_of_the_best_evaluation(train, in_mlx):
-    settings = (*DIGITS, "optimizer=sgd", "lr=0.3", "scheduler=constant", "eval_every=2", "monitor=loss")
+@pytest.mark.parametrize("ema", ["ema=null", "ema=0.1"])
+def test_the_best_weights_are_those_of_the_best_evaluation(train, in_mlx, ema):
+    settings = (*DIGITS, "optimizer=sgd", "lr=0.3", "scheduler=constant", "eval_every=2", "monitor=loss", ema)
     found, expected = in_mlx(*settings), train(*settings)
     assert found.result.best.steps == expected.result.best.steps < 20
     torch.testing.assert_close(
@@ -166,6 +183,14 @@ def test_an_own_module_trains_and_predicts(tmp_path):
     torch.testing.assert_close(loaded(images), torch.tensor(expected.tolist()))
 
 
+def test_an_own_modules_state_is_saved_and_its_fixed_parts_stay(in_mlx):
+    trained = in_mlx(*DIGITS, *own("MlxAssorted"), "steps=3")
+    assert trained.weights["calls"] == 3
+    assert trained.weights["first.weight"].dtype == torch.uint32
+    assert not trained.weights["norm.running_mean"].any()
+    assert trained.result.applied.trained_parameters == 4 * 4 + 4 * 10
+
+
 def test_a_trial_stops_at_its_memory_limit(in_mlx, monkeypatch):
     """MLX itself allocates past its limit. The process's own size is kept out of it here."""
     monkeypatch.setattr("runner.devices.cpu.Cpu.check_limit", lambda self: None)
@@ -183,7 +208,8 @@ def test_a_trial_stops_at_its_memory_limit(in_mlx, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        (("activations=disk", "ema=0.9"), "cannot honour activations=disk, ema=0.9. Leave them out"),
+        (("activations=disk", "threads=1"), "cannot honour activations=disk, threads=1. Leave them out"),
+        (("offload.release_memory=true",), "offload.release_memory=true"),
         (("optimizer=lbfgs",), "optimizer._target_=torch.optim.LBFGS"),
         (("speedups.fused_optimizer=true",), "speedups.fused_optimizer=true"),
         (own("Sorting"), "MLX lacks the operator aten.sort"),
@@ -191,6 +217,11 @@ def test_a_trial_stops_at_its_memory_limit(in_mlx, monkeypatch):
         (own("Counting"), "assigns to calls as it runs"),
         (own("Gambling"), "draws from Python's or NumPy's generator"),
         (own("Reversing"), "a backward pass of its own, ReversalBackward"),
+        (own("Tallying"), "keeps state outside its buffers"),
+        (own("Pruned"), "has a hook on a gradient"),
+        (own("MlxCounting"), "keeps state that mx.compile would freeze"),
+        (own("MlxGambling"), "draws from Python's or NumPy's generator"),
+        pytest.param((*own("MlxBranching"), "compile=true"), "Set compile=false", marks=slow),
         (own("MlxNoisy"), "each step would get the same ones"),
         ((*own("MlxNet"), "+model.freeze=true"), "Call load_weights and freeze"),
     ],
@@ -200,6 +231,22 @@ def test_what_cannot_be_done_is_unsupported(in_mlx, settings, words):
     result = in_mlx(*DIGITS, *settings).result
     assert (result.status, result.metrics.train_loss) == ("unsupported", None)
     assert words in result.reason
+
+
+def test_a_name_that_torch_has_taken_gets_a_message(in_mlx):
+    assert "attribute 'forward', as torch's modules do" in in_mlx(*DIGITS, *own("MlxMisnamed")).result.reason
+
+
+@pytest.mark.mps
+def test_a_step_that_macos_cancels_is_explained(in_mlx, monkeypatch):
+    def cancel(*_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e).")
+
+    monkeypatch.setattr("runner.backends.mlx.backend.select", lambda _: None)
+    monkeypatch.setattr("runner.backends.mlx.step.Step.__call__", cancel)
+    result = in_mlx(*DIGITS, "device=mps").result
+    assert result.status == "killed"
+    assert "let the display sleep" in result.reason
 
 
 def test_a_failed_allocation_is_out_of_memory(in_mlx, monkeypatch):
