@@ -47,7 +47,7 @@ def assert_alike(found, expected, tolerance=1e-4):
         pytest.param((*own("residual"), "ema=0.8", "eval_every=5"), marks=slow),
         pytest.param(("ema=0.8", "compile=true"), marks=long),
         pytest.param(("model=lenet", "dataset.size=16"), marks=long),
-        pytest.param(("model=convnet", "optimizer=sgd"), marks=long),
+        pytest.param(("model=convnet", "optimizer=sgd", "engine=plain"), marks=long),
         (*own("Linear"), "optimizer=sgd", "scheduler=one_cycle", "optimizer.weight_decay=0.1", "mixup=0.4"),
         pytest.param(("balance=weights", "loss.label_smoothing=0.1", "accumulation=4"), marks=slow),
         pytest.param(("+loss.reduction=sum", "batch=15", "accumulation=2", "engine=plain"), marks=long),
