@@ -317,3 +317,18 @@ def test_no_other_module_uses_torchs_private_names():
         for line, name in foreign_private_names(tree, inherited)
     ]
     assert not found, "Move these into runner/devices/torch_private.py:\n" + "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda layer: layer.weight.register_hook,
+        lambda layer: layer.weight.register_post_accumulate_grad_hook,
+        lambda layer: layer.register_backward_hook,
+    ],
+)
+def test_hooks_on_gradients_are_found(register):
+    model = nn.Sequential(layer := nn.Linear(2, 2))
+    with register(layer)(print):
+        assert torch_private.has_gradient_hooks(model)
+    assert not torch_private.has_gradient_hooks(model)
