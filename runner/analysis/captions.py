@@ -12,6 +12,7 @@ from runner.analysis.columns import (
     TOO_WIDE,
     is_at_chance,
     metric_columns,
+    mixes_memory_methods,
     with_energy,
 )
 from runner.analysis.comparison import Comparison, Row
@@ -35,6 +36,10 @@ def captions(comparison: Comparison, with_ratios: bool = True, with_energy_metho
         found.append("vs fp32: the outputs' relative distance from those of plain fp32.")
     if with_energy_method and (not comparison.tuning or comparison.tuning.objective != "speed"):
         found += energy_captions(comparison.rows)
+    if mixes_memory_methods(comparison.rows):
+        found.append(
+            "Some memory is a process's growth and some an allocator's peak. The two do not compare."
+        )
     if any(row.failed_check for row in comparison.rows):
         found.append("! marks a row that failed the check against the CPU.")
     if any(map(is_at_chance, comparison.rows)):

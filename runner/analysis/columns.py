@@ -204,6 +204,12 @@ def energy_columns(comparison: Comparison) -> Columns:
     return {} if comparison.tuning else _measured(comparison.rows, (ENERGY, POWER), margin=False)
 
 
+def mixes_memory_methods(rows: Sequence[Row]) -> bool:
+    """RSS also holds libraries and freed blocks, which an allocator's peak leaves out."""
+    methods = (trial.result.memory_method for row in rows for trial in row.ok_trials)
+    return len({"RSS" in method for method in methods if method}) > 1
+
+
 def with_energy(row: Row) -> list[Result]:
     return [trial.result for trial in row.timed_trials if trial.result.energy_basis]
 

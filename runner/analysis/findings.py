@@ -12,6 +12,7 @@ from runner.analysis.columns import (
     SPEED,
     TO_TARGET,
     MetricColumn,
+    mixes_memory_methods,
     score_column,
 )
 from runner.analysis.comparison import Comparison, Row
@@ -102,7 +103,8 @@ def _in_each_mode(
 
 
 def _smallest(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
-    return _best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory")
+    if not mixes_memory_methods(rows):
+        yield from _best_by(comparison, rows, MEMORY, "the least memory", "needs the least memory")
 
 
 def _most_efficient(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:

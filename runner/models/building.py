@@ -49,6 +49,8 @@ def make_model(
     pretrained = False if spec.weights_file else spec.pretrained
     facts = {**facts, "dtype": dtype} if spec.hf else facts
     model = factories.call(spec, factory, **facts, pretrained=pretrained, freeze=spec.freeze)
+    if any(kind.__module__.startswith("mlx.nn.") for kind in type(model).__mro__):
+        raise RequestError(f"'{spec.target}' returned an MLX model. Add framework=mlx.")
     if not isinstance(model, nn.Module):
         raise factories.wrong_kind(spec, model, "a torch.nn.Module")
 

@@ -16,6 +16,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from scipy import stats
 
+from runner.analysis.captions import captions
+from runner.analysis.findings import findings
 from runner.analysis.formats import as_csv, as_markdown
 from runner.cli.compare import main
 from runner.cli.progress import ProgressDisplay
@@ -416,3 +418,16 @@ def test_an_extended_sweep_keeps_apart_the_values_of_a_nested_key(tmp_path):
     trials = [trial(), trial({"hooks": {"mine": {"_target_": "a.B"}}}), trial({"batch": 2})]
     folder = store(tmp_path / "s", trials, ["hooks", "batch"], extensions=[["batch=2"]])
     assert len(compared(folder).rows) == 3
+
+
+@pytest.mark.parametrize(
+    ("method", "compares"), [("mx.get_peak_memory", False), ("the process's peak RSS", True)]
+)
+def test_a_process_s_growth_is_not_ranked_against_an_allocator_s_peak(tmp_path, method, compares):
+    trials = [
+        trial({"batch": 1}, memory_method="the process's peak RSS"),
+        trial({"batch": 2}, memory_method=method, metrics={"peak_memory_bytes": 10**6}),
+    ]
+    comparison = compared(store(tmp_path / "a", trials, ["batch"]))
+    assert ("the least memory" in " ".join(findings(comparison))) == compares
+    assert ("do not compare" in " ".join(captions(comparison))) != compares

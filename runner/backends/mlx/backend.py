@@ -160,8 +160,9 @@ class MlxBackend(Backend):
     def score_untrained(self, spec: Spec, last: Score) -> None:
         self.task.untrained = self._scored.untrained(self.data.val, last.loss, self.heartbeat)
         if self.data.examples.sample and spec.model.hf:
-            self._generations = Generations(self.data.examples, spec.model.hf, self._scored.device)
-            self._generations.note_before(self.model)
+            self._generations = Generations(
+                self.data.examples, spec.model.hf, self._scored.device, self.model
+            )
 
     def diagnose(self) -> Diagnostics | None:
         if self._generations:

@@ -170,8 +170,7 @@ class TorchBackend(Backend):
                     self.step, self.data.val, last.loss, trained, model, task, self.heartbeat
                 )
                 if self.data.examples.sample and spec.model.hf:
-                    self._generations = Generations(self.data.examples, spec.model.hf, self.device)
-                    self._generations.note_before(model)
+                    self._generations = Generations(self.data.examples, spec.model.hf, self.device, model)
 
     def _take_the_leaders_buffers(self) -> None:
         """So that all processes score one model, with the same BatchNorm statistics."""

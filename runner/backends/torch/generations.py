@@ -18,12 +18,9 @@ _SHOWN_CHARACTERS = 600
 
 
 class Generations:
-    def __init__(self, examples: Examples, model: HfOptions, device: Device) -> None:
-        self._sample, self._device, self._renderer = examples.sample, device, Renderer(model.tokenizer())
+    def __init__(self, examples: Examples, options: HfOptions, device: Device, untrained: nn.Module) -> None:
+        self._sample, self._device, self._renderer = examples.sample, device, Renderer(options.tokenizer())
         self._pairs = [_prompt_and_answer(*prompt) for prompt in examples.prompts]
-        self._before = [""] * len(self._pairs)
-
-    def note_before(self, untrained: nn.Module) -> None:
         self._before = self._answers(untrained)
 
     def diagnose(self, trained: nn.Module) -> Diagnostics:

@@ -274,3 +274,7 @@ def test_a_gpu_is_used_or_refused(train, in_mlx):
 
 def test_the_compiler_is_on_for_mlx_only():
     assert [spec_of(f"framework={name}").compile for name in ("torch", "mlx")] == [False, True]
+
+
+def test_an_mlx_model_given_to_torch_names_the_framework(train):
+    assert train(*own("MlxNet")).result.reason.endswith("returned an MLX model. Add framework=mlx.")
