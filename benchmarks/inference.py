@@ -22,7 +22,8 @@ _SIDE, _CLASSES = 224, 10
 # A model, its batches and its precisions.
 _CASES = {"cpu": ("resnet18", (1, 8), ("fp32",)), "gpu": ("resnet50", (1, 64), ("fp32", "fp16"))}
 _TURN_SECONDS = 0.1
-_SECONDS = 5
+# The trial's share of the time. A CPU needs longer for the ten calls that a median takes.
+_CPU_SECONDS, _GPU_SECONDS = 5, 2
 
 
 def report(device: str) -> None:
@@ -51,8 +52,9 @@ def _medians_ms(device: str, model: str, batch: int, precision: str) -> tuple[fl
     from runner.trial.stopwatch import Stopwatch, Window
     from runner.trial.trial import Trial
 
+    seconds = _CPU_SECONDS if device == "cpu" else _GPU_SECONDS
     overrides = (
-        *("mode=inference", "engine=plain", f"model={model}", f"device={device}", f"stop_after={_SECONDS}"),
+        *("mode=inference", "engine=plain", f"model={model}", f"device={device}", f"stop_after={seconds}"),
         *("dataset=synthetic", f"dataset.size={_SIDE}", "dataset.channels=3", f"dataset.classes={_CLASSES}"),
         *(f"dataset.limit={batch}", f"dataset.val_limit={batch}", f"batch={batch}", f"precision={precision}"),
     )
