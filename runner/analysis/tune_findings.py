@@ -19,7 +19,9 @@ def conclusions(comparison: Comparison, tuning: Tuning) -> list[str]:
             f"Each trial had to fit in {format_bytes(tuning.allowed_bytes)}, which leaves {HEADROOM:.0%} of "
             f"{format_bytes(tuning.memory_bytes)} free."
         )
-    if busy := [f"#{row.label}" for row in rows.values() if row.ok_trials and row.trials[0].result.busy]:
+    # A second try counts in the place of the first.
+    last = {(_name(row), n in tuning.confirmations): row for n, row in rows.items() if row.ok_trials}
+    if busy := [f"#{row.label}" for row in last.values() if row.is_busy]:
         found.append(f"{some_of(busy)} ran on a busy machine, so another setting may be better. Tune again.")
     if tuning.ran_out_of_time:
         found.append(f"time_budget={tuning.time_budget:g} left some settings untried. Raise it to try them.")

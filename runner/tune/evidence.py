@@ -23,6 +23,8 @@ class Probe:
     overhead_seconds: float = 0
     # Joules per sample or watts, if that is the objective.
     cost: float | None = None
+    # Whether other programs slowed it down.
+    is_busy: bool = False
 
     @property
     def merit(self) -> float:

@@ -28,6 +28,7 @@ class Probing:
     def __init__(self, request: TuneRequest, space: Space, folder: SweepFolder, tuning: Tuning) -> None:
         self._request, self._space, self._folder, self._tuning = request, space, folder, tuning
         self._evidence = Evidence()
+        self._stays_busy = False
         # A resumed search asks for the same settings again, and these stored probes answer it.
         self._earlier = {
             (probe.setting, probe.is_confirmation): probe
@@ -41,13 +42,22 @@ class Probing:
         budget = Budget(self._tuning.time_budget, started, self._evidence, for_energy=for_energy)
         self._tuning.ran_out_of_time = False
 
+        def attempt(setting: Setting, is_confirmation: bool) -> Probe:
+            if allowance := budget.allow(setting, is_confirmation, self._request.spec.compile):
+                return self._run(trial_runner, setting, is_confirmation, allowance)
+            return Probe(setting, "skipped")
+
         def run(setting: Setting, is_confirmation: bool) -> Probe:
             if earlier := self._earlier.get((setting, is_confirmation)):
                 return earlier
-            if allowance := budget.allow(setting, is_confirmation, self._request.spec.compile):
-                return self._run(trial_runner, setting, is_confirmation, allowance)
-            self._tuning.ran_out_of_time = True
-            return Probe(setting, "skipped")
+            probe = attempt(setting, is_confirmation)
+            self._tuning.ran_out_of_time |= probe.status == "skipped"
+            if not probe.is_busy or self._stays_busy:
+                return probe
+            again = attempt(setting, is_confirmation)
+            # Where the load lasts, further second tries would only use up the budget.
+            self._stays_busy = again.is_busy
+            return again if again.fits else probe
 
         try:
             Search(self._space, self._evidence, run).run()
@@ -124,6 +134,7 @@ class Probing:
             train_samples=metrics.train_samples or setting.batch,
             overhead_seconds=max(0, seconds - steps_seconds),
             cost=energy,
+            is_busy=result.busy,
         )
 
     def _record(self) -> None:

@@ -1,5 +1,8 @@
 """Timings from a busy machine are shown and marked, and decide nothing."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from runner.analysis import columns, formats
@@ -12,6 +15,8 @@ from runner.analysis.report.page import render
 from runner.cli import best
 from runner.records.files import write_record
 from runner.records.tuning import Tuning
+from runner.config.tune_request import TuneRequest
+from runner.tune.probing import Probing
 from tests.support.stored import compared, store, trial
 
 
@@ -101,6 +106,43 @@ def test_tune_claims_no_gain_over_a_busy_probe(tmp_path, busy):
     folder = store(tmp_path / "a", trials, ["batch"])
     write_record(folder.tuning_file, Tuning(time_budget=60, memory_bytes=10**8, confirmations=[2], winner=2))
     assert ("3.00x the speed" in " ".join(findings(compared(folder)))) == (not busy)
+
+
+def tuned_under_load(path, is_busy):
+    """Batch 256 is the fastest. A trial whose number `is_busy` runs at a tenth of its speed."""
+    speeds, folder, batches = {16: 400, 64: 800, 256: 1000}, store(path, [], ["batch"]), []
+
+    def run(number, spec):
+        batches.append(spec.batch)
+        speed = speeds[spec.batch] / (10 if is_busy(number) else 1)
+        metrics = {"train_samples": 5000}
+        result, files = trial({"batch": spec.batch}, speed, busy=is_busy(number), metrics=metrics)
+        folder.trial(number).write_config(files["config"])
+        write_record(folder.trial(number).result_file, result)
+        return result
+
+    fixed = ["precision=fp32", "activations=keep", "accumulation=1"]
+    request = TuneRequest(["model=mlp", "batch=16,64,256", *fixed], None, None)
+    tuning = Tuning(time_budget=180, memory_bytes=10**10)
+    Probing(request, request.space, folder, tuning).search(SimpleNamespace(run=run), time.monotonic())
+    return batches, " ".join(findings(compared(folder)))
+
+
+@pytest.mark.parametrize("disturbed", range(3))
+def test_tune_tries_a_busy_run_again(tmp_path, disturbed):
+    quiet, _ = tuned_under_load(tmp_path / "a", lambda number: False)
+    batches, said = tuned_under_load(tmp_path / "b", lambda number: number == disturbed)
+    assert batches == [*quiet[: disturbed + 1], *quiet[disturbed:]]
+    assert "Fastest that fits: batch=256 " in said
+    assert "at 1,000 samples/s" in said
+    assert "Tune again" not in said
+
+
+def test_tune_stops_trying_again_where_the_load_lasts(tmp_path):
+    quiet, _ = tuned_under_load(tmp_path / "a", lambda number: False)
+    batches, said = tuned_under_load(tmp_path / "b", lambda number: True)
+    assert batches == [quiet[0], *quiet]
+    assert "Tune again" in said
 
 
 @pytest.mark.parametrize("busy", [False, True])
