@@ -62,6 +62,7 @@ speedups:           # null follows `engine`
   cudnn_benchmark: null
   keep_freed_memory: null
   flush_denormals: null
+  split_by_length: null
 workers: null       # DataLoader processes, where a loader is used; or all
 persistent_workers: true
 threads: null       # CPU threads

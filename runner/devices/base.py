@@ -24,6 +24,7 @@ _ONLY_ON = {
     "cudnn_benchmark": "cuda",
     "keep_freed_memory": "cpu",
     "flush_denormals": "cpu",
+    "split_by_length": "cpu",
 }
 # A process that holds more than this on the device after a trial, besides the data, trains no other.
 _MAX_LEFTOVER_BYTES = 4e6

@@ -59,7 +59,7 @@ class Cpu(Device):
         pass
 
     def fast_defaults(self) -> set[str]:
-        defaults = super().fast_defaults() | {"keep_freed_memory", "flush_denormals"}
+        defaults = super().fast_defaults() | {"keep_freed_memory", "flush_denormals", "split_by_length"}
         # channels_last was measured to be faster with oneDNN on x86, and nowhere else.
         with_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
         return defaults | {"channels_last"} if with_onednn else defaults

@@ -27,6 +27,7 @@ class Speedups(Settings):
     cudnn_benchmark: bool | None
     keep_freed_memory: bool | None
     flush_denormals: bool | None
+    split_by_length: bool | None = None
 
 
 class MpsSpec(Settings):

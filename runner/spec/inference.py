@@ -21,7 +21,7 @@ TRAINING_KEYS = (
     *("augment", "resized_crop", "randaugment", "randaugment_ops", "mixup", "cutmix", "transform", "balance"),
     *("eval_every", "log_every", "metrics", "monitor", "patience", "target_accuracy", "stop_at_target"),
     *("activations", "offload", "speedups.fused_optimizer", "speedups.deferred_loss", "checkpoint_every"),
-    "state_limit",
+    *("speedups.split_by_length", "state_limit"),
     *("workers", "persistent_workers", "folds", "hooks", "profile", "profiler", "verify"),
 )
 INFERENCE_OBJECTIVES = ("speed", "latency", "memory", "energy", "power")

@@ -18,6 +18,7 @@ from runner.data.loaded import Data
 from runner.data.loaders.collating_loader import NestLoader
 from runner.data.loaders.samples import keeping_generators, seed_generators
 from runner.data.loaders.stream_loader import StreamLoader
+from runner.data.loaders.token_loader import LabelledTextLoader
 from runner.data.loading import avoid_single_sample
 from runner.devices import Device
 from runner.devices.speedups import SpeedupFlags
@@ -143,13 +144,32 @@ def build_step(
         )
 
     parts = (model, task, optimizer, data.train, device, activations, layout, spec.clip)
-    if process_group.size == 1:
-        return ClosureStep(*parts) if needs_closure(optimizer) else Step(*parts)
     if needs_closure(optimizer):
-        raise UnsupportedError(f"{type(optimizer).__name__} needs processes=1.")
-    if not process_group.is_leader:  # Or each process would drop out the same units.
-        seed_generators((spec.seed + 1_000_003 * process_group.rank) % 2**32)
-    return DistributedStep(*parts, process_group.gradient_group(device.kind))
+        if process_group.size > 1:
+            raise UnsupportedError(f"{type(optimizer).__name__} needs processes=1.")
+        flags.leave_out("split_by_length", "the optimizer computes the loss again")
+        return ClosureStep(*parts)
+    if process_group.size == 1:
+        step = Step(*parts)
+    else:
+        if not process_group.is_leader:  # Or each process would drop out the same units.
+            seed_generators((spec.seed + 1_000_003 * process_group.rank) % 2**32)
+        step = DistributedStep(*parts, process_group.gradient_group(device.kind))
+    _split_by_length(step, spec, flags, has_batch_norm)
+    return step
+
+
+def _split_by_length(step: Step, spec: Spec, flags: SpeedupFlags, has_batch_norm: bool) -> None:
+    if not isinstance(step.loader, LabelledTextLoader):
+        flags.leave_out("split_by_length", "it is for the labelled texts of model=hf")
+        return
+    if flags["compile"]:
+        flags.leave_out("split_by_length", "the compiler needs batches of one size")
+    is_per_sample = spec.task.target.startswith("runner.") and spec.loss.is_torchs_own and not has_batch_norm
+    if not (is_per_sample or flags.asked["split_by_length"]):
+        flags.leave_out("split_by_length", "a sample's loss may depend on the others in its batch")
+    if flags["split_by_length"]:
+        step.subdivide = step.loader.split_by_length
 
 
 def _seed(seed: int) -> None:

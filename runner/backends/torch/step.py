@@ -53,6 +53,8 @@ class Step:
         self.measures_norm = False
         self.gradient_norm = torch.zeros_like(self.loss_sum)
         self.after_backward: Callable[[], None] | None = None
+        # Where this is set, it turns each micro-batch into several that are quicker to compute.
+        self.subdivide: Callable[[Batch], list[Batch]] | None = None
         self._has_updated = False
         # A norm's last bits depend on the order of its terms, so they are in the model's order.
         self._parameter_order = {
@@ -64,6 +66,8 @@ class Step:
         return list(islice(batches, len(sizes)))
 
     def __call__(self, micro_batches: MicroBatches) -> None:
+        if self.subdivide:
+            micro_batches = [part for batch in micro_batches for part in self.subdivide(batch)]
         with self.activations.passes(self.optimizer):
             self.accumulate(micro_batches)
         with self.phase("optimizer"):

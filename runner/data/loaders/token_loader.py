@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.data.loaders.length_groups import length_groups
 from runner.data.loaders.loaders import Count, Loader
 from runner.data.loaders.sampler import INDEX, Sampler
 from runner.data.sources.texts.tokens import Tokens
@@ -97,6 +98,15 @@ class LabelledTextLoader(TokenLoader):
     def prepare(self, batch: Batch, layout: torch.memory_format) -> tuple[dict[str, Tensor], Tensor]:
         labels, *inputs = batch
         return dict(zip(("input_ids", "attention_mask", "token_type_ids"), inputs, strict=False)), labels
+
+    def split_by_length(self, batch: Batch) -> list[Batch]:
+        """Smaller batches that hold the same samples, the widest first."""
+        labels, *inputs = batch
+        widths = np.array([self._width(length) for length in inputs[1].sum(1).tolist()])
+        return [
+            (labels[rows], *(tensor[rows, : widths[rows].max()] for tensor in inputs))
+            for rows in length_groups(widths)
+        ]
 
     def _gather(self, rows: np.ndarray, index: np.ndarray, is_real: np.ndarray) -> tuple[np.ndarray, ...]:
         mask = is_real.astype(np.int64)

@@ -38,7 +38,8 @@ LOSS_POINT = Point("loss", LOSS, LOSS, "the loss")
 def compare_step(spec: Spec, device: Device, check: StepCheck) -> None:
     """Run the step on the device and on the CPU, and write the findings into `check`."""
     # Compiled code and CUDA graphs hide the tensors between layers, so both are turned off.
-    eager = spec.speedups.model_copy(update={"cuda_graph": False})
+    # The reference must also get the same micro-batches.
+    eager = spec.speedups.model_copy(update={"cuda_graph": False, "split_by_length": False})
     backend = TorchBackend(
         spec.model_copy(update={"compile": False, "speedups": eager, "workers": 0}), device
     )

@@ -108,7 +108,7 @@ def _compute(evidence: Evidence) -> Diagnosis:
         advice = [f"precision={precision}"]
     advice = (
         advice
-        or _switch_on(evidence, "channels_last", "cudnn_benchmark", "fused_optimizer")
+        or _switch_on(evidence, "split_by_length", "channels_last", "cudnn_benchmark", "fused_optimizer")
         or _compile(evidence)
     )
     sentence = _sentence(cause, facts, advice, remedy or "a smaller model or a faster device")
