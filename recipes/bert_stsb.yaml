@@ -20,7 +20,7 @@ published:
   source: github.com/huggingface/transformers at 04e25c6, examples/pytorch/text-classification
   cost: 80 min on a CPU
   deviations:
-    - A batch is padded to about its longest pair, and the source's to 128 tokens. That changes only the time.
+    - A batch is padded to about its longest pair at most, and the source's to 128 tokens. That changes only the time.
     - The order of the batches, the head's first weights and the dropout come from other draws.
     - The pairs are those of github.com/PhilipMay/stsb-multi-mt, which we have not compared with GLUE's copy.
   references:

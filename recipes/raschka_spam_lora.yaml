@@ -20,6 +20,7 @@ clip: null
 epochs: 5
 seed: 123
 drop_last: true
+speedups: {split_by_length: false}  # This model pads every text to the full context itself.
 
 published:
   source: Sebastian Raschka, github.com/rasbt/LLMs-from-scratch at 28c65cd, appendix-E.ipynb
