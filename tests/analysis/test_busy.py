@@ -13,9 +13,9 @@ from runner.analysis.ranking import rankings
 from runner.analysis.report import standing
 from runner.analysis.report.page import render
 from runner.cli import best
+from runner.config.tune_request import TuneRequest
 from runner.records.files import write_record
 from runner.records.tuning import Tuning
-from runner.config.tune_request import TuneRequest
 from runner.tune.probing import Probing
 from tests.support.stored import compared, store, trial
 

@@ -78,6 +78,6 @@ def test_timeouts_leave_out_the_time_that_the_whole_job_was_suspended(tmp_path, 
     child, conditions = SimpleNamespace(pid=0, wait=None), SimpleNamespace(sample=lambda: None)
     for limit in ("timeout", "stall_timeout"):
         now[0] = 0
-        status, _ = supervisor._wait(child, spec_of(f"{limit}=60"), folder, conditions)
+        status, _ = supervisor._wait(child, spec_of(f"{limit}=60"), [folder], conditions)
         assert status == "timeout"
         assert 3600 + 50 < now[0] <= 3600 + 60
