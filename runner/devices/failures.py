@@ -29,7 +29,7 @@ def explain(
         return "oom", no_room_to_set_up(spec)
     if isinstance(error, DivergedError):
         wider = ", or use precision=bf16" if spec.precision == "fp16" else ""
-        return "diverged", f"{error} Lower lr, set clip=1{wider}."
+        return "diverged", f"{error} Lower lr, or set clip=1{wider}."
     if isinstance(error, TrialError):
         status, reason = error.status, str(error)
     else:
