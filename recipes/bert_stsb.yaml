@@ -18,7 +18,7 @@ metrics: [pearson, spearman]
 
 published:
   source: github.com/huggingface/transformers at 04e25c6, examples/pytorch/text-classification
-  cost: 80 min on a CPU
+  cost: 1 hour on a CPU
   deviations:
     - A batch is padded to about its longest pair at most, and the source's to 128 tokens. That changes only the time.
     - The order of the batches, the head's first weights and the dropout come from other draws.
