@@ -53,8 +53,8 @@ class Loop:
     def __post_init__(self) -> None:
         self.best_weights = BestWeights(TrialFolder(self.hooks.view.folder), self.backend, self.state)
 
-    def run(self) -> None:
-        for _ in self.steps():
+    def run(self, between_windows: Callable[[], None] = lambda: None) -> None:
+        for _ in self.steps(between_windows):
             pass
 
     def steps(

@@ -64,7 +64,10 @@ def run_on_fake_machine(tmp_path, *overrides):
     loader.batches, metrics_log.flush = slow_batches, slow_flush
     state, result = TrainState(), Result(status="ok", config={})
     hooks = Hooks(TrialView(spec, backend.model, backend.optimizer, tmp_path, metrics_log))
-    Loop(spec, backend, state, machine.stopwatch(state.timings), hooks, metrics_log).run()
+    windows = []
+    loop = Loop(spec, backend, state, machine.stopwatch(state.timings), hooks, metrics_log)
+    loop.run(between_windows=lambda: windows.append(state.steps))
+    assert windows
     summary.measure(result, state, backend)
     return result.metrics, machine, summary.warnings(result, state, backend, spec)
 
